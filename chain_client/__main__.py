@@ -1,0 +1,3 @@
+from chain_client.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""Solana: endpoints, wallets, sending, and a module for each program."""

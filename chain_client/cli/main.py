@@ -1,0 +1,29 @@
+"""The `chain-client` command."""
+
+import sys
+
+import typer
+
+from chain_client.errors import UserError
+from chain_client.text import printable
+from localnet.errors import LocalnetError
+from trainer.errors import TrainerError
+
+app = typer.Typer(
+    help="Train a language model with strangers, coordinated by a Solana program.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+@app.callback()
+def _group() -> None: ...
+
+
+def main() -> None:
+    try:
+        app()
+    except (UserError, TrainerError, LocalnetError) as error:
+        print(f"error: {printable(str(error), 2000)}", file=sys.stderr)
+        sys.exit(error.exit_code if isinstance(error, UserError) else 1)

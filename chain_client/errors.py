@@ -1,0 +1,13 @@
+"""The errors that reach a user."""
+
+
+class UserError(Exception):
+    """Something the user can mend. The message is one line: the cause, then the remedy."""
+
+    exit_code = 1
+
+
+class VersionMismatch(UserError):
+    """The run was made for another client."""
+
+    exit_code = 10

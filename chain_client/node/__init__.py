@@ -1,0 +1,1 @@
+"""The running client: it feeds events to the protocol and carries out what that decides."""

@@ -1,0 +1,1 @@
+"""Readers of what the node and the chain report."""

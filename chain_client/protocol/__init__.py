@@ -1,0 +1,1 @@
+"""The rules of a run, free of I/O, clocks, torch and RPC."""

@@ -1,0 +1,214 @@
+"""What a run trains: the model's source, its data, its schedule and its optimizer.
+
+Fields are in Borsh order, and the members of each enum and union are in tag order.
+"""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from chain_client.protocol.variant import Variant
+
+
+class LLMArchitecture(StrEnum):
+    HfLlama = "HfLlama"
+    HfDeepseek = "HfDeepseek"
+    HfAuto = "HfAuto"
+    Torchtitan = "Torchtitan"
+
+
+class LLMTrainingDataType(StrEnum):
+    Pretraining = "Pretraining"
+    Finetuning = "Finetuning"
+
+
+class TokenSize(StrEnum):
+    TwoBytes = "TwoBytes"
+    FourBytes = "FourBytes"
+
+
+@dataclass(frozen=True)
+class HubRepo:
+    repo_id: str
+    revision: str | None = None
+
+
+@dataclass(frozen=True)
+class GcsRepo:
+    bucket: str
+    prefix: str | None = None
+
+
+@dataclass(frozen=True)
+class EphemeralCheckpoint(Variant, name="Ephemeral"): ...
+
+
+class DummyCheckpoint(HubRepo, Variant, name="Dummy"): ...
+
+
+class HubCheckpoint(HubRepo, Variant, name="Hub"): ...
+
+
+class P2PCheckpoint(HubRepo, Variant, name="P2P"): ...
+
+
+class GcsCheckpoint(GcsRepo, Variant, name="Gcs"): ...
+
+
+class P2PGcsCheckpoint(GcsRepo, Variant, name="P2PGcs"): ...
+
+
+Checkpoint = (
+    EphemeralCheckpoint | DummyCheckpoint | HubCheckpoint | P2PCheckpoint | GcsCheckpoint | P2PGcsCheckpoint
+)
+
+
+@dataclass(frozen=True)
+class SingleUrl(Variant, name="SingleUrl", bare=True):
+    url: str
+
+
+@dataclass(frozen=True)
+class NumberedFiles(Variant, name="NumberedFiles"):
+    url_template: str
+    start_index: int
+    n_left_pad_zeros: int
+    num_files: int
+
+
+@dataclass(frozen=True)
+class GcpFiles(Variant, name="Gcp"):
+    bucket_name: str
+    filter_directory: str
+
+
+HttpLocation = SingleUrl | NumberedFiles | GcpFiles
+
+
+@dataclass(frozen=True)
+class DontShuffle(Variant, name="DontShuffle"): ...
+
+
+@dataclass(frozen=True)
+class Seeded(Variant, name="Seeded", bare=True):
+    seed: bytes
+
+
+Shuffle = DontShuffle | Seeded
+
+
+@dataclass(frozen=True)
+class DummyData(Variant, name="Dummy"): ...
+
+
+@dataclass(frozen=True)
+class ServerData(Variant, name="Server", bare=True):
+    address: str
+
+
+@dataclass(frozen=True)
+class LocalData(Variant, name="Local", bare=True):
+    path: str
+
+
+@dataclass(frozen=True)
+class HttpData(Variant, name="Http"):
+    location: HttpLocation
+    token_size_in_bytes: TokenSize
+    shuffle: Shuffle
+
+
+@dataclass(frozen=True)
+class WeightedHttpData(Variant, name="WeightedHttp", bare=True):
+    url: str
+
+
+@dataclass(frozen=True)
+class PreprocessedData(Variant, name="Preprocessed", bare=True):
+    source: str
+
+
+DataLocation = DummyData | ServerData | LocalData | HttpData | WeightedHttpData | PreprocessedData
+
+
+@dataclass(frozen=True)
+class ConstantLR(Variant, name="Constant"):
+    base_lr: float
+    warmup_init_lr: float
+    warmup_steps: int
+
+
+@dataclass(frozen=True)
+class LinearLR(Variant, name="Linear"):
+    base_lr: float
+    warmup_init_lr: float
+    final_lr: float
+    warmup_steps: int
+    total_steps: int
+
+
+@dataclass(frozen=True)
+class CosineLR(Variant, name="Cosine"):
+    base_lr: float
+    warmup_init_lr: float
+    final_lr: float
+    warmup_steps: int
+    total_steps: int
+
+
+@dataclass(frozen=True)
+class WarmupStableDecayLR(Variant, name="WarmupStableDecay"):
+    base_lr: float
+    warmup_init_lr: float
+    cosine_decay_final_lr: float
+    linear_decay_final_lr: float
+    warmup_steps: int
+    stable_steps: int
+    cosine_decay_steps: int
+    linear_decay_steps: int
+
+
+LearningRateSchedule = ConstantLR | LinearLR | CosineLR | WarmupStableDecayLR
+
+
+@dataclass(frozen=True)
+class DummyOptimizer(Variant, name="Dummy"): ...
+
+
+@dataclass(frozen=True)
+class AdamWOptimizer(Variant, name="AdamW"):
+    betas: tuple[float, float]
+    weight_decay: float
+    eps: float
+    clip_grad_norm: float | None
+
+
+@dataclass(frozen=True)
+class DistroOptimizer(Variant, name="Distro"):
+    clip_grad_norm: float | None
+    weight_decay: float | None
+    compression_decay: float
+    compression_topk: int
+    compression_chunk: int
+    quantize_1bit: bool
+
+
+OptimizerDefinition = DummyOptimizer | AdamWOptimizer | DistroOptimizer
+
+
+@dataclass(frozen=True)
+class LLM:
+    max_seq_len: int
+    cold_start_warmup_steps: int
+    architecture: LLMArchitecture
+    checkpoint: Checkpoint
+    data_type: LLMTrainingDataType
+    data_location: DataLocation
+    lr_schedule: LearningRateSchedule
+    optimizer: OptimizerDefinition
+
+
+@dataclass(frozen=True)
+class Model:
+    """On chain this is an enum, and `LLM` its only variant."""
+
+    LLM: LLM

@@ -1,0 +1,1 @@
+"""Peers: finding them, and trading signed results and snapshots with them."""

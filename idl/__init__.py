@@ -1,0 +1,1 @@
+"""Anchor IDLs of the programs."""

@@ -1,0 +1,1 @@
+"""A Solana network on one machine."""

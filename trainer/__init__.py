@@ -1,0 +1,1 @@
+"""Plain PyTorch training that knows nothing of Solana or peers."""

@@ -1,0 +1,39 @@
+"""How one client spreads its training over its devices."""
+
+from dataclasses import dataclass
+
+from trainer.errors import TrainerError
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A worker for each device, ranked as (replica, shard, tensor) with tensor varying fastest.
+
+    Replicas and shards both take a part of the batch; shards also split the weights (FSDP2).
+    """
+
+    devices: tuple[str, ...]  # torch's names: "cpu", "mps", "cuda:1". On CPU, "cpu" once for each worker
+    replicas: int = 1
+    shards: int = 1
+    tensor: int = 1
+    micro_batch: int = 1
+    activation_checkpointing: bool = False
+    host_state: bool = False  # master weights and momentum live in host memory
+    machines: int = 1  # under torchrun; `devices` lists this machine's alone
+
+    def __post_init__(self) -> None:
+        if min(self.replicas, self.shards, self.tensor, self.micro_batch, self.machines) < 1:
+            raise TrainerError("parallelism and micro batch sizes must be at least 1")
+        if self.workers != len(self.devices) * self.machines:
+            raise TrainerError(
+                f"{self.replicas} replicas x {self.shards} shards x {self.tensor} tensor ranks need "
+                f"{self.workers} devices, not {len(self.devices) * self.machines}: lower one of them"
+            )
+
+    @property
+    def data_ranks(self) -> int:
+        return self.replicas * self.shards
+
+    @property
+    def workers(self) -> int:
+        return self.data_ranks * self.tensor
