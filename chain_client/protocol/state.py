@@ -55,6 +55,7 @@ class EpochClient:
 @dataclass(frozen=True)
 class RosterClient:
     id: NodeIdentity
+    _unused: bytes
     earned: int
     slashed: int
     active: int
