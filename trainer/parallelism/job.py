@@ -1,0 +1,47 @@
+"""What the planner is asked."""
+
+from dataclasses import dataclass, fields
+
+from trainer.errors import TrainerError
+from trainer.parallelism.shape import MAX_DIMENSION, ModelShape
+
+
+@dataclass(frozen=True)
+class Job:
+    """One client's work in one round."""
+
+    model: ModelShape
+    seq_len: int
+    samples: int  # this client's share of the batch
+    deadline: float | None = None  # seconds
+
+    def __post_init__(self) -> None:
+        for name, value in (("sequence length", self.seq_len), ("batch", self.samples)):
+            if not 1 <= value <= MAX_DIMENSION:
+                raise TrainerError(f"the {name} must be from 1 to {MAX_DIMENSION:,}, not {value}")
+        if self.deadline is not None and not 0 < self.deadline < float("inf"):
+            raise TrainerError(f"the deadline must be a positive number of seconds, not {self.deadline}")
+
+
+@dataclass(frozen=True)
+class Pins:
+    """Choices that the user has made. The planner settles whatever is None."""
+
+    data_parallelism: int | None = None  # replicas x shards
+    tensor_parallelism: int | None = None
+    micro_batch: int | None = None
+    shards: int | None = None
+    activation_checkpointing: bool | None = None
+    host_state: bool | None = None
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if type(value) is int and not 1 <= value <= MAX_DIMENSION:
+                name = field.name.replace("_", " ")
+                raise TrainerError(f"{name} must be from 1 to {MAX_DIMENSION:,}, not {value}")
+        if self.data_parallelism and self.shards and self.data_parallelism % self.shards:
+            raise TrainerError(
+                f"{self.shards} shards do not divide a data parallelism of {self.data_parallelism}: "
+                "change one of them"
+            )
