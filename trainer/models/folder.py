@@ -1,0 +1,137 @@
+"""Reading a model's folder, every byte of which may come from a stranger."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from trainer.errors import TrainerError
+
+CONFIG = "config.json"
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+COMPANIONS = (
+    "added_tokens.json",
+    "chat_template.jinja",
+    "generation_config.json",
+    "merges.txt",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "vocab.json",
+)
+MAX_CONFIG_BYTES = 1 << 20
+MAX_SIDE_FILE_BYTES = 128 << 20
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    file: Path
+    key: str
+    dtype: str  # safetensors' name: "BF16"
+    shape: tuple[int, ...]
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    """config.json as we build from it and save it: float32, and without the keys that can select code."""
+    file = folder / CONFIG
+    try:
+        config: dict[str, Any] = _inert(_read_json(file, MAX_CONFIG_BYTES))
+    except RecursionError:
+        raise TrainerError(f"{str(file)!r} is nested too deeply: it is no model's config") from None
+    if not isinstance(config.get("model_type"), str):
+        raise TrainerError(f"{str(file)!r} has no model_type: name a model in transformers' format")
+    if config.get("quantization_config"):
+        raise TrainerError(f"the model in {str(folder)!r} is quantized: train its unquantized release")
+    return config | {"dtype": "float32"}
+
+
+def read_companions(folder: Path) -> dict[str, bytes]:
+    """The tokenizer and generation files that the folder has."""
+    return {
+        name: _read_bytes(folder / name, MAX_SIDE_FILE_BYTES)
+        for name in COMPANIONS
+        if (folder / name).exists()
+    }
+
+
+def shard_names(index: Path) -> list[str]:
+    """The files that a shard index lists, all of which must lie beside it."""
+    weight_map = _read_json(index, MAX_SIDE_FILE_BYTES).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise TrainerError(f"{str(index)!r} has no weight_map: download the model again")
+    for name in weight_map.values():
+        plain = isinstance(name, str) and name.isprintable() and "/" not in name and "\\" not in name
+        if not plain or not name.endswith(".safetensors"):
+            raise TrainerError(
+                f"{str(index)!r} lists {name!r:.80}, which is not a safetensors file beside it: "
+                "use another copy of the model"
+            )
+    return sorted(set(weight_map.values()))
+
+
+def list_tensors(folder: Path) -> dict[str, StoredTensor]:
+    """Every stored tensor, from the files' headers."""
+    if (folder / WEIGHTS).exists():
+        names = [WEIGHTS]
+    elif (folder / INDEX).exists():
+        names = shard_names(folder / INDEX)
+    else:
+        raise TrainerError(f"{str(folder)!r} has no {WEIGHTS}: only safetensors weights are loaded")
+    tensors = {}
+    for file in (folder / name for name in names):
+        _require_file(file)
+        try:
+            with safe_open(file, framework="numpy") as stored:
+                for key in stored.keys():  # noqa: SIM118 - not a dict
+                    view = stored.get_slice(key)
+                    tensors[key] = StoredTensor(file, key, view.get_dtype(), tuple(view.get_shape()))
+        except (OSError, SafetensorError) as error:
+            raise TrainerError(
+                f"{str(file)!r} is damaged ({str(error)!r:.120}): download the model again"
+            ) from None
+    return tensors
+
+
+def _inert(value: Any) -> Any:
+    # transformers copies unknown keys onto the config object, and fetches kernels that *_implementation names.
+    if isinstance(value, list):
+        return [_inert(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    dropped = ("auto_map", "custom_pipelines", "dtype", "torch_dtype", "transformers_weights")
+    return {
+        key: _inert(item)
+        for key, item in value.items()
+        if key not in dropped and not key.startswith("_") and not key.endswith("_implementation")
+    }
+
+
+def _read_json(file: Path, limit: int) -> dict[str, Any]:
+    try:
+        value = json.loads(_read_bytes(file, limit))
+    except (ValueError, RecursionError) as error:
+        raise TrainerError(f"{str(file)!r} is not JSON ({error}): download the model again") from None
+    if not isinstance(value, dict):
+        raise TrainerError(f"{str(file)!r} is not a JSON object: download the model again")
+    return value
+
+
+def _read_bytes(file: Path, limit: int) -> bytes:
+    _require_file(file)
+    try:
+        with file.open("rb") as stream:
+            data = stream.read(min(file.stat().st_size, limit) + 1)
+    except OSError as error:
+        raise TrainerError(f"cannot read {str(file)!r} ({error.strerror}): check its permissions") from None
+    if len(data) > limit:
+        raise TrainerError(f"{str(file)!r} is over {limit >> 20} MiB: use another copy of the model")
+    return data
+
+
+def _require_file(file: Path) -> None:
+    if not file.is_file():
+        raise TrainerError(f"{str(file)!r} is missing: name a complete model folder")
