@@ -1,5 +1,6 @@
 """Makers' figures for common cards."""
 
+import math
 import re
 from dataclasses import dataclass
 
@@ -51,13 +52,25 @@ CARDS = (
 )
 
 
+_DECORATION = {"NVIDIA", "GEFORCE", "TESLA", "GENERATION", "SXM", "SXM2", "SXM4", "SXM5", "HBM3", "HBM3E"}
+
+
 def find_card(name: str) -> Card | None:
-    """The closest entry to a driver's name ("NVIDIA A100-SXM4-40GB") or a person's ("rtx4090")."""
+    """The closest entry to a driver's name, such as "NVIDIA A100-SXM4-40GB"."""
     words = _words(name)
     if words & {"LAPTOP", "MIG", "QUADRO"}:  # these share a number with a much faster card
         return None
     matches = [card for card in CARDS if _words(card.name) <= words]
     return max(matches, key=lambda card: len(_words(card.name)), default=None)
+
+
+def named_card(name: str) -> Card | None:
+    """The entry that a person means by "rtx4090" or "A100-80GB". Every word must agree with it."""
+    card = find_card(name)
+    if card is None:
+        return None
+    sizes = {f"{size}GB" for size in range(math.ceil(card.memory_gib), math.ceil(card.memory_gib * 1.08) + 1)}
+    return card if _words(name) <= _words(card.name) | _DECORATION | sizes else None
 
 
 def _words(name: str) -> set[str]:

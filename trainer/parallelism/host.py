@@ -42,7 +42,7 @@ def cpu_threads(root: Path = ROOT) -> int:
 def _control_groups(root: Path, controller: str) -> Iterator[Path]:
     """This process's group and its ancestors, in cgroup v2 and v1: a limit on any of them binds."""
     mount = root / "sys/fs/cgroup"
-    for line in _read(root / "proc/self/cgroup").splitlines():
+    for line in _read(root / "proc/self/cgroup").strip().splitlines():
         _, controllers, name = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             group = Path(name.lstrip("/"))

@@ -56,9 +56,7 @@ def _accelerators(kind: str, chosen: list[int] | None, host_memory: int) -> tupl
         memory = min(torch.mps_memory, host_memory)
         return [Device("mps", "Apple GPU", memory, MPS_FLOPS, MPS_BANDWIDTH, MPS_BANDWIDTH)], []
     if kind == "mps":
-        raise TrainerError(
-            "there is no MPS device here: it takes a Mac with Apple silicon; try --device auto"
-        )
+        raise TrainerError("there is no MPS device here (it takes Apple silicon): use --device auto")
     devices, left_out = _cuda_devices(torch, readings, chosen)
     if kind == "cuda" and not devices:
         reasons = "; ".join(notes + left_out) or torch.no_cuda
@@ -109,9 +107,7 @@ def _why_unusable(card: CudaCard, reading: Reading | None) -> str | None:
     if not card.has_kernels:
         return f"this torch has no kernels for compute capability {card.major}.{card.minor}"
     if reading and reading.free_memory < MIN_FREE_MEMORY:
-        return (
-            f"it is in use, with {reading.free_memory / GIB:.1f} of {reading.total_memory / GIB:.0f} GiB free"
-        )
+        return f"it is in use, with only {reading.free_memory / GIB:.1f} GiB free"
     return None
 
 
@@ -142,7 +138,5 @@ def _describe(card: CudaCard, reading: Reading | None, ids: dict[str, str]) -> D
 def _torchrun_machines() -> int:
     count = os.environ.get("GROUP_WORLD_SIZE", "1")
     if not re.fullmatch(r"[0-9]{1,6}", count):
-        raise TrainerError(
-            f"GROUP_WORLD_SIZE is {count!r}, where torchrun puts a number of machines: unset it"
-        )
+        raise TrainerError(f"GROUP_WORLD_SIZE is {count!r}, not torchrun's count of machines: unset it")
     return int(count)

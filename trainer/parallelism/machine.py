@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from trainer.errors import TrainerError
-from trainer.parallelism.catalogue import CARDS, Card, find_card
+from trainer.parallelism.catalogue import CARDS, Card, named_card
 
 GIB = 1 << 30
 MAX_DEVICES = 64  # in one machine
@@ -41,8 +41,7 @@ class Machine:
     notes: tuple[str, ...] = ()  # each device that was left out, and why
 
     def __post_init__(self) -> None:
-        if not 1 <= len(self.devices) <= MAX_DEVICES:
-            raise TrainerError(f"a machine has 1 to {MAX_DEVICES} devices, not {len(self.devices)}")
+        _check_count(len(self.devices))
         if not 1 <= self.machines <= MAX_MACHINES:
             raise TrainerError(f"a client has 1 to {MAX_MACHINES} machines, not {self.machines}")
 
@@ -50,6 +49,7 @@ class Machine:
     def from_text(cls, text: str, *, host_memory: int | None = None, machines: int = 1) -> "Machine":
         """An idle machine with the cards named, as in "8xH100", "4090,3090" or "2xA100-40GB"."""
         cards = [card for part in re.split(r"[,+]", text) if part.strip() for card in _parse_cards(part)]
+        _check_count(len(cards))
         ids = [f"cuda:{index}" for index in range(len(cards))]
         devices = tuple(
             Device(
@@ -68,7 +68,7 @@ class Machine:
                 capability=card.capability,
                 speed_known=True,
             )
-            for own, card in zip(ids[: MAX_DEVICES + 1], cards, strict=False)
+            for own, card in zip(ids, cards, strict=True)
         )
         return cls(devices, host_memory, machines=machines)
 
@@ -87,10 +87,14 @@ def _parse_cards(text: str) -> list[Card]:
     count, name = 1, text.strip()
     if counted := re.fullmatch(r"(\d{1,6})\s*[xX*\N{MULTIPLICATION SIGN}]\s*(.+)", name):
         count, name = int(counted[1]), counted[2]
-    card = find_card(name)
+    card = named_card(name)
     if card is None:
         known = ", ".join(card.name for card in CARDS)
         raise TrainerError(f"unknown card {name!r}: write it as in 8xH100 or 4090,3090, from {known}")
-    if not 1 <= count <= MAX_DEVICES:
-        raise TrainerError(f"a machine has 1 to {MAX_DEVICES} devices, not {count}")
+    _check_count(count)
     return [card] * count
+
+
+def _check_count(devices: int) -> None:
+    if not 1 <= devices <= MAX_DEVICES:
+        raise TrainerError(f"a machine has 1 to {MAX_DEVICES} devices, not {devices}")

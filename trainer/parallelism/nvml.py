@@ -18,7 +18,6 @@ class Reading:
     index: int  # nvidia-smi's number, which need not be CUDA's
     uuid: str
     name: str
-    total_memory: int
     free_memory: int
     busy_percent: int
     pcie: float  # bytes a second
@@ -70,7 +69,6 @@ def _read(index: int, uuid: str, handle: Any, cards: dict[str, Any]) -> Reading:
         index=index,
         uuid=uuid,
         name=pynvml.nvmlDeviceGetName(handle),
-        total_memory=memory.total,
         free_memory=memory.free,
         busy_percent=load.gpu if load else 0,
         pcie=pcie_speed(generation or 3, width or 16),

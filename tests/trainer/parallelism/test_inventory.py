@@ -1,0 +1,155 @@
+"""Discovery against a made-up driver: NVML's calls and CUDA's list of cards are all that is faked."""
+
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+import pynvml
+import pytest
+
+from trainer.errors import TrainerError
+from trainer.parallelism import discover, inventory
+from trainer.parallelism.torch_devices import CudaCard, TorchDevices, ask_torch
+
+GIB = 1 << 30
+
+
+@dataclass
+class Gpu:
+    uuid: str
+    name: str = "NVIDIA GeForce RTX 4090"
+    free: float = 23
+    busy: int = 0
+    lanes: int = 16
+    nvlinks: int = 0
+    has_kernels: bool = True
+    lost: bool = False
+
+
+def unsupported(*_):
+    raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+
+
+@pytest.fixture
+def install(monkeypatch):
+    """Cards in the driver's order, and the UUIDs that CUDA lists, in its order."""
+
+    def install(gpus, cuda=None, no_cuda=""):
+        def handle(index):
+            if gpus[index].lost:
+                raise pynvml.NVMLError(pynvml.NVML_ERROR_GPU_IS_LOST)
+            return gpus[index]
+
+        calls = {
+            "Init": lambda: None,
+            "Shutdown": lambda: None,
+            "DeviceGetCount": lambda: len(gpus),
+            "DeviceGetHandleByIndex": handle,
+            "DeviceGetUUID": lambda gpu: gpu.uuid,
+            "DeviceGetName": lambda gpu: gpu.name,
+            "DeviceGetMemoryInfo": lambda gpu: SimpleNamespace(free=int(gpu.free * GIB)),
+            "DeviceGetUtilizationRates": lambda gpu: SimpleNamespace(gpu=gpu.busy),
+            "DeviceGetNvLinkState": lambda gpu, link: 1 if link < gpu.nvlinks else unsupported(),
+            "DeviceGetP2PStatus": lambda gpu, peer, _: 0 if gpu.nvlinks and peer.nvlinks else 5,
+            "DeviceGetMaxPcieLinkGeneration": lambda gpu: 4,
+            "DeviceGetCurrPcieLinkWidth": lambda gpu: gpu.lanes,
+        }
+        for name, call in calls.items():
+            monkeypatch.setattr(pynvml, f"nvml{name}", call)
+        by_uuid = {gpu.uuid: gpu for gpu in gpus}
+        listed = [by_uuid[uuid] for uuid in (by_uuid if cuda is None else cuda)]
+        cards = [CudaCard(gpu.uuid, gpu.name, 80 * GIB, 8, 9, 128, gpu.has_kernels) for gpu in listed]
+        monkeypatch.setattr(inventory, "ask_torch", lambda: TorchDevices(cards, no_cuda))
+
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    return install
+
+
+def free_by_id(machine):
+    return [(device.id, device.free_memory // GIB) for device in machine.devices]
+
+
+def test_readings_follow_cudas_order_and_not_the_drivers(install):
+    install([Gpu("slow", "NVIDIA GeForce RTX 3060", free=11), Gpu("fast")], cuda=["fast", "slow"])
+    assert free_by_id(discover()) == [("cuda:0", 23), ("cuda:1", 11)]
+
+
+@pytest.mark.parametrize("visible", ["2,0", "GPU-c,GPU-a"])
+def test_hidden_cards_are_named(install, monkeypatch, visible):
+    install([Gpu("GPU-a", free=10), Gpu("GPU-b"), Gpu("GPU-c", free=20)], cuda=["GPU-c", "GPU-a"])
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    machine = discover()
+    assert free_by_id(machine) == [("cuda:0", 20), ("cuda:1", 10)]
+    assert machine.notes == (
+        f"Left out GPU 1 (NVIDIA GeForce RTX 4090): CUDA_VISIBLE_DEVICES='{visible}' hides it",
+    )
+
+
+def test_device_lists_cards_in_rank_order(install):
+    install([Gpu("a"), Gpu("b"), Gpu("c")])
+    machine = discover(" CUDA:2, 0")
+    assert [device.id for device in machine.devices] == ["cuda:2", "cuda:0"]
+    assert "cuda:1" in machine.notes[0]
+
+
+def test_full_old_and_lost_cards_are_left_out_and_a_busy_one_is_slower(install):
+    gpus = [Gpu("a"), Gpu("b", free=0.5), Gpu("c", has_kernels=False), Gpu("d", busy=90), Gpu("e", lost=True)]
+    install(gpus, cuda="abcd")
+    machine = discover()
+    idle, busy = machine.devices
+    assert (idle.id, busy.id, busy.flops) == ("cuda:0", "cuda:3", idle.flops / 2)
+    reasons = ["GPU 4: GPU is lost", "only 0.5 GiB free", "no kernels", "90% busy"]
+    assert all(reason in note for reason, note in zip(reasons, machine.notes, strict=True))
+    with pytest.raises(TrainerError, match=r"cuda:1 .* in use"):
+        discover("cuda:0,1")
+
+
+def test_links(install):
+    install([Gpu("a", nvlinks=4), Gpu("b", nvlinks=4), Gpu("c", lanes=1)])
+    first, _, riser = discover().devices
+    assert (first.nvlink, first.nvlink_peers) == (100e9, {"cuda:1"})
+    assert (riser.nvlink_peers, riser.host_link) == (set(), first.host_link / 16)
+
+
+def test_an_unknown_card_gets_a_guessed_speed(install):
+    install([Gpu("a", "NVIDIA Z9")])
+    (device,) = discover().devices
+    assert device.flops > 0
+    assert not device.speed_known
+
+
+def test_cards_that_torch_cannot_use_are_not_passed_over_in_silence(install):
+    install([Gpu("a")], cuda=[], no_cuda="torch was built without CUDA")
+    machine = discover()
+    assert [device.id for device in machine.devices] == ["cpu"]
+    assert "built without CUDA" in machine.notes[0]
+    with pytest.raises(TrainerError, match="built without CUDA"):
+        discover("cuda")
+
+
+def test_mps_shares_the_hosts_memory(install, monkeypatch):
+    install([])
+    monkeypatch.setattr(inventory.platform, "system", lambda: "Darwin")
+    monkeypatch.setattr(inventory, "ask_torch", lambda: TorchDevices(mps_memory=1 << 50))
+    machine = discover()
+    assert [(device.id, device.free_memory) for device in machine.devices] == [("mps", machine.host_memory)]
+
+
+@pytest.mark.parametrize("device", ["gpu", "cuda:", "cuda:-1", "cuda:0,0", "cuda:1", "mps", "cpu:0"])
+def test_an_unknown_or_absent_device_is_an_error(install, device):
+    install([Gpu("a")])
+    with pytest.raises(TrainerError):
+        discover(device)
+
+
+def test_torchrun_gives_the_number_of_machines(monkeypatch):
+    monkeypatch.setenv("GROUP_WORLD_SIZE", "3")
+    assert discover("cpu").machines == 3
+
+
+def test_the_real_torch_answers_as_it_does_here():
+    import torch
+
+    answer = ask_torch()
+    assert len(answer.cuda) == torch.cuda.device_count()
+    assert bool(answer.mps_memory) == torch.backends.mps.is_available()
+    assert "failed" not in answer.no_cuda

@@ -1,0 +1,126 @@
+import json
+
+import pytest
+import torch
+import transformers
+
+from trainer.errors import TrainerError
+from trainer.parallelism import ModelShape
+from trainer.parallelism.families import FAMILIES
+
+SMALL = {
+    "vocab_size": 1000,
+    "hidden_size": 384,
+    "intermediate_size": 200,
+    "num_hidden_layers": 5,
+    "num_attention_heads": 32,
+}
+LLAMA = {"model_type": "llama", **SMALL}
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 56}
+LATENT = {**EXPERTS, "n_routed_experts": 8, "num_key_value_heads": 32}
+REQUIRED = {
+    "deepseek_v2": LATENT,
+    "deepseek_v3": LATENT,
+    "gpt_oss": {"num_experts_per_tok": 2, "num_local_experts": 4},
+    "mixtral": {"num_experts_per_tok": 2, "num_local_experts": 4},
+    "olmoe": {"num_experts_per_tok": 2, "num_experts": 4},
+    "qwen2_moe": {**EXPERTS, "num_experts": 4, "shared_expert_intermediate_size": 72},
+    "qwen3_moe": {**EXPERTS, "num_experts": 4},
+}
+
+
+def count(config):
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    return sum(parameter.numel() for parameter in model.parameters())
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_counts_a_family_as_transformers_saves_it(family):
+    config = transformers.AutoConfig.for_model(family)
+    for key in {"num_hidden_layers", "n_layer", "n_layers"} & config.to_dict().keys():
+        setattr(config, key, 4)
+    if family == "deepseek_v2":
+        config.num_experts_per_tok = 6
+    shape = ModelShape.from_config(json.loads(config.to_json_string()))
+    assert shape.exact
+    assert shape.parameters == count(config)
+
+
+@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - {"gpt2", "mpt"}))
+def test_keys_left_out_take_the_defaults_of_transformers(family):
+    values = {**SMALL, "pad_token_id": None, **REQUIRED.get(family, {})}
+    shape = ModelShape.from_config({"model_type": family, **values})
+    assert shape.parameters == count(transformers.AutoConfig.for_model(family, **values))
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("llama", {"num_key_value_heads": 4, "tie_word_embeddings": True}),
+        ("llama", {"head_dim": 24, "attention_bias": True, "mlp_bias": True}),
+        ("qwen2_moe", {"decoder_sparse_step": 2, "mlp_only_layers": [1], "qkv_bias": False}),
+        ("deepseek_v2", {"q_lora_rank": None, "first_k_dense_replace": 1, "v_head_dim": 48}),
+        ("deepseek_v2", {"q_lora_rank": 40, "attention_bias": True, "mlp_bias": True}),
+        ("deepseek_v3", {"q_lora_rank": 40, "kv_lora_rank": 24, "n_shared_experts": 3}),
+        ("seed_oss", {"attention_out_bias": True}),
+    ],
+)
+def test_counts_options(family, options):
+    values = {**SMALL, **REQUIRED.get(family, {}), **options}
+    shape = ModelShape.from_config({"model_type": family, **values})
+    assert shape.parameters == count(transformers.AutoConfig.for_model(family, **values))
+
+
+def test_an_unknown_family_is_estimated_as_a_llama():
+    shape = ModelShape.from_config({**LLAMA, "model_type": "novel"})
+    assert not shape.exact
+    assert shape.parameters == ModelShape.from_config(LLAMA).parameters
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_reads_a_file_or_its_folder(tmp_path, encoding):
+    text = json.dumps(LLAMA, indent=2).replace("\n", "\r\n")
+    (tmp_path / "config.json").write_bytes(text.encode(encoding))
+    expected = ModelShape.from_config(LLAMA)
+    assert ModelShape.from_config(tmp_path) == ModelShape.from_config(tmp_path / "config.json") == expected
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("model_type", None),
+        ("model_type", "\x1b[2J"),
+        ("hidden_size", None),
+        ("hidden_size", "384"),
+        ("hidden_size", True),
+        ("vocab_size", 0),
+        ("vocab_size", 10**40),
+        ("num_hidden_layers", 10**6),
+        ("num_attention_heads", 1.5),
+        ("num_key_value_heads", 5),
+        ("tie_word_embeddings", "no"),
+    ],
+)
+def test_a_bad_value_is_named(key, value):
+    with pytest.raises(TrainerError, match=key):
+        ModelShape.from_config({**LLAMA, key: value})
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (None, "cannot read"),
+        (b"", "not valid JSON"),
+        (b"\xff\x00\xfe", "not valid JSON"),
+        (b"[" * 200_000, "not valid JSON"),
+        (b"[]", "JSON object"),
+        (b" " * (5 << 20), "over the limit"),
+    ],
+    ids=["absent", "empty", "binary", "deep", "list", "huge"],
+)
+def test_a_bad_file_is_refused(tmp_path, content, message):
+    if content is not None:
+        (tmp_path / "config.json").write_bytes(content)
+    with pytest.raises(TrainerError, match=message):
+        ModelShape.from_config(tmp_path)
