@@ -1,0 +1,138 @@
+"""A client's result for one step, in Psyche's bytes. Reading checks everything, and needs no torch.
+
+payload      tag 0, step: u32, trainer_nonce: u32, batch start: u64, batch end: u64, list<result>
+commitment   SHA-256 of step, start and end, big-endian, then each result's index and value data
+"""
+
+import hashlib
+import struct
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+from numpy.typing import NDArray
+
+from trainer.distro.chunking import Chunking
+from trainer.distro.settings import DistroSettings
+from trainer.distro.wire import Kind, PayloadError, Reader, Record, unpack, varint
+from trainer.errors import TrainerError
+
+__all__ = ["Payload", "PayloadError", "PayloadHeader", "PayloadSchema", "Result", "write_header"]
+
+_TAG = b"\x00"
+_HEADER_BITS = {"step": 32, "trainer nonce": 32, "batch start": 64, "batch end": 64}
+
+
+@dataclass(frozen=True)
+class PayloadHeader:
+    step: int
+    trainer_nonce: int
+    batch: tuple[int, int]
+    commitment: bytes
+
+
+@dataclass(frozen=True, eq=False)
+class Result:
+    """One tensor's coefficients, in host memory. Indexing gives those of a range of chunks."""
+
+    indices: NDArray[Any]  # [chunks, kept]: row frequency * width + column frequency
+    values: NDArray[Any]  # [chunks, kept]
+
+    def __getitem__(self, chunks: slice) -> "Result":
+        return Result(self.indices[chunks], self.values[chunks])
+
+
+@dataclass(frozen=True, eq=False)
+class Payload:
+    """A checked payload. Values stay packed until asked for, as hundreds of these may be held at once."""
+
+    header: PayloadHeader
+    _packed: Mapping[str, tuple[NDArray[Any], Kind, memoryview]]
+
+    def result(self, name: str) -> Result:
+        indices, kind, data = self._packed[name]
+        return Result(indices, unpack(data, kind, indices.size).reshape(indices.shape))
+
+
+def write_header(step: int, trainer_nonce: int, batch: tuple[int, int]) -> bytes:
+    if not isinstance(batch, Sequence) or len(batch) != 2:
+        raise TrainerError(f"the batch is {batch!r}: give its first and last sample numbers")
+    numbers = (step, trainer_nonce, *batch)
+    for (what, bits), number in zip(_HEADER_BITS.items(), numbers, strict=True):
+        if not isinstance(number, Integral) or not 0 <= number < 2**bits:
+            raise TrainerError(f"the {what} is {number!r}: use a whole number from 0 to 2**{bits} - 1")
+    return _TAG + b"".join(varint(int(number)) for number in numbers)
+
+
+class PayloadSchema:
+    """The payloads that fit one model and one run's settings."""
+
+    def __init__(self, shapes: Mapping[str, tuple[int, ...]], settings: DistroSettings) -> None:
+        self._kinds = [Kind.BOOL] if settings.one_bit else [Kind.FLOAT32, Kind.BFLOAT16]
+        # In wire order: names are not sent.
+        self.chunkings = {
+            name: _chunking(name, shapes[name], settings) for name in sorted(shapes, key=str.encode)
+        }
+        self._records = {name: Record(chunking, self._kinds) for name, chunking in self.chunkings.items()}
+        self._count = varint(len(self._records))
+        longest_header = write_header(2**32 - 1, 2**32 - 1, (2**64 - 1, 2**64 - 1)) + self._count
+        self.max_size = len(longest_header) + sum(record.max_size for record in self._records.values())
+
+    def write(
+        self,
+        results: Mapping[str, Result],
+        *,
+        step: int = 0,
+        batch: tuple[int, int] = (0, 0),
+        trainer_nonce: int = 0,
+    ) -> bytes:
+        """The payload of unquantised results: sign bits in one-bit mode, and otherwise float32."""
+        records = [
+            record.write(results[name].indices, results[name].values, self._kinds[0])
+            for name, record in self._records.items()
+        ]
+        return b"".join([write_header(step, trainer_nonce, batch), self._count, *records])
+
+    def check(self, data: bytes) -> PayloadHeader:
+        """Raises PayloadError unless `data` is safe to apply."""
+        return self.read(data).header
+
+    def read(self, data: bytes) -> Payload:
+        if len(data) > self.max_size:
+            raise PayloadError(f"it has {len(data)} bytes, and this model's have at most {self.max_size}")
+        return read_payload(data, self._records)
+
+
+def read_payload(data: bytes, records: Mapping[str, Record]) -> Payload:
+    reader = Reader(bytes(data))  # a mutable buffer could change after it was checked
+    reader.expect(_TAG, "tag: it is not a DisTrO result")
+    step, trainer_nonce, start, end = (reader.varint(bits, what) for what, bits in _HEADER_BITS.items())
+    count = reader.varint(64, "tensor count")
+    if count != len(records):
+        raise PayloadError(f"wrong tensor count: it has {count}, and this model has {len(records)}")
+
+    commitment = hashlib.sha256(struct.pack(">IQQ", step, start, end))
+    packed = {}
+    for name, record in records.items():
+        try:
+            indices, _, value_data = packed[name] = record.read(reader)
+        except PayloadError as error:
+            raise PayloadError(f"{name}: {error}") from None
+        commitment.update(indices.data)
+        commitment.update(value_data)
+    if reader.remaining:
+        raise PayloadError(f"it has {reader.remaining} trailing bytes")
+    return Payload(PayloadHeader(step, trainer_nonce, (start, end), commitment.digest()), packed)
+
+
+def _chunking(name: str, shape: tuple[int, ...], settings: DistroSettings) -> Chunking:
+    if not shape or min(shape) < 1:
+        raise TrainerError(f"DisTrO cannot train {name}, of shape {list(shape)}: it needs at least shape [1]")
+    chunking = Chunking.of(shape, settings)
+    if max(chunking.xshape) >= 2**16:
+        raise TrainerError(
+            f"{name}, of shape {list(shape)}, has {max(chunking.xshape)} chunks along one dimension and a "
+            f"payload holds {2**16 - 1}: raise the chunk, or pad the tensor to a multiple of it"
+        )
+    return chunking

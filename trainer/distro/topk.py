@@ -1,0 +1,30 @@
+"""Exact top-k of many short rows, with ties settled the same way on every device."""
+
+import torch
+from torch import Tensor
+
+
+def top_k(magnitudes: Tensor, k: int) -> Tensor:
+    """Positions of the k largest in each row of non-negative float32: [rows, n] -> [rows, k].
+
+    Split a row into groups: its k largest lie in the k groups with the largest maxima. A maximum is
+    far cheaper than a selection, so narrow the row down that way for as long as it pays.
+    """
+    rows, length = magnitudes.shape
+    members = next((size for size in (8, 4, 7, 6, 5, 3) if length % size == 0 and length >= 4 * size * k), 0)
+    if not members:
+        return _select(magnitudes, k)
+    groups = length // members  # interleaved, so that the maximum runs down contiguous vectors
+    best_groups = top_k(magnitudes.view(rows, members, groups).amax(1), k)
+    offsets = torch.arange(0, length, groups, device=magnitudes.device)
+    candidates = (best_groups[:, None, :] + offsets[:, None]).flatten(1)
+    return candidates.gather(1, _select(magnitudes.gather(1, candidates), k))
+
+
+def _select(magnitudes: Tensor, k: int) -> Tensor:
+    # Non-negative floats are ordered as their bits are. With the position below those bits no two
+    # keys are equal, and the earlier of a tie wins whatever the algorithm.
+    length = magnitudes.shape[1]
+    earliness = torch.arange(length, 0, -1, device=magnitudes.device)
+    keys = torch.add(earliness, magnitudes.view(torch.int32), alpha=length + 1)
+    return keys.topk(k).indices

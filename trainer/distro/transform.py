@@ -1,0 +1,72 @@
+"""The orthonormal DCT-II of every chunk of a strip, as two matrix products in true float32."""
+
+import functools
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from trainer.distro.strips import scratch, upload
+
+_precision_lock = threading.RLock()
+
+
+def cosines(length: int) -> NDArray[np.float64]:
+    """The basis, [frequency, position]."""
+    frequency, position = np.ogrid[:length, :length]
+    angle = np.pi * ((2 * position + 1) * frequency % (4 * length)) / (2 * length)
+    return np.asarray(np.sqrt(np.where(frequency == 0, 1, 2) / length) * np.cos(angle))
+
+
+@functools.cache
+def basis(length: int, device: torch.device) -> Tensor:
+    return upload(torch.from_numpy(cosines(length).astype(np.float32)), device)
+
+
+def along_width(strip: Tensor, matrix: Tensor, out: Tensor) -> Tensor:
+    """Each chunk of a [bands, height, across, width] strip, times `matrix`."""
+    torch.mm(strip.flatten(0, 2), matrix, out=out.flatten(0, 2))
+    return out
+
+
+def along_height(matrix: Tensor, strip: Tensor, out: Tensor) -> Tensor:
+    """`matrix` times each chunk."""
+    torch.bmm(matrix.expand(len(strip), -1, -1), strip.flatten(2), out=out.flatten(2))
+    return out
+
+
+def dct(strip: Tensor, *, inverse: bool = False) -> Tensor:
+    """The transformed strip, in the scratch slot "second". The input may be in that slot too."""
+    _, height, _, width = strip.shape
+    rows, columns = basis(height, strip.device), basis(width, strip.device)
+    half = along_width(strip, columns if inverse else columns.T, scratch("first", strip.shape, strip.device))
+    return along_height(rows.T if inverse else rows, half, scratch("second", strip.shape, strip.device))
+
+
+@contextmanager
+def true_float32(device: torch.device) -> Iterator[None]:
+    """No autograd, no autocast, and no TF32 or bfloat16 inside float32 products.
+
+    Torch keeps the last setting for the whole process, so threads take turns.
+    """
+    with _precision_lock, torch.no_grad(), torch.autocast(device.type, enabled=False):
+        # Torch 2.9 added a switch for each back end, beside the overall one.
+        backends = (torch.backends.cuda, torch.backends.mkldnn)
+        switches = [getattr(backend, "matmul", None) for backend in backends]
+        saved = [(switch, getattr(switch, "fp32_precision", None)) for switch in switches]
+        try:
+            overall = torch.get_float32_matmul_precision()
+        except RuntimeError:  # it has no answer once the newer switches disagree with it
+            overall = "highest"
+        torch.set_float32_matmul_precision("highest")
+        try:
+            yield
+        finally:
+            torch.set_float32_matmul_precision(overall)
+            for switch, precision in saved:
+                if switch is not None and precision is not None:
+                    switch.fp32_precision = precision

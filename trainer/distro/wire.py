@@ -1,0 +1,170 @@
+"""Psyche's encoding of one tensor's result: postcard records around packed arrays.
+
+result   indices: tensor, values: tensor, xshape: list<u16>, totalk: u32
+tensor   dims: list<i64>, kind: u8, requires_grad: bool, packing: 0 full or 1 one-bit, data: bytes
+"""
+
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trainer.distro.chunking import Chunking
+
+
+class PayloadError(ValueError):
+    """Bytes that are not a result for this model and these settings."""
+
+
+class Kind(IntEnum):
+    """Torch's codes for element types."""
+
+    UINT8 = 0
+    FLOAT32 = 6
+    BOOL = 11
+    BFLOAT16 = 15
+
+
+_BITS = {Kind.UINT8: 8, Kind.FLOAT32: 32, Kind.BOOL: 1, Kind.BFLOAT16: 16}
+
+
+def varint(number: int) -> bytes:
+    encoded = bytearray()
+    while number > 0x7F:
+        encoded.append(number & 0x7F | 0x80)
+        number >>= 7
+    return bytes([*encoded, number])
+
+
+def _varints(numbers: Sequence[int]) -> bytes:
+    return varint(len(numbers)) + b"".join(map(varint, numbers))
+
+
+class Reader:
+    """A cursor that never copies, and takes no length from the bytes that it reads."""
+
+    def __init__(self, data: bytes) -> None:
+        self._data = memoryview(data)
+        self._offset = 0
+
+    @property
+    def remaining(self) -> int:
+        return len(self._data) - self._offset
+
+    def take(self, size: int) -> memoryview:
+        if size > self.remaining:
+            raise PayloadError(f"it is cut short at {len(self._data)} bytes")
+        self._offset += size
+        return self._data[self._offset - size : self._offset]
+
+    def expect(self, expected: bytes, what: str) -> None:
+        if self.take(len(expected)) != expected:
+            raise PayloadError(f"wrong {what}")
+
+    def varint(self, bits: int, what: str) -> int:
+        number = 0
+        for shift in range(0, bits, 7):
+            byte = self.take(1)[0]
+            number |= (byte & 0x7F) << shift
+            if byte < 0x80:
+                if shift and not byte:
+                    raise PayloadError(f"the {what} is not in its shortest encoding")
+                if number >> bits == 0:
+                    return number
+                break
+        raise PayloadError(f"the {what} does not fit in {bits} bits")
+
+
+class _TensorFrame:
+    """What precedes a tensor's data. Given its dims, only the kind can vary."""
+
+    def __init__(self, role: str, dims: Sequence[int], kinds: Sequence[Kind]) -> None:
+        self._role = role
+        self._dims = _varints([2 * size for size in dims])  # zigzag
+        elements = int(np.prod(dims, dtype=np.int64))
+        self.sizes = {kind: (elements * _BITS[kind] + 7) // 8 for kind in kinds}
+        self._rest = {kind: bytes([0, kind is Kind.BOOL]) + varint(self.sizes[kind]) for kind in kinds}
+
+    def prefix(self, kind: Kind) -> bytes:
+        return self._dims + bytes([kind]) + self._rest[kind]
+
+    @property
+    def max_size(self) -> int:
+        return max(len(self.prefix(kind)) + size for kind, size in self.sizes.items())
+
+    def read(self, reader: Reader) -> tuple[Kind, memoryview]:
+        reader.expect(self._dims, f"{self._role} dims")
+        code = reader.take(1)[0]
+        if code not in self.sizes:
+            expected = " or ".join(kind.name.lower() for kind in self.sizes)
+            raise PayloadError(f"wrong {self._role} kind: {code} is not {expected}")
+        kind = Kind(code)
+        reader.expect(self._rest[kind], f"{self._role} flags or length")
+        return kind, reader.take(self.sizes[kind])
+
+
+class Record:
+    """Writes and reads the result of a tensor with the given chunking."""
+
+    def __init__(self, chunking: Chunking, value_kinds: Sequence[Kind]) -> None:
+        self.chunking = chunking
+        index_bytes = 1 if chunking.size <= 2**8 else 2 if chunking.size <= 2**16 else 4
+        self._index_type = np.dtype(f"<u{index_bytes}")
+        self._indices = _TensorFrame("index", (*chunking.grid, chunking.kept * index_bytes), [Kind.UINT8])
+        self._values = _TensorFrame("value", (*chunking.grid, chunking.kept), value_kinds)
+        self._xshape = _varints(chunking.xshape)
+        self._totalk = varint(chunking.size)
+
+    @property
+    def max_size(self) -> int:
+        return self._indices.max_size + self._values.max_size + len(self._xshape) + len(self._totalk)
+
+    def write(self, indices: NDArray[Any], values: NDArray[Any], kind: Kind) -> bytes:
+        expected = (self.chunking.count, self.chunking.kept)
+        if indices.shape != expected or values.shape != expected:
+            raise ValueError(f"a result of {indices.shape} and {values.shape} entries, not {expected}")
+        index_data = self._indices.prefix(Kind.UINT8) + indices.astype(self._index_type).tobytes()
+        value_data = self._values.prefix(kind) + _pack(values.astype("<f4").ravel(), kind)
+        return index_data + value_data + self._xshape + self._totalk
+
+    def read(self, reader: Reader) -> tuple[NDArray[Any], Kind, memoryview]:
+        """Indices as [chunks, kept] and the packed values, both checked, and both views of the input."""
+        _, index_data = self._indices.read(reader)
+        kind, value_data = self._values.read(reader)
+        reader.expect(self._xshape, "xshape")
+        reader.expect(self._totalk, "totalk")
+
+        indices = np.frombuffer(index_data, self._index_type).reshape(-1, self.chunking.kept)
+        ordered = indices.astype(np.uint32)  # the narrowest type that numpy sorts with AVX2
+        ordered.sort()
+        if ordered.max() >= self.chunking.size:
+            raise PayloadError(f"an index is out of range for chunks of {self.chunking.size}")
+        if (ordered[:, 1:] == ordered[:, :-1]).any():
+            raise PayloadError("a chunk has a duplicate index")
+        if kind is Kind.BOOL:
+            if value_data[-1] >> (indices.size % 8 or 8):
+                raise PayloadError("the padding after the sign bits is not zero")
+        elif not np.isfinite(unpack(value_data, kind, indices.size)).all():
+            raise PayloadError("a value is not finite")
+        return indices, kind, value_data
+
+
+def _pack(values: NDArray[np.float32], kind: Kind) -> bytes:
+    if kind is Kind.BOOL:
+        return np.packbits(np.signbit(values), bitorder="little").tobytes()
+    if kind is Kind.BFLOAT16:
+        bits = values.view("<u4")
+        return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype("<u2").tobytes()  # halves to even
+    return values.tobytes()
+
+
+def unpack(data: memoryview, kind: Kind, count: int) -> NDArray[Any]:
+    """Float32 values, or for sign bits 1 and -1 as int8."""
+    if kind is Kind.BOOL:
+        negative = np.unpackbits(np.frombuffer(data, np.uint8), count=count, bitorder="little")
+        return 1 - 2 * negative.view(np.int8)
+    if kind is Kind.BFLOAT16:
+        return (np.frombuffer(data, "<u2").astype(np.uint32) << 16).view(np.float32)
+    return np.frombuffer(data, "<f4")
