@@ -1,0 +1,17 @@
+"""Training in worker processes, driven from an event loop. The driving process never imports torch."""
+
+from trainer.engine.cluster import Cluster, follow, join_cluster
+from trainer.engine.engine import Engine, Probe, Trained
+from trainer.engine.errors import EngineCrashed, NonFinite, OutOfMemory
+
+__all__ = [
+    "Cluster",
+    "Engine",
+    "EngineCrashed",
+    "NonFinite",
+    "OutOfMemory",
+    "Probe",
+    "Trained",
+    "follow",
+    "join_cluster",
+]

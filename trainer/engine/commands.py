@@ -1,0 +1,242 @@
+"""What a worker does for each of the engine's commands. All workers get the same one at the same time."""
+
+import gc
+import math
+import threading
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from trainer.distro.payload import PayloadSchema
+from trainer.distro.settings import DistroSettings
+from trainer.engine import memory
+from trainer.engine.compute import ComputeCopy
+from trainer.engine.state import State, assign_owners
+from trainer.engine.team import Team
+from trainer.engine.tensor_parallel import plan_splits
+from trainer.engine.wire import Message
+from trainer.errors import TrainerError
+from trainer.layout import Layout
+from trainer.models.build import Weights, find_weights, read_tensor, skeleton
+from trainer.models.writer import write_weights
+
+Listing = dict[str, list[int]]  # shapes, as JSON carries them
+
+
+class Commands:
+    """Only rank 0 touches files, since other machines need not have them."""
+
+    _team: Team
+    _state: State
+    _weights: Weights
+
+    def __init__(self, cancelled: threading.Event, store_socket: int | None) -> None:
+        self._cancelled = cancelled
+        self._store_socket = store_socket
+        self._store: dist.Store | None = None
+        self._config: dict[str, Any] = {}
+        self._shapes: dict[str, tuple[int, ...]] = {}
+        self._owners: dict[str, int] = {}
+        self._buffers: dict[str, Tensor] = {}
+        self._compute: ComputeCopy | None = None
+        self._gradients: dict[str, Tensor] = {}
+
+    def perform(self, command: Message) -> Message:
+        blobs = {"blobs": command.blobs} if command.blobs else {}
+        reply: Message | None = getattr(self, f"do_{command.kind}")(**command.fields, **blobs)
+        return reply or Message("done")
+
+    def interrupt(self) -> None:
+        if hasattr(self, "_team"):
+            self._team.interrupt()
+
+    def do_arrange(
+        self, rank: int, layout: dict[str, Any], store: tuple[str, int] | None, attempt: int
+    ) -> None:
+        """Form the process groups anew, and drop all that a failed command may have left behind."""
+        self._drop_compute()
+        if hasattr(self, "_team"):
+            self._team.disband()
+        if store is not None and self._store is None:
+            self._store = dist.TCPStore(
+                *store, is_master=rank == 0, wait_for_workers=False, master_listen_fd=self._store_socket
+            )
+        meeting = None if self._store is None else dist.PrefixStore(str(attempt), self._store)
+        self._team = Team(Layout(**layout), rank, meeting)
+
+    def do_check_split(self, config: dict[str, Any], tensor: int) -> None:
+        if tensor > 1:
+            plan_splits(skeleton(config, torch.float32), tensor)
+
+    def do_inspect(self, folder: str, config: dict[str, Any], settings: dict[str, Any]) -> Message | None:
+        """Refuse a folder that cannot be trained, while the old weights are still whole."""
+        if self._team.rank:
+            return None
+        self._weights = find_weights(Path(folder), config)
+        self.do_check_split(config, self._team.layout.tensor)
+        shapes = {name: stored.shape for name, stored in self._weights.parameters.items()}
+        PayloadSchema(shapes, DistroSettings(**settings))
+        buffers = {name: stored.shape for name, stored in self._weights.buffers.items()}
+        return Message("done", {"parameters": shapes, "buffers": buffers})
+
+    def do_load(
+        self, config: dict[str, Any], settings: dict[str, Any], parameters: Listing, buffers: Listing
+    ) -> None:
+        team = self._team
+        shapes = {name: tuple(shape) for name, shape in parameters.items()}
+        if config != self._config or buffers:
+            self._drop_compute()
+        self._config = config
+        if shapes != self._shapes:
+            self._shapes = {}
+            vars(self).pop("_state", None)  # free the old before making the new
+            self._owners = assign_owners(shapes, team.size)
+            owned = [name for name in shapes if self._owners[name] == team.rank]
+            self._state = State(shapes, owned, DistroSettings(**settings), team.device, self._home())
+            self._shapes = shapes
+        for name, owner in self._owners.items():
+            if team.rank == 0 and owner == 0:
+                self._state.master[name].copy_(read_tensor(self._weights.parameters[name]))
+            elif team.rank == 0:
+                team.send(read_tensor(self._weights.parameters[name]), owner)
+            elif team.rank == owner:
+                self._state.master[name].copy_(team.receive(shapes[name], 0))
+        self._buffers = {}
+        for name, shape in buffers.items():
+            self._buffers[name] = (
+                torch.empty(shape) if team.rank else read_tensor(self._weights.buffers[name])
+            )
+            team.broadcast(self._buffers[name], 0)
+        self._built()
+
+    def do_gradient(
+        self,
+        seq_len: int,
+        micro_batch: int,
+        passes: int,
+        weight: float,
+        lookahead_lr: float,
+        blobs: Sequence[bytes],
+    ) -> Message:
+        """Leave the whole batch's gradient with each tensor's owner. Nothing that lasts is changed."""
+        team, compute = self._team, self._built()
+        self._gradients.clear()
+        self._refresh(compute, lookahead_lr)
+        inputs, targets = (
+            torch.from_numpy(np.frombuffer(blob, np.int32).astype(np.int64)).view(-1, seq_len).to(team.device)
+            for blob in blobs
+        )
+        compute.start_gradient()
+        loss, seconds = 0.0, []
+        for number in range(passes):
+            if team.anyone(self._cancelled.is_set()):
+                compute.drop_gradient()
+                return Message("cancelled")
+            started = time.perf_counter()
+            rows = slice(number * micro_batch, (number + 1) * micro_batch)
+            if len(inputs[rows]):
+                loss += float(compute.add_gradient(inputs[rows], targets[rows], weight))
+            elif team.layout.shards > 1:  # the other shards need ours: take part, with a weight of zero
+                filler = inputs.new_zeros(1, seq_len)
+                compute.add_gradient(filler, filler, 0.0)
+            team.synchronize()
+            seconds.append(time.perf_counter() - started)
+        self._collect(compute)
+        # Row by row first: one float32 sum over a whole embedding table loses digits.
+        norms = [gradient.norm(dim=-1).norm() for gradient in self._gradients.values()]
+        squares = math.fsum(norm * norm for norm in torch.stack(norms).tolist()) if norms else 0.0
+        return Message(
+            "done", {"loss": 0.0 if team.tensor_rank else loss, "squares": squares, "seconds": seconds}
+        )
+
+    def do_encode(self, scale: float, lr: float, follows_last_result: bool) -> Message:
+        sent = {}
+        for name in list(self._gradients):
+            gradient = self._gradients.pop(name)
+            if scale != 1:
+                gradient.mul_(scale)
+            sent[name] = self._state.encode(name, gradient, lr, follows_last_result)
+        blobs = []
+        for coefficients in sent.values():
+            result = coefficients.to_host()
+            blobs += [result.indices.astype(np.uint16).tobytes(), result.values.tobytes()]
+        return Message("done", {"names": list(sent)}, blobs)
+
+    def do_discard(self) -> None:
+        self._gradients.clear()
+
+    def do_reset_peak(self) -> None:
+        memory.reset_peak(self._team.device)
+
+    def do_rehearse(self) -> Message:
+        for name in list(self._gradients):
+            self._state.rehearse(name, self._gradients.pop(name))
+        return Message("done", {"peak_bytes": memory.peak_bytes(self._team.device)})
+
+    def do_apply(self, lr: float, blobs: Sequence[bytes]) -> None:
+        self._state.apply(blobs, lr)
+        self._team.synchronize()
+
+    def do_reset_momentum(self) -> None:
+        self._state.reset_momentum()
+
+    def do_save(self, folder: str) -> None:
+        team = self._team
+        if team.rank:
+            for name in sorted(self._state.master):
+                team.send(self._state.master[name], 0)
+            return
+
+        def data(name: str) -> memoryview:
+            if name in self._buffers:
+                tensor = self._buffers[name]
+            elif owner := self._owners[name]:
+                tensor = team.receive(self._shapes[name], owner)
+            else:
+                tensor = self._state.master[name].cpu()
+            return tensor.reshape(-1).numpy().data
+
+        shapes = self._shapes | {name: tuple(buffer.shape) for name, buffer in self._buffers.items()}
+        try:
+            write_weights(Path(folder), shapes, data)
+        except OSError as error:
+            raise TrainerError(
+                f"cannot save the model in {folder!r} ({error.strerror}): check that disk"
+            ) from None
+
+    def _refresh(self, compute: ComputeCopy, lookahead_lr: float) -> None:
+        for name, owner in self._owners.items():
+            if owner == self._team.rank:
+                whole = self._state.look_ahead(name, lookahead_lr, compute.dtype)
+            else:
+                whole = torch.empty(self._shapes[name], dtype=compute.dtype, device=self._team.device)
+            self._team.broadcast(whole, owner)
+            compute.assign(name, whole)
+
+    def _collect(self, compute: ComputeCopy) -> None:
+        for name, owner in self._owners.items():
+            gradient = compute.take_gradient(name)
+            self._team.sum_onto(gradient, owner)
+            if owner == self._team.rank:
+                self._gradients[name] = gradient
+
+    def _built(self) -> ComputeCopy:
+        if self._compute is None:
+            self._state.move(self._home())
+            self._compute = ComputeCopy(self._config, self._buffers, self._team)
+        return self._compute
+
+    def _drop_compute(self) -> None:
+        self._compute = None
+        self._gradients.clear()
+        gc.collect()  # a model and its hooks are a cycle
+        torch.cuda.empty_cache()
+
+    def _home(self) -> torch.device:
+        return torch.device("cpu") if self._team.layout.host_state else self._team.device

@@ -1,0 +1,131 @@
+"""The compute copy: a worker's part of the model, which turns samples into a gradient.
+
+It is overwritten before every step and holds nothing that lasts, so after a failure it is simply built again.
+"""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+from torch.utils.checkpoint import checkpoint
+
+from trainer.engine.team import Team
+from trainer.engine.tensor_parallel import plan_splits, split_model
+from trainer.models.build import allocate, skeleton
+
+_LOGITS_AT_ONCE = 1 << 23
+
+
+class ComputeCopy:
+    def __init__(self, config: Mapping[str, Any], buffers: Mapping[str, Tensor], team: Team) -> None:
+        self._team = team
+        self.dtype = _compute_dtype(team.device)
+        model = skeleton(config, self.dtype)
+        self._shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
+        self._splits = plan_splits(model, team.layout.tensor)
+        if team.tensor_group is not None:
+            split_model(model, self._splits, team.tensor_group)
+        _place(model, team)
+        for name, value in buffers.items():
+            # Some stay float32 under bfloat16, as transformers would keep them: a router's bias needs it.
+            model.get_buffer(name).copy_(value)
+        self._model = model
+        self._parameters = dict(model.named_parameters())
+        self._sums: dict[str, Tensor] = {}
+        for name, parameter in self._parameters.items():
+            parameter.register_post_accumulate_grad_hook(partial(_accumulate, self._sums, name))  # type: ignore[no-untyped-call]
+
+    @torch.no_grad()
+    def assign(self, name: str, whole: Tensor) -> None:
+        _local(self._parameters[name]).copy_(self._our_part(name, whole))
+
+    @torch.no_grad()
+    def start_gradient(self) -> None:
+        for name, parameter in self._parameters.items():
+            self._sums[name] = torch.zeros_like(_local(parameter), dtype=torch.float32)
+
+    def drop_gradient(self) -> None:
+        self._sums.clear()
+
+    def add_gradient(self, inputs: Tensor, targets: Tensor, weight: float) -> Tensor:
+        """Add `weight` times the gradient of the summed loss, and return that loss."""
+        logits = self._model(input_ids=inputs, use_cache=False).logits
+        # FSDP averages over the shards, and we want their sum.
+        loss, slope = _cross_entropy(logits.detach(), targets, weight * self._team.layout.shards)
+        logits.backward(slope)
+        return loss
+
+    def take_gradient(self, name: str) -> Tensor:
+        """A tensor of the full shape which, summed over all workers, is the gradient."""
+        part, shape = self._sums.pop(name), self._shapes[name]
+        if self._team.tensor_rank and name not in self._splits.dims and name not in self._splits.partial:
+            part.zero_()  # the first tensor rank has the same
+        if part.shape == shape:
+            return part
+        whole = part.new_zeros(shape)
+        self._our_part(name, whole).copy_(part)
+        return whole
+
+    def _our_part(self, name: str, whole: Tensor) -> Tensor:
+        team = self._team
+        if name in self._splits.dims:
+            whole = whole.chunk(team.layout.tensor, self._splits.dims[name])[team.tensor_rank]
+        rows = -(-len(whole) // team.layout.shards)  # FSDP's rule: the last shards are short, or empty
+        return whole[team.shard_rank * rows : (team.shard_rank + 1) * rows]
+
+
+def _compute_dtype(device: torch.device) -> torch.dtype:
+    native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if native else torch.float32
+
+
+def _place(model: Any, team: Team) -> None:
+    """Put a meta model on the device a layer at a time, so that a sharded one is never whole."""
+    layers = [
+        module for module in model.modules() if type(module).__name__ in (model._no_split_modules or ())
+    ]
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            setattr(module, name, buffer.to(team.device))
+    if team.layout.activation_checkpointing:
+        for layer in layers:
+            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)
+    if team.shard_group is None:
+        allocate(model, team.device)
+        return
+    mesh = DeviceMesh.from_group(team.shard_group, team.device.type)
+    policy = MixedPrecisionPolicy(reduce_dtype=torch.float32, cast_forward_inputs=False)
+    for module in [*reversed(layers), model]:  # inner modules first
+        allocate(module, team.device)
+        fully_shard(module, mesh=mesh, mp_policy=policy)
+
+
+def _accumulate(sums: dict[str, Tensor], name: str, parameter: Tensor) -> None:
+    # Autograd would add micro batches up in the parameter's own type, and bfloat16 loses the later ones.
+    if parameter.grad is not None:
+        sums[name] += _local(parameter.grad)
+        parameter.grad = None
+
+
+def _local(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def _cross_entropy(logits: Tensor, targets: Tensor, weight: float) -> tuple[Tensor, Tensor]:
+    """The summed loss, and `weight` times its gradient. In strips, so the logits are never all in float32."""
+    flat = logits.flatten(0, 1)  # [tokens, vocabulary]
+    rows = max(1, _LOGITS_AT_ONCE // flat.shape[1])
+    slope, total = torch.empty_like(flat), torch.zeros((), device=flat.device)
+    for strip, wanted, out in zip(
+        flat.split(rows), targets.flatten().split(rows), slope.split(rows), strict=True
+    ):
+        exact = strip.float().detach().requires_grad_()
+        loss = nn.functional.cross_entropy(exact, wanted, reduction="sum")
+        out.copy_(torch.autograd.grad(loss * weight, exact)[0])
+        total += loss.detach()
+    return total, slope.view_as(logits)

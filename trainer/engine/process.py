@@ -1,0 +1,72 @@
+"""Starting and stopping one worker process."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+
+_TAIL_BYTES = 2048
+
+
+def worker_environment(workers: int, threads: int | None, *, loopback: bool) -> dict[str, str]:
+    """For each of this machine's `workers`. The user's own settings win, and OMP_NUM_THREADS caps `threads`."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    wanted = os.environ.get("OMP_NUM_THREADS", "").strip()
+    limits = [limit for limit in (threads, int(wanted) if wanted.isdecimal() else None) if limit]
+    defaults = {
+        "OMP_WAIT_POLICY": "PASSIVE",  # spinning threads starve other clients on the machine
+        "KMP_BLOCKTIME": "0",
+        "OPENBLAS_NUM_THREADS": "1",  # NumPy's own pool does no work here
+        "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True",
+    }
+    required = {
+        "OMP_NUM_THREADS": str(min(limits, default=max(1, cores // workers))),
+        "PYTHONPATH": os.pathsep.join(path for path in sys.path if path),
+        "HF_HUB_OFFLINE": "1",  # whatever a config says, a worker downloads nothing
+        "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",  # NCCL's watchdog would end a worker that we only interrupt
+    }
+    if loopback:
+        interface = "lo0" if sys.platform == "darwin" else "lo"
+        required |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface}
+    return defaults | dict(os.environ) | required
+
+
+class WorkerProcess:
+    """A worker that serves the first of `sockets`, and exits when that closes. It takes them all over."""
+
+    def __init__(self, sockets: Sequence[socket.socket], environment: Mapping[str, str]) -> None:
+        descriptors = [one.fileno() for one in sockets]
+        self._output = tempfile.TemporaryFile()  # noqa: SIM115 - closed by stop()
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "trainer.engine.worker", *map(str, descriptors)],
+            stdin=subprocess.DEVNULL,
+            stdout=self._output,
+            stderr=self._output,
+            pass_fds=descriptors,
+            env=environment,
+            start_new_session=True,  # Ctrl-C is the parent's to handle, even before the worker can ignore it
+        )
+        for one in sockets:
+            one.close()
+
+    @property
+    def running(self) -> bool:
+        return self._process.poll() is None
+
+    def kill(self) -> None:
+        self._process.kill()
+
+    def stop(self) -> str:
+        """Kill and reap the process, and say how it ended. A worker holds nothing that needs saving."""
+        self.kill()
+        code = self._process.wait()
+        with self._output as output:
+            output.seek(max(0, output.seek(0, os.SEEK_END) - _TAIL_BYTES))
+            lines = output.read().decode(errors="replace").strip().splitlines()
+        if code == -signal.SIGKILL:
+            return "was killed, perhaps for lack of memory"
+        ending = f"died of signal {-code}" if code < 0 else f"exited with {code}"
+        return f"{ending} after {lines[-1]!r:.300}" if lines else ending

@@ -1,0 +1,96 @@
+"""What lasts from step to step: float32 master weights and momentum.
+
+Each tensor has one owner among the workers, which holds it whole and does all of DisTrO's work on it. So the
+payload and the applied bits cannot depend on how the compute copy is sharded.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from trainer.distro import compress
+from trainer.distro.aggregate import apply_results
+from trainer.distro.payload import PayloadSchema, Result
+from trainer.distro.settings import DistroSettings
+from trainer.models.writer import Shapes
+
+
+def assign_owners(shapes: Shapes, workers: int) -> dict[str, int]:
+    """The largest tensor left goes to the worker that holds least."""
+    owners, held = {}, [0] * workers
+    for name in sorted(shapes, key=lambda name: (-math.prod(shapes[name]), name)):
+        owners[name] = held.index(min(held))
+        held[owners[name]] += math.prod(shapes[name])
+    return owners
+
+
+class State:
+    """One worker's tensors. They are kept at `home`, and visit `device` one at a time to be worked on."""
+
+    def __init__(
+        self,
+        shapes: Shapes,
+        owned: Sequence[str],
+        settings: DistroSettings,
+        device: torch.device,
+        home: torch.device,
+    ) -> None:
+        self._schema, self._settings = PayloadSchema(shapes, settings), settings
+        self._device = device
+        self.master = {name: torch.empty(shapes[name], device=home) for name in owned}
+        self._momentum = {name: torch.zeros(shapes[name], device=home) for name in owned}
+        self._last_result: dict[str, compress.Coefficients] = {}
+
+    def move(self, home: torch.device) -> None:
+        for tensors in (self.master, self._momentum):
+            for name in tensors:
+                tensors[name] = tensors[name].to(home)
+
+    def look_ahead(self, name: str, lr: float, dtype: torch.dtype) -> Tensor:
+        # Worked out at home: the result is a quarter of the size of what it is made from.
+        ahead = torch.empty_like(self.master[name], dtype=dtype)
+        compress.look_ahead(self.master[name], self._momentum[name], lr, out=ahead)
+        return ahead.to(self._device)
+
+    def encode(
+        self, name: str, gradient: Tensor, lr: float, follows_last_result: bool
+    ) -> compress.Coefficients:
+        previous = self._last_result.get(name) if follows_last_result else None
+        with self._visiting(self._momentum[name]) as momentum:
+            self._last_result[name] = self._compress(name, momentum, gradient, lr, previous)
+        return self._last_result[name]
+
+    def rehearse(self, name: str, gradient: Tensor) -> Result:
+        """The work of `encode`, on a copy."""
+        momentum = self._momentum[name].to(self._device, copy=True)
+        return self._compress(name, momentum, gradient, 1.0, None).to_host()
+
+    def apply(self, payloads: Sequence[bytes], lr: float) -> None:
+        checked = [self._schema.read(data) for data in payloads]
+        for name, master in self.master.items():
+            results = [payload.result(name) for payload in checked]
+            with self._visiting(master) as weights:
+                apply_results(weights, results, self._schema.chunkings[name], self._settings, lr)
+
+    def reset_momentum(self) -> None:
+        self._last_result.clear()
+        for momentum in self._momentum.values():
+            momentum.zero_()
+
+    def _compress(
+        self, name: str, momentum: Tensor, gradient: Tensor, lr: float, previous: compress.Coefficients | None
+    ) -> compress.Coefficients:
+        chunking = self._schema.chunkings[name]
+        return compress.encode(
+            momentum, gradient, chunking, lr=lr, decay=self._settings.decay, previous=previous
+        )
+
+    @contextmanager
+    def _visiting(self, tensor: Tensor) -> Iterator[Tensor]:
+        visitor = tensor.to(self._device)
+        yield visitor
+        if visitor is not tensor:
+            tensor.copy_(visitor)

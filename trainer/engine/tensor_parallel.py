@@ -1,0 +1,116 @@
+"""Megatron's tensor parallelism (arxiv.org/abs/1909.08053), applied from outside by the family's own plan.
+
+A block's first projections are split by output and its last by input, so it costs one all-reduce each way.
+Parameters stay plain tensors, which FSDP2 can then shard like any others.
+"""
+
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from trainer.errors import TrainerError
+
+_PER_HEAD = "replicated_with_grad_allreduce"  # a norm that each rank applies to its own heads
+
+
+@dataclass
+class Splits:
+    dims: dict[str, int] = field(default_factory=dict)  # parameter -> the dimension that is split
+    partial: set[str] = field(default_factory=set)  # whole on every rank, with a part of the gradient on each
+
+
+def plan_splits(model: Any, ranks: int) -> Splits:
+    splits = Splits()
+    if ranks == 1:
+        return splits
+    config = model.config
+    plan = {
+        f"{model.base_model_prefix}.{key}": way
+        for key, way in (type(config).base_model_tp_plan or {}).items()
+    }
+    unsupported = TrainerError(
+        f"{config.model_type} models cannot use tensor parallelism here: shard them instead"
+    )
+    for name, module in model.named_modules():
+        way = next((way for pattern, way in plan.items() if fnmatchcase(name, pattern)), None)
+        if way is None or isinstance(module, nn.Embedding):
+            continue
+        if way == _PER_HEAD:
+            splits.partial |= {f"{name}.{own}" for own, _ in module.named_parameters()}
+        elif way in ("colwise", "rowwise") and type(module) is nn.Linear:
+            splits.dims[f"{name}.weight"] = 0 if way == "colwise" else 1
+            if way == "colwise" and module.bias is not None:
+                splits.dims[f"{name}.bias"] = 0
+        else:
+            raise unsupported
+    if not splits.dims:
+        raise unsupported
+    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    if heads % ranks or any(
+        model.get_parameter(name).shape[dim] % ranks for name, dim in splits.dims.items()
+    ):
+        raise TrainerError(
+            f"{ranks} tensor ranks do not divide the model's {heads} key-value heads and its MLP's width: "
+            "lower the tensor parallelism"
+        )
+    return splits
+
+
+def split_model(model: nn.Module, splits: Splits, group: dist.ProcessGroup) -> None:
+    """Shrink a meta model's parameters to one rank's part, and add the exchanges."""
+    block = _Block(group)
+    for name, dim in splits.dims.items():
+        path, _, kind = name.rpartition(".")
+        linear = model.get_submodule(path)
+        setattr(linear, kind, nn.Parameter(model.get_parameter(name).detach().chunk(group.size(), dim)[0]))
+        if kind == "weight":
+            linear.forward = partial(block.leave if dim else block.enter, linear)
+
+
+class _Block:
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self._group = group
+        self._entered: tuple[Tensor, Tensor] | None = None
+
+    def enter(self, linear: Any, hidden: Tensor) -> Tensor:
+        # Query, key and value read the same tensor, and so share one all-reduce of its gradient.
+        if self._entered is None or self._entered[0] is not hidden:
+            self._entered = hidden, _SumGradient.apply(hidden, self._group)  # type: ignore[no-untyped-call]
+        return nn.functional.linear(self._entered[1], linear.weight, linear.bias)
+
+    def leave(self, linear: Any, hidden: Tensor) -> Tensor:
+        self._entered = None
+        total: Tensor = _SumValue.apply(nn.functional.linear(hidden, linear.weight), self._group)  # type: ignore[no-untyped-call]
+        return total if linear.bias is None else total + linear.bias
+
+
+class _SumGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
+        context.group = group
+        return tensor.view_as(tensor)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return _summed(gradient, context.group), None
+
+
+class _SumValue(torch.autograd.Function):
+    @staticmethod
+    def forward(_context: Any, tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
+        return _summed(tensor, group)
+
+    @staticmethod
+    def backward(_context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None
+
+
+def _summed(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
+    total = tensor.clone(memory_format=torch.contiguous_format)
+    dist.all_reduce(total, group=group)
+    return total
