@@ -1,5 +1,6 @@
 """What a round's witnesses say: who took part, and which result counts for a batch."""
 
+from collections import Counter
 from collections.abc import Sequence
 from hashlib import sha256
 
@@ -27,3 +28,8 @@ def elect(commitments: Sequence[bytes], broadcast_filters: Sequence[Bloom], quor
         key=lambda place: (votes[place], place),
         default=None,
     )
+
+
+def outvoted(mine: bytes, claims: Sequence[bytes | None]) -> bool:
+    """Whether another value wins even if all the silent side with us. A tie goes to the lowest index."""
+    return Counter(claim or mine for claim in claims).most_common(1)[0][0] != mine

@@ -1,0 +1,44 @@
+"""What members tell each other during an epoch."""
+
+import struct
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from enum import IntEnum
+from hashlib import sha256
+
+
+class Kind(IntEnum):
+    """In the order in which a member says them within a round."""
+
+    READY = 0  # the model is loaded; said once, in Warmup
+    RESULT = 1  # here is my batch's result
+    ABSTAIN = 2  # my batch will have no result, so do not wait for one
+    FINISHED = 3  # I have done my part and hold the previous round's results
+
+
+@dataclass(frozen=True)
+class ResultClaim:
+    commitment: bytes  # upstream's hash, which the witnesses' filters hold
+    digest: bytes  # SHA-256 of the whole payload, which the commitment does not cover
+    size: int
+
+
+@dataclass(frozen=True)
+class Announcement:
+    sender: bytes  # the wallet, since the chain lets two wallets register one peer key
+    epoch: int  # the epoch's start timestamp: its number repeats after a pause in Warmup
+    height: int
+    kind: Kind
+    lineage: bytes | None  # of the sender's weights in this round, if it has them
+    result: ResultClaim | None = None
+    signature: bytes = field(default=b"", compare=False)
+
+    @property
+    def position(self) -> int:
+        """Rises with each thing that a member says in an epoch, through restarts too."""
+        return self.height * len(Kind) + self.kind
+
+
+def extend_lineage(lineage: bytes, step: int, rate: float, commitments: Iterable[bytes]) -> bytes:
+    """The running hash of an epoch's starting weights and of every step applied to them."""
+    return sha256(lineage + struct.pack("<If", step, rate) + b"".join(sorted(commitments))).digest()

@@ -1,0 +1,71 @@
+"""Keeping a run moving and keeping a place in it: when to tick, and when to join."""
+
+import math
+
+from chain_client.protocol.assignment import batch_size
+from chain_client.protocol.state import MAX_CLIENTS, InstanceState, NodeIdentity, RunState
+
+
+def phase_deadline(state: InstanceState) -> int | None:
+    """The chain second from which a tick would change the run's state. None if time alone cannot."""
+    coordinator, config = state.coordinator, state.coordinator.config
+    durations = {
+        RunState.Warmup: config.warmup_time,
+        RunState.RoundTrain: config.max_round_train_time,
+        RunState.RoundWitness: config.round_witness_time,
+        RunState.Cooldown: config.cooldown_time,
+    }
+    if len(state.clients_state.pending) >= config.init_min_clients:
+        durations[RunState.WaitingForMembers] = config.waiting_for_members_extra_time
+    if coordinator.run_state not in durations:
+        return None
+    return coordinator.run_state_start_unix_timestamp + max(durations[coordinator.run_state], 1)
+
+
+def tick_time(state: InstanceState, me: bytes) -> float | None:
+    """When we should tick. Clients take turns to go first, so that one usually pays for all."""
+    deadline = phase_deadline(state)
+    queue = [client.id.signer for client in state.clients_state.pending]
+    if state.coordinator.run_state is not RunState.WaitingForMembers:
+        members = [client.id.signer for client in state.coordinator.epoch_state.clients]
+        # Newcomers tick last, and only matter when every member has gone.
+        if me in queue and me not in members and deadline is not None:
+            return deadline + math.log2(len(members) + 2)
+        queue = members
+    if deadline is None or me not in queue:
+        return None
+    return deadline + math.log2(1 + (queue.index(me) + state.coordinator.progress.step) % len(queue))
+
+
+def join_is_due(state: InstanceState, me: NodeIdentity) -> bool:
+    """A join counts once, for the next epoch. One sent in Warmup, or while the run is halted, is lost.
+
+    Members rejoin only as their epoch drains: one that died after an early join would hold up the next.
+    """
+    coordinator, epoch = state.coordinator, state.coordinator.epoch_state
+    if any(client.id == me for client in state.clients_state.pending):
+        return False
+    if coordinator.run_state is RunState.WaitingForMembers:
+        return True
+    if coordinator.pending_pause or coordinator.progress.step >= coordinator.config.total_steps:
+        return False
+    if coordinator.run_state.in_round:
+        return epoch.last_step != 0 or epoch.index_of(me.signer) is None
+    return coordinator.run_state is RunState.Cooldown
+
+
+def roster_is_full(state: InstanceState, me: bytes) -> bool:
+    """The roster never shrinks, and the chain compares its length for equality."""
+    roster = state.clients_state
+    limits = (state.coordinator.config.global_batch_size_end, MAX_CLIENTS)
+    return roster.find(me) is None and len(roster.clients) in limits
+
+
+def expected_share(state: InstanceState, me: bytes) -> int:
+    """The most samples that a round would give us, with the clients that the run has or must wait for."""
+    coordinator, epoch = state.coordinator, state.coordinator.epoch_state
+    company = {me, *(client.id.signer for client in state.clients_state.pending)}
+    company |= {client.id.signer for client in epoch.clients}
+    data_index = max(coordinator.progress.epoch_start_data_index, epoch.current_round.data_index)
+    samples = batch_size(coordinator.config, data_index * coordinator.llm.max_seq_len)
+    return math.ceil(samples / max(len(company), coordinator.config.init_min_clients))
