@@ -1,1 +1,5 @@
 """A Solana network on one machine."""
+
+from localnet.catalog import program_path
+
+__all__ = ["program_path"]

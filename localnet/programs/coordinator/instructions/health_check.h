@@ -1,0 +1,66 @@
+// health_check: anyone on the roster drops a client that the previous round's witnesses did not hear from.
+// The client keeps its place in the list until the next sweep.
+//
+// Arguments: id (Identity), committee (Role), position (u64), index (u64)
+#pragma once
+
+#include "coordinator/accounts.h"
+#include "coordinator/rules/bloom.h"
+#include "coordinator/rules/committee.h"
+#include "coordinator/rules/tick.h"
+
+// A round's witnesses report on the round before, so those of round 1 are the first with anything to say.
+constexpr u32 FIRST_CHECKED_HEIGHT = 2;
+
+typedef struct {
+    Identity id;
+    Role role;
+    u64 position;
+    u64 index;
+} Accusation;
+
+// The index is into today's list, while the shuffle is the previous round's.
+static inline bool proves_role(const Run *run, const Round *round, const Accusation *accused) {
+    return is_client_at(&run->epoch, accused->index, &accused->id.signer)
+        && accused->position == committee_position(round, accused->index)
+        && accused->role == role_at(&run->config, round, accused->position);
+}
+
+static inline bool was_heard(const Config *config, const Round *round, const Pubkey *signer) {
+    Hash item;
+    SHA256(&item, BYTES_OF(*signer));
+    u64 score = 0;
+    for (u64 i = 0; i < round->witness_count; i++) {
+        score += bloom_contains(&round->witnesses[i].participant_bloom, &item);
+    }
+    return score >= quorum(config, round->witness_count);
+}
+
+static Status handle_health_check(Call *call) {
+    Accusation accused;
+    READ(&call->arguments, accused.id);
+    accused.role = read_variant(&call->arguments, TRAINER);
+    READ(&call->arguments, accused.position);
+    READ(&call->arguments, accused.index);
+    TRY(check_arguments(call));
+
+    Account *user;
+    Run *run;
+    TRY(open_run_as_user(call, &user, &run));
+    advance_nonce(run);
+
+    TRY(check_membership(run, user->key));
+    REQUIRE(!is_halted(run), CoordinatorErrorHalted);
+    REQUIRE(current_round(&run->epoch)->height >= FIRST_CHECKED_HEIGHT, CoordinatorErrorInvalidHealthCheck);
+
+    const Round *round = previous_round(&run->epoch);
+    REQUIRE(accused.index < round->clients_len, CoordinatorErrorInvalidCommitteeProof);
+    TRY(check_selection(&run->config, round));
+    REQUIRE(proves_role(run, round, &accused), CoordinatorErrorInvalidCommitteeProof);
+    if (accused.role != TRAINER) panic("only a trainer's health can be checked");
+    REQUIRE(!was_heard(&run->config, round, &accused.id.signer), CoordinatorErrorInvalidHealthCheck);
+
+    EpochClient *client = &run->epoch.clients[accused.index];
+    if (client->state == HEALTHY) client->state = DROPPED;
+    return tick(run);
+}

@@ -1,0 +1,13 @@
+// tick: anyone lets the clock move the run on. With nothing due, it succeeds and only the nonce changes.
+#pragma once
+
+#include "coordinator/accounts.h"
+#include "coordinator/rules/tick.h"
+
+static Status handle_tick(Call *call) {
+    Account *user;
+    Run *run;
+    TRY(open_run_as_user(call, &user, &run));
+    advance_nonce(run);
+    return tick(run);
+}

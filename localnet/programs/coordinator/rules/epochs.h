@@ -1,0 +1,65 @@
+// An epoch's beginning and its end.
+#pragma once
+
+#include "coordinator/rules/checkpoint.h"
+#include "coordinator/rules/rewards.h"
+
+// Whether anyone who finished the last epoch, and so holds the model, has joined the next.
+static inline bool is_anyone_staying(const Epoch *epoch, const Roster *roster) {
+    u64 index = 0;
+    for (u64 i = 0; i < roster->client_count; i++) {
+        const RosterClient *client = &roster->clients[i];
+        if (!is_client_at(epoch, index, &client->id.signer)) continue;
+        if (is_pending(roster, client)) return true;
+        index++;
+    }
+    return false;
+}
+
+static inline void begin_epoch(Run *run) {
+    Epoch *epoch = &run->epoch;
+    const Roster *roster = &run->roster;
+    sweep(epoch);
+    if (!is_anyone_staying(epoch, roster)) point_at_repo(&run->model.checkpoint);
+
+    Flag cold_start_epoch = epoch->cold_start_epoch;
+    ZERO(*epoch);
+    epoch->cold_start_epoch = cold_start_epoch;
+    epoch->first_round = true;
+    epoch->start_step = run->progress.step;
+    epoch->start_timestamp = now();
+    for (u64 i = 0; i < roster->client_count; i++) {
+        const RosterClient *client = &roster->clients[i];
+        if (is_pending(roster, client)) COPY(epoch->clients[epoch->client_count++].id, client->id);
+    }
+    enter(run, WARMUP);
+}
+
+static inline void begin_cooldown(Run *run) {
+    Round *round = current_round(&run->epoch);
+    ZERO(round->witnesses);
+    round->witness_count = 0;
+    enter(run, COOLDOWN);
+}
+
+static inline void pause(Run *run) {
+    withdraw_all(&run->epoch);
+    run->epoch.cold_start_epoch = true;
+    enter(run, PAUSED);
+}
+
+static inline void end_epoch(Run *run) {
+    run->progress.epoch_start_data_index = next_data_index(run);
+    run->progress.epoch = add_u16(run->progress.epoch, 1);
+    sweep(&run->epoch);
+    point_at_peers(&run->model.checkpoint);
+
+    if (run->pending_pause) {
+        run->pending_pause = false;
+        pause(run);  // before settling, so a pause costs everyone the epoch's pay
+    } else {
+        run->epoch.cold_start_epoch = false;
+        wait_or_finish(run);
+    }
+    settle_epoch(&run->epoch, &run->roster);
+}
