@@ -4,6 +4,7 @@ import sys
 
 import typer
 
+from chain_client.cli.localnet import localnet
 from chain_client.errors import UserError
 from chain_client.text import printable
 from localnet.errors import LocalnetError
@@ -19,6 +20,9 @@ app = typer.Typer(
 
 @app.callback()
 def _group() -> None: ...
+
+
+app.command()(localnet)
 
 
 def main() -> None:

@@ -1,0 +1,1 @@
+"""The embedded chain: LiteSVM, with the time, fees and history that a validator adds to it."""

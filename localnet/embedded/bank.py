@@ -1,0 +1,140 @@
+"""The chain's state, and the one path by which a transaction changes it."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Protocol
+
+from solders import system_program, sysvar
+from solders.account import Account
+from solders.epoch_schedule import EpochSchedule
+from solders.keypair import Keypair
+from solders.litesvm import LiteSVM
+from solders.message import Message
+from solders.pubkey import Pubkey
+from solders.transaction import VersionedTransaction
+
+from localnet.embedded import tokens
+from localnet.embedded.accounts import Accounts
+from localnet.embedded.fees import fee_for
+from localnet.embedded.history import History, Record
+from localnet.embedded.runtime import Failure, Loaded, Outcome, Runtime
+from localnet.embedded.timeline import SLOTS_PER_EPOCH, Timeline
+
+_FAUCET_LAMPORTS = 10**18
+
+
+class Listener(Protocol):
+    def slot_opened(self, slot: int, parent: int) -> None: ...
+    def account_changed(self, address: Pubkey, account: Account) -> None: ...
+    def transaction_landed(self, record: Record, logs: list[str]) -> None: ...
+
+
+class Bank:
+    def __init__(self, programs: Mapping[Pubkey, Path], timeline: Timeline) -> None:
+        # LiteSVM accepts only its latest blockhash, so the timeline checks age and duplicates instead.
+        self.svm = LiteSVM().with_blockhash_check(False).with_transaction_history(0)
+        self.svm.set_epoch_schedule(EpochSchedule.custom(SLOTS_PER_EPOCH, SLOTS_PER_EPOCH, False))
+        for address, path in programs.items():
+            self.svm.add_program_from_file(address, path)
+        self.timeline = timeline
+        self.accounts = Accounts(self.svm)
+        self.history = History()
+        self.listeners: list[Listener] = []
+        self.faucet = Keypair()
+        self._runtime = Runtime(self.svm, self.accounts)
+        self.open_slot()
+
+    def open_slot(self) -> None:
+        parent = self.timeline.slot
+        self.timeline.advance()
+        self.svm.set_clock(self.timeline.clock())
+        self.svm.set_slot_hashes(list(self.timeline.slot_hashes))
+        clock = self.accounts.get(sysvar.CLOCK)
+        assert clock is not None
+        for listener in self.listeners:
+            listener.slot_opened(self.timeline.slot, parent)
+            listener.account_changed(sysvar.CLOCK, clock)
+
+    def simulate(self, transaction: VersionedTransaction, *, verify: bool) -> Outcome:
+        return self._run(self._runtime.load(transaction), verify=verify)
+
+    def send(self, transaction: VersionedTransaction, *, keep_failure: bool) -> Outcome:
+        """Run a transaction in a slot of its own. If it fails, it lands only with `keep_failure`."""
+        self.open_slot()
+        loaded = self._runtime.load(transaction)
+        outcome = self._run(loaded, verify=True)
+        if outcome.writes and (outcome.err is None or keep_failure):
+            self._commit(loaded, outcome)
+        return outcome
+
+    def airdrop_transaction(self, recipient: Pubkey, lamports: int) -> VersionedTransaction:
+        """A transfer from the refilled faucet. Sending it changes the blockhash, so no two are alike."""
+        faucet = self.faucet.pubkey()
+        self.accounts.put(faucet, Account(_FAUCET_LAMPORTS, b"", system_program.ID))
+        transfer = system_program.transfer(
+            {"from_pubkey": faucet, "to_pubkey": recipient, "lamports": lamports}
+        )
+        message = Message.new_with_blockhash([transfer], faucet, self.timeline.blockhash)
+        return VersionedTransaction(message, [self.faucet])
+
+    def _run(self, loaded: Loaded, *, verify: bool) -> Outcome:
+        message = loaded.transaction.message
+        if not self.timeline.is_recent(message.recent_blockhash):
+            return Outcome("BlockhashNotFound")
+        if self.timeline.has_processed(message.recent_blockhash, message.hash()):
+            return Outcome("AlreadyProcessed")
+        return self._runtime.run(loaded, verify=verify)
+
+    def _commit(self, loaded: Loaded, outcome: Outcome) -> None:
+        transaction, keys = loaded.transaction, loaded.keys
+        message = transaction.message
+        fee = fee_for(message)
+        before = self._balances("pre", keys)
+        changed = {key: new for key, new in outcome.writes.items() if new != self.accounts.get(key)}
+        # Storing a program compiles it, which needs its data account in place.
+        for key, account in sorted(changed.items(), key=lambda item: item[1].executable):
+            self.accounts.put(key, account)
+        meta = {
+            "err": outcome.err,
+            "status": status(outcome.err),
+            "fee": fee.total,
+            **before,
+            **self._balances("post", keys),
+            "innerInstructions": outcome.inner_instructions,
+            "logMessages": outcome.logs,
+            "rewards": [],
+            "loadedAddresses": {
+                "writable": [str(key) for key in loaded.writable],
+                "readonly": [str(key) for key in loaded.readonly],
+            },
+            "computeUnitsConsumed": outcome.units,
+        }
+        if outcome.return_data:
+            meta["returnData"] = outcome.return_data
+        record = Record(
+            signature=transaction.signatures[0],
+            slot=self.timeline.slot,
+            timestamp=self.timeline.timestamp,
+            err=outcome.err,
+            unit_price=fee.unit_price,
+            keys=b"".join(map(bytes, keys)),
+            transaction=bytes(transaction),
+            meta=json.dumps(meta, separators=(",", ":")).encode(),
+        )
+        self.history.add(record)
+        self.timeline.mark_processed(message.recent_blockhash, message.hash())
+        for listener in self.listeners:
+            for key, account in changed.items():
+                listener.account_changed(key, account)
+            listener.transaction_landed(record, outcome.logs)
+
+    def _balances(self, prefix: str, keys: list[Pubkey]) -> dict[str, Any]:
+        return {
+            f"{prefix}Balances": [self.accounts.balance(key) for key in keys],
+            f"{prefix}TokenBalances": tokens.balances(keys, self.accounts),
+        }
+
+
+def status(err: Failure | None) -> dict[str, Any]:
+    return {"Ok": None} if err is None else {"Err": err}

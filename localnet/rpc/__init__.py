@@ -1,0 +1,1 @@
+"""Solana's JSON-RPC and WebSocket API over the embedded chain."""

@@ -1,0 +1,151 @@
+"""The parameters that methods share. A method's annotations are its validation."""
+
+import base64
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from based58 import b58decode
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    StrictBool,
+    model_validator,
+    validate_call,
+)
+from pydantic.alias_generators import to_camel
+from solders.hash import Hash
+from solders.pubkey import Pubkey
+from solders.signature import Signature
+
+from localnet.embedded.bank import Bank
+from localnet.rpc.protocol import Code, RpcError
+
+_Handler = TypeVar("_Handler", bound=Callable[..., Any])
+_MEMCMP_BYTES = 128
+
+
+class Methods:
+    """Handlers by method name. `@methods.add` on `get_slot` serves `getSlot`."""
+
+    def __init__(self, *parts: "Methods") -> None:
+        self._handlers: dict[str, Callable[..., Any]] = {}
+        for part in parts:
+            self._handlers |= part._handlers
+
+    def add(self, handler: _Handler, name: str | None = None) -> _Handler:
+        checked = validate_call(config=ConfigDict(arbitrary_types_allowed=True))(handler)
+        self._handlers[name or to_camel(handler.__name__)] = checked
+        return handler
+
+    def call(self, receiver: object, method: str, params: list[Any]) -> Any:
+        if method not in self._handlers:
+            raise RpcError(Code.METHOD_NOT_FOUND, "Method not found")
+        return self._handlers[method](receiver, *params)
+
+
+def decode(text: str, encoding: str, limit: int) -> bytes:
+    """At most `limit` bytes, from base58 or base64."""
+    # Decoding base58 takes quadratic time, so length comes first.
+    if len(text) > 2 * limit:
+        raise ValueError(f"too large: the limit is {limit} bytes")
+    try:
+        data = base64.b64decode(text, validate=True) if encoding == "base64" else b58decode(text.encode())
+    except ValueError as error:
+        raise ValueError(f"invalid {encoding} encoding") from error
+    if len(data) > limit:
+        raise ValueError(f"too large: {len(data)} bytes, and the limit is {limit}")
+    return data
+
+
+def _base58(kind: Callable[[bytes], object], size: int) -> PlainValidator:
+    def parse(value: Any) -> object:
+        if not isinstance(value, str) or len(data := decode(value, "base58", size)) != size:
+            raise ValueError(f"should be {size} bytes in base58")
+        return kind(data)
+
+    return PlainValidator(parse)
+
+
+Address = Annotated[Pubkey, _base58(Pubkey, 32)]
+Blockhash = Annotated[Hash, _base58(Hash, 32)]
+TransactionId = Annotated[Signature, _base58(Signature, 64)]
+U64 = Annotated[int, Field(strict=True, ge=0, lt=2**64)]
+Encoding = Literal["binary", "base58", "base64", "base64+zstd", "jsonParsed"]
+
+
+class Options(BaseModel):
+    model_config = ConfigDict(alias_generator=to_camel, frozen=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_absent(cls, given: Any) -> Any:
+        if isinstance(given, dict):
+            return {key: value for key, value in given.items() if value is not None}
+        return given
+
+
+class Config(Options):
+    # With one node and no forks, what is processed is final: the level is checked and changes nothing.
+    commitment: Literal["processed", "confirmed", "finalized"] = "finalized"
+    min_context_slot: U64 = 0
+
+    def check(self, bank: Bank) -> None:
+        if self.min_context_slot > bank.timeline.slot:
+            raise RpcError(
+                Code.MIN_CONTEXT_SLOT_NOT_REACHED,
+                "Minimum context slot has not been reached",
+                {"contextSlot": bank.timeline.slot},
+            )
+
+
+class DataSlice(Options):
+    offset: U64
+    length: U64
+
+
+class AccountConfig(Config):
+    encoding: Encoding | None = None
+    data_slice: DataSlice | None = None
+
+
+class Memcmp(Options):
+    offset: U64
+    expected: bytes = Field(alias="bytes", strict=True, max_length=_MEMCMP_BYTES)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _decode(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        value, encoding = given.get("bytes"), given.get("encoding") or "base58"
+        if isinstance(value, str) and encoding in ("binary", "base58", "base64"):
+            return given | {"bytes": decode(value, encoding, _MEMCMP_BYTES)}
+        if isinstance(value, list) and all(isinstance(byte, int) for byte in value):
+            return given | {"bytes": bytes(value)}
+        raise ValueError("`bytes` should be base58, base64 or an array of bytes")
+
+
+class Filter(Options):
+    data_size: U64 | None = None
+    memcmp: Memcmp | None = None
+
+    @model_validator(mode="after")
+    def _is_one_kind(self) -> Self:
+        if (self.data_size is None) == (self.memcmp is None):
+            raise ValueError("a filter is either dataSize or memcmp")
+        return self
+
+    def matches(self, data: bytes) -> bool:
+        if self.memcmp is None:
+            return len(data) == self.data_size
+        return self.memcmp.offset <= len(data) and data.startswith(self.memcmp.expected, self.memcmp.offset)
+
+
+class ProgramConfig(AccountConfig):
+    filters: Annotated[tuple[Filter, ...], Field(max_length=4)] = ()
+    with_context: StrictBool = False
+
+    def matches(self, data: bytes) -> bool:
+        return all(each.matches(data) for each in self.filters)

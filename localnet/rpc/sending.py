@@ -1,0 +1,178 @@
+"""The methods that price, simulate and send transactions."""
+
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, StrictBool, StrictStr
+from solders.hash import Hash
+from solders.message import Message, MessageV0, from_bytes_versioned
+from solders.signature import Signature
+from solders.transaction import SanitizeError, VersionedTransaction
+
+from localnet import limits
+from localnet.embedded.bank import Bank
+from localnet.embedded.fees import fee_for
+from localnet.embedded.runtime import InvalidTransaction, Outcome
+from localnet.rpc.cluster import latest_blockhash
+from localnet.rpc.encoding import encode_accounts, in_context
+from localnet.rpc.params import U64, AccountConfig, Address, Config, Methods, decode
+from localnet.rpc.protocol import Code, RpcError, invalid_params
+
+methods = Methods()
+
+# Clients match on these words. Other failures read well enough as their names.
+_WORDING = {
+    "AccountNotFound": "Attempt to debit an account but found no record of a prior credit.",
+    "AlreadyProcessed": "This transaction has already been processed",
+    "ProgramAccountNotFound": "Attempt to load a program that does not exist",
+}
+
+
+class SendConfig(Config):
+    encoding: Literal["base58", "base64"] = "base58"
+    skip_preflight: StrictBool = False
+
+
+class WantedAccounts(AccountConfig):
+    encoding: Literal["base64", "base64+zstd", "jsonParsed"] = "base64"
+    addresses: Annotated[list[Address], Field(max_length=256)]
+
+
+class SimulateConfig(Config):
+    encoding: Literal["base58", "base64"] = "base58"
+    sig_verify: StrictBool = False
+    replace_recent_blockhash: StrictBool = False
+    inner_instructions: StrictBool = False
+    accounts: WantedAccounts | None = None
+
+
+@methods.add
+def send_transaction(bank: Bank, encoded: StrictStr, config: SendConfig = SendConfig()) -> str:
+    transaction = _read_transaction(encoded, config.encoding)
+    config.check(bank)
+    if not config.skip_preflight:
+        _verify(transaction)
+        return _send_with_preflight(bank, transaction)
+    # As on a validator, the sender learns nothing here: what cannot land is dropped.
+    if all(transaction.verify_with_results()):
+        _send(bank, transaction, keep_failure=True)
+    return str(transaction.signatures[0])
+
+
+@methods.add
+def request_airdrop(bank: Bank, recipient: Address, lamports: U64, config: Config = Config()) -> str:
+    return _send_with_preflight(bank, bank.airdrop_transaction(recipient, lamports))
+
+
+@methods.add
+def simulate_transaction(bank: Bank, encoded: StrictStr, config: SimulateConfig = SimulateConfig()) -> Any:
+    transaction = _read_transaction(encoded, config.encoding)
+    if config.sig_verify and config.replace_recent_blockhash:
+        raise invalid_params("sigVerify may not be used with replaceRecentBlockhash")
+    if config.sig_verify:
+        _verify(transaction)
+    if config.replace_recent_blockhash:
+        transaction = _with_blockhash(transaction, bank.timeline.blockhash)
+    try:
+        outcome = bank.simulate(transaction, verify=config.sig_verify)
+    except InvalidTransaction as error:
+        raise invalid_params(f"invalid transaction: {error}") from error
+
+    result = _simulation(outcome)
+    if config.replace_recent_blockhash:
+        result["replacementBlockhash"] = latest_blockhash(bank)
+    if config.inner_instructions:
+        result["innerInstructions"] = outcome.inner_instructions
+    if wanted := config.accounts:
+        found = (
+            (key, None if outcome.err else outcome.writes.get(key) or bank.accounts.get(key))
+            for key in wanted.addresses
+        )
+        result["accounts"] = [account for _, account in encode_accounts(bank, found, wanted, "base64")]
+    return in_context(bank, config, result)
+
+
+@methods.add
+def get_fee_for_message(bank: Bank, encoded: StrictStr, config: Config = Config()) -> Any:
+    try:
+        message = from_bytes_versioned(decode(encoded, "base64", limits.TRANSACTION_BYTES))
+        unsigned = [Signature.default()] * message.header.num_required_signatures
+        VersionedTransaction.populate(message, unsigned).sanitize()
+    except (ValueError, SanitizeError) as error:
+        raise invalid_params(f"invalid message: {error}") from error
+    recent = bank.timeline.is_recent(message.recent_blockhash)
+    return in_context(bank, config, fee_for(message).total if recent else None)
+
+
+def _read_transaction(encoded: str, encoding: str) -> VersionedTransaction:
+    try:
+        transaction = VersionedTransaction.from_bytes(decode(encoded, encoding, limits.TRANSACTION_BYTES))
+        transaction.sanitize()
+    except (ValueError, SanitizeError) as error:
+        raise invalid_params(f"invalid transaction: {error}") from error
+    return transaction
+
+
+def _verify(transaction: VersionedTransaction) -> None:
+    if not all(transaction.verify_with_results()):
+        raise RpcError(Code.SIGNATURE_FAILURE, "Transaction signature verification failure")
+
+
+def _with_blockhash(transaction: VersionedTransaction, blockhash: Hash) -> VersionedTransaction:
+    old = transaction.message
+    header, keys = old.header, old.account_keys
+    new: Message | MessageV0
+    if isinstance(old, MessageV0):
+        new = MessageV0(header, keys, blockhash, old.instructions, old.address_table_lookups)
+    else:
+        new = Message.new_with_compiled_instructions(
+            header.num_required_signatures,
+            header.num_readonly_signed_accounts,
+            header.num_readonly_unsigned_accounts,
+            keys,
+            blockhash,
+            old.instructions,
+        )
+    return VersionedTransaction.populate(new, transaction.signatures)
+
+
+def _send(bank: Bank, transaction: VersionedTransaction, *, keep_failure: bool) -> Outcome:
+    try:
+        return bank.send(transaction, keep_failure=keep_failure)
+    except InvalidTransaction as error:
+        raise invalid_params(f"invalid transaction: {error}") from error
+
+
+def _send_with_preflight(bank: Bank, transaction: VersionedTransaction) -> str:
+    outcome = _send(bank, transaction, keep_failure=False)
+    if outcome.err is not None:
+        message = f"Transaction simulation failed: {_describe(outcome)}"
+        raise RpcError(Code.PREFLIGHT_FAILURE, message, _simulation(outcome))
+    return str(transaction.signatures[0])
+
+
+def _simulation(outcome: Outcome) -> dict[str, Any]:
+    return {
+        "err": outcome.err,
+        "logs": outcome.logs,
+        "accounts": None,
+        "unitsConsumed": outcome.units,
+        "returnData": outcome.return_data,
+        "innerInstructions": None,
+        "replacementBlockhash": None,
+    }
+
+
+def _describe(outcome: Outcome) -> str:
+    match outcome.err:
+        case {"InstructionError": [index, {"Custom": code}]}:
+            return f"Error processing Instruction {index}: custom program error: {code:#x}"
+        case {"InstructionError": [index, cause]}:
+            logged = outcome.logs[-1].partition(" failed: ")[2] if outcome.logs else ""
+            return f"Error processing Instruction {index}: {logged or cause}"
+        case {"InsufficientFundsForRent": {"account_index": index}}:
+            return f"Transaction results in an account ({index}) with insufficient funds for rent"
+        case str(name):
+            return _WORDING.get(name) or re.sub(r"\B([A-Z])", r" \1", name).capitalize()
+        case other:
+            return str(other)

@@ -1,0 +1,138 @@
+"""HTTP and WebSocket connections. Both kinds are welcome on either port."""
+
+import asyncio
+import socket
+from collections import deque
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+
+from aiohttp import WSCloseCode, WSMsgType, web
+
+from localnet import limits
+from localnet.embedded.bank import Bank
+from localnet.rpc import accounts, cluster, history, sending
+from localnet.rpc.params import Methods
+from localnet.rpc.protocol import Code, RpcError, answer, error_reply
+from localnet.rpc.subscriptions import Hub, Subscriber
+
+METHODS = Methods(accounts.methods, cluster.methods, history.methods, sending.methods)
+_GOODBYE_SECONDS = 1.0
+# Pages in a browser may call a local network, as they may call a validator.
+_CORS = {"Access-Control-Allow-Origin": "*", "Access-Control-Allow-Headers": "*"}
+
+
+class _Outbox:
+    """What one WebSocket has yet to read. The chain never waits for a reader."""
+
+    def __init__(self, websocket: web.WebSocketResponse, transport: asyncio.Transport) -> None:
+        self.websocket = websocket
+        self.unread = 0
+        self._transport = transport
+        self._messages: deque[str] = deque()
+        self._waiting = asyncio.Event()
+
+    def put(self, message: str) -> None:
+        if not self._transport.is_closing():
+            self._messages.append(message)
+            self.unread += len(message)
+            self._waiting.set()
+
+    def cut_off(self) -> None:
+        """Drop the connection: a reader that silently missed notifications would never know to catch up."""
+        self._messages.clear()
+        self.unread = 0
+        self._transport.abort()
+
+    async def deliver(self) -> None:
+        with suppress(ConnectionError):
+            while await self._waiting.wait():
+                self._waiting.clear()
+                while self._messages:
+                    message = self._messages.popleft()
+                    self.unread -= len(message)
+                    await self.websocket.send_str(message)
+
+
+class _Server:
+    def __init__(self, bank: Bank) -> None:
+        self._call = partial(METHODS.call, bank)
+        self._hub = Hub(bank)
+        self._outboxes: set[_Outbox] = set()
+
+    async def post(self, request: web.Request) -> web.Response:
+        try:
+            reply, status = answer(await request.read(), self._call), 200
+        except web.HTTPRequestEntityTooLarge:
+            error = RpcError(Code.INVALID_REQUEST, f"A request holds at most {limits.REQUEST_BYTES} bytes")
+            reply, status = error_reply(error), 413
+        except (ConnectionError, web.RequestPayloadError):
+            reply, status = error_reply(RpcError(Code.PARSE_ERROR, "Parse error")), 400
+        return web.Response(text=reply, status=status, content_type="application/json", headers=_CORS)
+
+    async def get(self, request: web.Request) -> web.StreamResponse:
+        # Compressing each large account for each reader would cost far more than loopback saves.
+        websocket = web.WebSocketResponse(compress=False, max_msg_size=limits.REQUEST_BYTES)
+        transport = request.transport
+        if transport is None or not websocket.can_prepare(request):
+            raise web.HTTPMethodNotAllowed("GET", ["POST", "OPTIONS"], text="POST JSON-RPC requests here")
+        if len(self._outboxes) >= limits.SOCKETS:
+            raise web.HTTPServiceUnavailable(text=f"At most {limits.SOCKETS} WebSockets may be open")
+        await websocket.prepare(request)
+        outbox = _Outbox(websocket, transport)
+        self._outboxes.add(outbox)
+        subscriber = Subscriber(self._hub, partial(self._send, outbox))
+        delivery = asyncio.create_task(outbox.deliver())
+        try:
+            async for message in websocket:
+                if message.type in (WSMsgType.TEXT, WSMsgType.BINARY):
+                    subscriber.receive(message.data)
+        finally:
+            subscriber.close()
+            self._outboxes.remove(outbox)
+            delivery.cancel()
+        return websocket
+
+    async def say_goodbye(self, app: web.Application) -> None:
+        outboxes = list(self._outboxes)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_GOODBYE_SECONDS):
+                await asyncio.gather(
+                    *(each.websocket.close(code=WSCloseCode.GOING_AWAY) for each in outboxes)
+                )
+        for outbox in outboxes:
+            outbox.cut_off()
+
+    def _send(self, outbox: _Outbox, message: str) -> None:
+        outbox.put(message)
+        if outbox.unread > limits.UNREAD_BYTES_PER_SOCKET:
+            outbox.cut_off()
+        while sum(each.unread for each in self._outboxes) > limits.UNREAD_BYTES:
+            max(self._outboxes, key=lambda each: each.unread).cut_off()
+
+
+async def _health(request: web.Request) -> web.Response:
+    return web.Response(text="ok")
+
+
+async def _options(request: web.Request) -> web.Response:
+    return web.Response(headers=_CORS)
+
+
+@asynccontextmanager
+async def listen(bank: Bank, sockets: Sequence[socket.socket]) -> AsyncIterator[None]:
+    server = _Server(bank)
+    app = web.Application(client_max_size=limits.REQUEST_BYTES)
+    app.router.add_get("/health", _health)
+    app.router.add_get("/{path:.*}", server.get)
+    app.router.add_post("/{path:.*}", server.post)
+    app.router.add_options("/{path:.*}", _options)
+    app.on_shutdown.append(server.say_goodbye)
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=_GOODBYE_SECONDS)
+    await runner.setup()
+    try:
+        for each in sockets:
+            await web.SockSite(runner, each).start()
+        yield
+    finally:
+        await runner.cleanup()

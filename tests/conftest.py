@@ -1,0 +1,126 @@
+"""Local networks for tests, and a guard that keeps tests out of the user's files and settings."""
+
+import json
+import os
+import shutil
+import site
+import subprocess
+import sys
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+import pytest
+
+USER_FOLDERS = ("XDG_DATA_HOME", "XDG_CACHE_HOME", "XDG_STATE_HOME", "XDG_CONFIG_HOME", "XDG_RUNTIME_DIR")
+USER_SETTINGS = (
+    "RPC",
+    "WS_RPC",
+    "RPC_2",
+    "WS_RPC_2",
+    "RPC_3",
+    "WS_RPC_3",
+    "RUN_ID",
+    "RAW_WALLET_PRIVATE_KEY",
+    "WALLET_PRIVATE_KEY_PATH",
+    "WALLET_FILE",
+    "AUTHORIZER",
+    "DATA_PARALLELISM",
+    "TENSOR_PARALLELISM",
+    "MICRO_BATCH_SIZE",
+    "PARALLELISM_AUTO",
+    "RAW_IDENTITY_SECRET_KEY",
+    "WALLET_PATH",
+    "KEY_FILE",
+    "IROH_DISCOVERY",
+    "IROH_RELAY",
+    "RUST_LOG",
+    "WRITE_RUST_LOG",
+    "HF_HOME",
+    "HF_TOKEN",
+    "WANDB_API_KEY",
+)
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--localnet",
+        choices=("embedded", "validator"),
+        default=os.environ.get("LOCALNET_BACKEND", "embedded"),
+        help="the back end of the tests' networks (default: $LOCALNET_BACKEND, or embedded)",
+    )
+
+
+def isolate(patch, folder):
+    # HOME holds the Solana CLI's wallet and, on macOS, the per-user folders.
+    for name in ("HOME", *USER_FOLDERS):
+        (folder / name).mkdir(mode=0o700)
+        patch.setenv(name, str(folder / name))
+    for name in USER_SETTINGS:
+        patch.delenv(name, raising=False)
+
+
+@pytest.fixture(scope="session")
+def user_environment():
+    """The environment as the user had it, for tools such as npm that need their settings."""
+    return dict(os.environ)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _isolated_session(user_environment, tmp_path_factory):
+    """Covers the fixtures that outlive a test."""
+    with pytest.MonkeyPatch.context() as patch:
+        # Child processes must still find packages installed under the real home.
+        patch.setenv("PYTHONUSERBASE", site.getuserbase())
+        isolate(patch, tmp_path_factory.mktemp("user"))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _isolated_test(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        isolate(patch, tmp_path_factory.mktemp("user"))
+        yield
+
+
+@dataclass(frozen=True)
+class RunningNetwork:
+    rpc_url: str
+    ws_url: str
+    backend: str
+    speed: float
+    process: subprocess.Popen
+
+
+@contextmanager
+def running_network(backend, speed):
+    if backend == "validator":
+        if shutil.which("solana-test-validator") is None:
+            pytest.skip("solana-test-validator is not on the PATH")
+        speed = 1
+    options = ["--port", "0", "--speed", str(speed), "--backend", backend, "--json"]
+    command = [sys.executable, "-m", "chain_client", "localnet", *options]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            line = process.stdout.readline()
+            assert line, f"localnet exited with {process.wait()}"
+            yield RunningNetwork(**json.loads(line), speed=speed, process=process)
+        finally:
+            process.terminate()
+            try:
+                process.wait(30)
+            finally:
+                process.kill()
+
+
+@pytest.fixture(scope="session")
+def network(pytestconfig):
+    """One `localnet` process in real time, shared by all tests: use fresh wallets and run ids."""
+    with running_network(pytestconfig.getoption("localnet"), 1) as running:
+        yield running
+
+
+@pytest.fixture
+def start_network(pytestconfig):
+    """Starts networks of this test's own. A validator runs in real time, so read `.speed` back."""
+    with ExitStack() as stack:
+        yield lambda speed=1: stack.enter_context(running_network(pytestconfig.getoption("localnet"), speed))
