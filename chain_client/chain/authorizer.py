@@ -1,0 +1,103 @@
+"""The authorizer program: who may join the runs of a join authority."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from solders.account import Account
+from solders.instruction import Instruction
+from solders.pubkey import Pubkey
+
+from chain_client.chain.connection import Connection
+from chain_client.errors import UserError
+from idl.program import DecodeError, load
+
+PROGRAM = load("authorizer")
+JOIN_SCOPE = b"CoordinatorJoinRun"
+JOIN_AUTHORIZATION_SIZE = 90 + len(JOIN_SCOPE)
+EVERYONE = Pubkey.default()
+
+
+@dataclass(frozen=True)
+class Authorization:
+    bump: int
+    grantor: Pubkey
+    grantee: Pubkey
+    scope: bytes
+    active: bool
+    delegates: tuple[Pubkey, ...]
+    grantor_update_unix_timestamp: int
+
+    def covers(self, user: Pubkey) -> bool:
+        """Whether it names the user, active or not."""
+        return self.grantee in (EVERYONE, user) or user in self.delegates
+
+
+def authorization_address(grantor: Pubkey, grantee: Pubkey, scope: bytes = JOIN_SCOPE) -> Pubkey:
+    seeds = [b"Authorization", bytes(grantor), bytes(grantee), scope]
+    return Pubkey.find_program_address(seeds, PROGRAM.address)[0]
+
+
+def decode_authorization(data: bytes) -> Authorization:
+    fields = PROGRAM.decode_account("Authorization", data)
+    return Authorization(**{**fields, "delegates": tuple(fields["delegates"])})
+
+
+def create(payer: Pubkey, grantor: Pubkey, grantee: Pubkey, scope: bytes = JOIN_SCOPE) -> Instruction:
+    """The new authorization is inactive."""
+    address = authorization_address(grantor, grantee, scope)
+    accounts = {"payer": payer, "grantor": grantor, "authorization": address}
+    return PROGRAM.instruction("authorization_create", accounts, params={"grantee": grantee, "scope": scope})
+
+
+def set_active(grantor: Pubkey, authorization: Pubkey, active: bool) -> Instruction:
+    accounts = {"grantor": grantor, "authorization": authorization}
+    return PROGRAM.instruction("authorization_grantor_update", accounts, params={"active": active})
+
+
+def delegate(
+    payer: Pubkey, grantee: Pubkey, authorization: Pubkey, added: Sequence[Pubkey], clear: bool = False
+) -> Instruction:
+    accounts = {"payer": payer, "grantee": grantee, "authorization": authorization}
+    params = {"delegates_clear": clear, "delegates_added": added}
+    return PROGRAM.instruction("authorization_grantee_update", accounts, params=params)
+
+
+def close(grantor: Pubkey, authorization: Pubkey, spill: Pubkey) -> Instruction:
+    accounts = {"grantor": grantor, "spill": spill, "authorization": authorization}
+    return PROGRAM.instruction("authorization_close", accounts, params={})
+
+
+async def read_authorization(
+    connection: Connection, grantor: Pubkey, grantee: Pubkey
+) -> Authorization | None:
+    return _decode((await connection.read(authorization_address(grantor, grantee))).account)
+
+
+async def find_authorization(
+    connection: Connection, join_authority: Pubkey, user: Pubkey, grantee: Pubkey | None = None
+) -> Pubkey:
+    """The address of an authorization that admits `user`: the open one, its own, or else `grantee`'s."""
+    obstacle = ""
+    for candidate in dict.fromkeys([EVERYONE, user, grantee or user]):
+        found = await read_authorization(connection, join_authority, candidate)
+        if found and found.active and found.covers(user):
+            return authorization_address(join_authority, candidate)
+        if found and found.covers(user) and candidate != EVERYONE:
+            obstacle = f" (the authorization of {candidate} is switched off)"
+        elif candidate not in (EVERYONE, user):
+            obstacle = f" ({candidate} has {'not made it a delegate' if found else 'no authorization'})"
+    raise UserError(
+        f"the wallet {user} may not join this run{obstacle}; ask the holder of {join_authority} to run "
+        f"`chain-client join-authorization-create --authorizer {user}`, "
+        "or pass --authorizer KEY if the wallet is a delegate of KEY"
+    )
+
+
+def _decode(account: Account | None) -> Authorization | None:
+    # Anyone can send lamports to the address, which leaves an empty System account there.
+    if account is None or account.owner != PROGRAM.address:
+        return None
+    try:
+        return decode_authorization(account.data)
+    except DecodeError as error:
+        raise UserError(f"an authorization cannot be read: {error}; check --rpc") from None

@@ -1,0 +1,133 @@
+"""The chain's time, estimated from occasional readings of the Clock sysvar."""
+
+import asyncio
+import struct
+import time
+from collections import deque
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Self
+
+from solders.sysvar import CLOCK
+
+from chain_client.chain.connection import Connection
+from chain_client.chain.errors import RpcUnavailable
+
+_CLOCK_LAYOUT = struct.Struct("<32xq")  # slot, epoch start, epoch and leader epoch, then the timestamp
+_SETTLED_PAUSE = 5.3  # not a whole number, so that readings fall at every phase of the chain's second
+_PAUSE_GROWTH = 1.4
+_SLOWEST_RATE = 0.05
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The chain showed `timestamp` at some moment between two readings of our monotonic clock."""
+
+    asked: float
+    answered: float
+    timestamp: int
+
+
+class Estimate:
+    """A straight line through samples that are rounded down, and stale by up to `lag` chain seconds.
+
+    Each pair of samples bounds the rate from both sides. When no rate fits them all, the chain stalled,
+    jumped or changed speed, and the estimate starts again from the newest.
+    """
+
+    def __init__(self, lag: float) -> None:
+        self.rate = 1.0
+        self._blur = 1 + lag
+        self._samples: deque[Sample] = deque(maxlen=32)
+        self._anchor = (0.0, 0.0)
+
+    def at(self, moment: float) -> float:
+        then, chain_time = self._anchor
+        return chain_time + self.rate * (moment - then)
+
+    def add(self, sample: Sample) -> bool:
+        """Returns whether the sample agreed with the earlier ones."""
+        self._samples.append(sample)
+        slowest, fastest = self._rate_bounds()
+        if not (agreed := slowest <= fastest):
+            self._samples.clear()
+            self._samples.append(sample)
+        elif not slowest <= self.rate <= fastest or (self.rate != 1 and fastest - slowest < self.rate / 4):
+            # Real time stands until it is refuted, and any other rate until the bounds say more.
+            middle = (slowest + fastest) / 2 if fastest < float("inf") else slowest
+            self.rate = max(middle, _SLOWEST_RATE)
+        reached = max(s.timestamp + self.rate * (sample.answered - s.answered) for s in self._samples)
+        ceiling = sample.timestamp + 1 + self.rate * (sample.answered - sample.asked)
+        self._anchor = (sample.answered, min(reached, ceiling))
+        return agreed
+
+    def _rate_bounds(self) -> tuple[float, float]:
+        slowest, fastest = 0.0, float("inf")
+        samples = list(self._samples)
+        for index, late in enumerate(samples):
+            for early in samples[:index]:
+                passed = late.timestamp - early.timestamp
+                slowest = max(slowest, (passed - self._blur) / (late.answered - early.asked))
+                if late.asked > early.answered:
+                    fastest = min(fastest, (passed + self._blur) / (late.asked - early.answered))
+        return slowest, fastest
+
+
+class ChainClock:
+    """Reads often at first and then every five seconds. Through an outage it runs on at the last rate."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        local = connection.endpoint.is_loopback
+        self._estimate = Estimate(lag=0.5 if local else 2.0)
+        self._first_pause = self._pause = 0.05 if local else 0.7
+        # Only a local network runs faster than real time, which takes a few readings to see.
+        self._opening_readings = 4 if local else 1
+        self._revised = asyncio.Event()
+
+    async def __aenter__(self) -> Self:
+        await self._read()
+        for _ in range(self._opening_readings - 1):
+            await self._read_after_pause()
+        self._reader = asyncio.create_task(self._keep_reading())
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._reader.cancel()
+        await asyncio.wait([self._reader])
+
+    @property
+    def rate(self) -> float:
+        """Chain seconds in one real second. Always above zero."""
+        return self._estimate.rate
+
+    def now(self) -> float:
+        """Errs on the late side, since a tick sent early is wasted. It can step back if the chain stalls."""
+        return self._estimate.at(time.monotonic())
+
+    async def sleep_until(self, chain_time: float) -> None:
+        while (remaining := chain_time - self.now()) > 0:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(min(remaining / self.rate, _SETTLED_PAUSE)):
+                    await self._revised.wait()
+
+    async def _keep_reading(self) -> None:
+        while True:
+            with suppress(RpcUnavailable):
+                await self._read_after_pause()
+
+    async def _read_after_pause(self) -> None:
+        await asyncio.sleep(self._pause)
+        self._pause = min(self._pause * _PAUSE_GROWTH, _SETTLED_PAUSE)
+        await self._read()
+
+    async def _read(self) -> None:
+        asked = time.monotonic()
+        account = (await self._connection.read(CLOCK)).account
+        if account is None or len(account.data) != _CLOCK_LAYOUT.size:
+            raise RpcUnavailable(f"the RPC at {self._connection.endpoint} has no Clock sysvar; check --rpc")
+        (timestamp,) = _CLOCK_LAYOUT.unpack(account.data)
+        if not self._estimate.add(Sample(asked, time.monotonic(), timestamp)):
+            self._pause = self._first_pause
+        self._revised.set()
+        self._revised = asyncio.Event()

@@ -1,0 +1,114 @@
+"""Wallets in the Solana CLI's format. No message here ever quotes a key."""
+
+import codecs
+import json
+import os
+import re
+from pathlib import Path
+
+from solders.keypair import Keypair
+from solders.signature import Signature
+
+from chain_client.errors import UserError
+
+RAW_KEY_VARIABLE = "RAW_WALLET_PRIVATE_KEY"
+_MAX_FILE_BYTES = 16 << 10
+_LOOKS_LIKE_A_KEY = re.compile(r"\s*\"?(\[\s*\d+\s*,.*|[1-9A-HJ-NP-Za-km-z]{80,}\"?\s*)", re.DOTALL)
+
+
+class NoWallet(UserError):
+    """None was named, and the Solana CLI has none."""
+
+
+def load_wallet(path: Path | None) -> Keypair:
+    """The key in RAW_WALLET_PRIVATE_KEY or at `path`, which must agree, or else the Solana CLI's."""
+    raw = os.environ.get(RAW_KEY_VARIABLE, "").strip()
+    if not raw:
+        return _read(path or _solana_cli_wallet())
+    wallet = _parse(raw, RAW_KEY_VARIABLE)
+    if path and (other := _read(path)) != wallet:
+        raise UserError(
+            f"{RAW_KEY_VARIABLE} holds the wallet {wallet.pubkey()} but {path} holds {other.pubkey()}; "
+            "unset the variable or drop -w"
+        )
+    return wallet
+
+
+def create_wallet(path: Path) -> Keypair:
+    """Write a new wallet that only its owner can read. An existing file is never replaced."""
+    wallet = Keypair()
+    path = Path(os.path.expanduser(path))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
+    try:
+        if not path.parent.exists():
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+    except FileExistsError:
+        raise UserError(f"{path} already exists and may hold funds; choose another file") from None
+    except OSError as error:
+        raise UserError(f"cannot create {path}: {error.strerror}; choose another place") from None
+    try:
+        with os.fdopen(descriptor, "w") as file:
+            file.write(wallet.to_json())
+            file.flush()
+            os.fsync(descriptor)
+    except OSError as error:
+        path.unlink()
+        raise UserError(f"cannot write {path}: {error.strerror}; choose another place") from None
+    return wallet
+
+
+def _solana_cli_wallet() -> Path:
+    folder = Path.home() / ".config" / "solana"
+    try:
+        settings = (folder / "cli" / "config.yml").read_text(encoding="utf-8", errors="replace")
+    except OSError:
+        settings = ""
+    chosen = re.search(r"^keypair_path:[ \t]*(\S.*)$", settings, re.MULTILINE)
+    path = Path(chosen[1].strip().strip("'\"")) if chosen else folder / "id.json"
+    if not os.path.exists(os.path.expanduser(path)):  # noqa: PTH110, PTH111 (pathlib's versions can raise)
+        raise NoWallet(
+            f"there is no wallet at {path}; name one with -w, or make one with `chain-client keygen {path}`"
+        )
+    return path
+
+
+def _read(path: Path) -> Keypair:
+    if _LOOKS_LIKE_A_KEY.fullmatch(str(path)):
+        raise UserError(f"-w takes a file, but was given what looks like a key; put it in {RAW_KEY_VARIABLE}")
+    try:
+        with path.expanduser().open("rb") as file:
+            content = file.read(_MAX_FILE_BYTES + 1)
+    except (FileNotFoundError, RuntimeError):
+        raise UserError(
+            f"there is no wallet at {path}; check the path, or make one with `chain-client keygen {path}`"
+        ) from None
+    except OSError as error:
+        raise UserError(f"cannot read the wallet {path}: {error.strerror}; check -w") from None
+    if len(content) > _MAX_FILE_BYTES:
+        raise UserError(f"{path} is too large to be a wallet; check -w")
+    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return _parse(content.decode("utf-16" if wide else "utf-8-sig", errors="replace"), str(path))
+
+
+def _parse(text: str, source: str) -> Keypair:
+    secret = _key_bytes(text.strip().strip("'\"").strip())
+    if secret is None or len(secret) != 64:
+        raise UserError(
+            f"{source} does not hold a wallet; it must be a JSON array of 64 numbers from 0 to 255, "
+            "as `chain-client keygen` writes, or the same 64 bytes in base58"
+        )
+    wallet = Keypair.from_seed(secret[:32])
+    if bytes(wallet.pubkey()) != secret[32:]:
+        raise UserError(f"the wallet in {source} is damaged: its two halves do not match; restore a backup")
+    return wallet
+
+
+def _key_bytes(text: str) -> bytes | None:
+    try:
+        if text.startswith("["):
+            numbers = json.loads(text)
+            return bytes(numbers) if all(type(number) is int for number in numbers) else None
+        # A signature is also 64 bytes of base58, and unlike Keypair's parser this one does not panic.
+        return bytes(Signature.from_string(text))
+    except (ValueError, RecursionError):
+        return None

@@ -1,0 +1,62 @@
+"""Options that several commands share, with upstream's names and environment variables."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from solders.pubkey import Pubkey
+
+from chain_client.chain.endpoint import unquoted
+
+DEFAULT_RPC = "localhost"
+
+
+def parse_key(text: str) -> Pubkey:
+    try:
+        return Pubkey.from_string(unquoted(text))
+    except ValueError:
+        # The text is not quoted: it may be a secret key, pasted by mistake.
+        raise typer.BadParameter("not a public key; give 32 bytes in base58, about 44 characters") from None
+
+
+def parse_run_id(text: str) -> str:
+    if not text.strip('"'):
+        raise typer.BadParameter("the run id is empty")
+    return text.strip('"')
+
+
+Rpc = Annotated[
+    str,
+    typer.Option(
+        "--rpc", envvar="RPC", metavar="URL", help="Solana RPC, or localhost, devnet, testnet, mainnet-beta."
+    ),
+]
+WsRpc = Annotated[
+    str | None,
+    typer.Option("--ws-rpc", envvar="WS_RPC", metavar="URL", help="Its WebSocket, if not at the next port."),
+]
+WalletPath = Annotated[
+    Path | None,
+    typer.Option(
+        "--wallet-private-key-path",
+        "-w",
+        envvar="WALLET_PRIVATE_KEY_PATH",
+        readable=False,
+        help="Wallet file. Otherwise RAW_WALLET_PRIVATE_KEY, or the Solana CLI's wallet.",
+    ),
+]
+RunId = Annotated[
+    str,
+    typer.Option("--run-id", "-r", envvar="RUN_ID", parser=parse_run_id, metavar="ID", help="The run's id."),
+]
+Authorizer = Annotated[
+    Pubkey | None,
+    typer.Option(
+        "--authorizer",
+        envvar="AUTHORIZER",
+        parser=parse_key,
+        metavar="KEY",
+        help="The key that made this wallet its delegate, if one did.",
+    ),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON, and everything else on standard error.")]
