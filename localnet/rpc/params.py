@@ -1,7 +1,7 @@
 """The parameters that methods share. A method's annotations are its validation."""
 
 import base64
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from based58 import b58decode
@@ -33,6 +33,9 @@ class Methods:
         self._handlers: dict[str, Callable[..., Any]] = {}
         for part in parts:
             self._handlers |= part._handlers
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._handlers)
 
     def add(self, handler: _Handler, name: str | None = None) -> _Handler:
         checked = validate_call(config=ConfigDict(arbitrary_types_allowed=True))(handler)

@@ -1,0 +1,8 @@
+import pytest
+
+from tests.localnet.support import Chain
+
+
+@pytest.fixture
+def chain():
+    return Chain()
