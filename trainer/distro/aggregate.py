@@ -20,14 +20,14 @@ import torch
 from torch import Tensor
 
 from trainer.distro.chunking import Chunking
+from trainer.distro.means import means_times_basis
 from trainer.distro.payload import Result
 from trainer.distro.settings import MAX_RESULTS, DistroSettings, as_float32
-from trainer.distro.strips import as_bands, positions, scratch, strips, upload
-from trainer.distro.transform import along_height, along_width, cosines, true_float32
+from trainer.distro.strips import as_bands, scratch, strips, upload
+from trainer.distro.transform import along_height, cosines, true_float32
 from trainer.errors import TrainerError
 
 BASIS_BITS = 11
-_COUNT_BITS = MAX_RESULTS.bit_length()
 _SMALLEST_PEAK = 2.0**-100  # keeps scales finite, and rounds subnormals to zero, flushed or not
 
 
@@ -65,7 +65,7 @@ def apply_results(
         for rows, chunks in strips(bands, extra=2 * len(results) * chunking.kept):
             strip = bands[rows]
             indices, values = _entries(results, chunks, settings.one_bit, bits, strip.device)
-            signs = _inverse(_mean(indices, values, strip.shape), bits).sign_()
+            signs = _inverse(indices, values, strip.shape, bits).sign_()
             if shrink != 1:
                 strip.mul_(shrink)
             strip.add_(signs, alpha=-lr)  # lr * sign is exact, so fused or not there is one rounding
@@ -85,7 +85,7 @@ def _entries(
     results: Sequence[Result], chunks: slice, one_bit: bool, bits: int, device: torch.device
 ) -> tuple[Tensor, Tensor]:
     """Everyone's indices and integer values side by side: [chunks, results * kept]."""
-    indices = np.concatenate([result.indices[chunks] for result in results], axis=1, dtype=np.int32)
+    indices = np.concatenate([result.indices[chunks] for result in results], axis=1).astype(np.int32)
     values = np.concatenate([result.values[chunks] for result in results], axis=1)
     if one_bit:
         signs = upload(torch.from_numpy(1 - 2 * np.signbit(values).view(np.int8)), device)
@@ -93,7 +93,7 @@ def _entries(
     else:
         floats = upload(torch.from_numpy(values), device)
         integers = floats.mul_(_scale(floats.abs().amax(1, keepdim=True), bits)).round_().int()
-    return upload(torch.from_numpy(indices), device).long(), integers
+    return upload(torch.from_numpy(indices), device), integers
 
 
 def _scale(peak: Tensor, bits: int) -> Tensor:
@@ -102,26 +102,14 @@ def _scale(peak: Tensor, bits: int) -> Tensor:
     return ((bits - 1 - exponent + 127) << 23).view(torch.float32)
 
 
-def _mean(indices: Tensor, values: Tensor, shape: torch.Size) -> Tensor:
-    """Q, as a strip. Only the coefficients that someone named are touched."""
-    where = positions(indices, shape).view(-1)
-    means = scratch("first", shape, indices.device).zero_()
-    # One integer scatter sums the values in the high bits and counts them in the low ones.
-    tallies = means.view(-1).view(torch.int32)
-    tally = tallies.scatter_add_(0, where, (values.view(-1) << _COUNT_BITS) + 1).gather(0, where)
-    # IEEE division errs by under 2**-14 here, and a mean that is no tie is at least 2**-11 from one.
-    mean = (tally >> _COUNT_BITS).float().div_((tally & MAX_RESULTS).float()).round_()
-    means.view(-1).scatter_(0, where, mean)
-    return means
-
-
-def _inverse(means: Tensor, bits: int) -> Tensor:
-    """B.T @ Q @ B, up to a positive factor for each chunk. Overwrites `means`."""
-    _, height, _, width = means.shape
-    device = means.device
-    half = along_width(means, integer_basis(width, device), scratch("second", means.shape, device))
+def _inverse(indices: Tensor, values: Tensor, shape: torch.Size, bits: int) -> Tensor:
+    """B.T @ Q @ B as a strip of this shape, up to a positive factor for each chunk."""
+    bands, height, across, width = shape
+    half = means_times_basis(indices, values, height, integer_basis(width, values.device))
     if height == 1:
-        return half
-    peak = torch.abs(half, out=means).amax(1, keepdim=True).amax(3, keepdim=True)
-    half.mul_(_scale(peak, bits)).round_()
-    return along_height(integer_basis(height, device).T, half, means)
+        return half.view(shape)
+    chunks = half.view(bands * across, height * width)
+    scale = _scale(torch.maximum(chunks.amax(1), -chunks.amin(1)), bits).view(bands, 1, across, 1)
+    strip = scratch("first", shape, half.device)
+    torch.mul(half.view(bands, across, height, width).transpose(1, 2), scale, out=strip).round_()
+    return along_height(integer_basis(height, half.device).T, strip, out=half.view(shape))

@@ -9,7 +9,8 @@ from trainer.distro.settings import DistroSettings
 
 def chunk_length(size: int, limit: int) -> int:
     """The largest divisor of `size` up to `limit`. There is no padding, so a large prime gives 1."""
-    return next(length for length in range(min(size, limit), 0, -1) if size % length == 0)
+    small = [divisor for divisor in range(1, min(limit, math.isqrt(size)) + 1) if size % divisor == 0]
+    return max(length for divisor in small for length in (divisor, size // divisor) if length <= limit)
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from torch import Tensor
 from trainer.distro.chunking import Chunking
 from trainer.distro.payload import Result
 from trainer.distro.settings import as_float32
-from trainer.distro.strips import as_bands, positions, scratch, strip_size, strips, upload
+from trainer.distro.strips import as_bands, scratch, strip_size, strips, upload
 from trainer.distro.topk import top_k
 from trainer.distro.transform import basis, dct, true_float32
 from trainer.errors import TrainerError
@@ -106,7 +106,7 @@ def _largest(coefficients: Tensor, kept: int) -> tuple[Tensor, Tensor]:
     magnitudes = scratch("first", (bands, across, height, width), coefficients.device)
     torch.abs(coefficients.transpose(1, 2), out=magnitudes)  # which also makes each chunk contiguous
     indices = top_k(magnitudes.view(bands * across, height * width), kept)
-    return indices, coefficients.take(positions(indices, coefficients.shape))
+    return indices, coefficients.take(_positions(indices, coefficients.shape))
 
 
 def _subtract(strip: Tensor, indices: Tensor, values: Tensor) -> None:
@@ -115,7 +115,7 @@ def _subtract(strip: Tensor, indices: Tensor, values: Tensor) -> None:
     indices, values = upload(indices, device), upload(values, device)
     if indices.shape[1] > min(height, width):
         dense = scratch("second", strip.shape, device).zero_()
-        dense.view(-1).scatter_(0, positions(indices, strip.shape).view(-1), values.reshape(-1))
+        dense.view(-1).scatter_(0, _positions(indices, strip.shape).view(-1), values.reshape(-1))
         strip.sub_(dct(dense, inverse=True))
         return
     # With few coefficients, a sum of their outer products is cheaper than the inverse transform.
@@ -123,3 +123,11 @@ def _subtract(strip: Tensor, indices: Tensor, values: Tensor) -> None:
     along = torch.embedding(basis(width, device), indices % width).mul_(values[..., None])
     sent = torch.bmm(down.mT, along, out=scratch("first", (bands * across, height, width), device))
     strip.sub_(sent.view(bands, across, height, width).transpose(1, 2))
+
+
+def _positions(indices: Tensor, shape: torch.Size) -> Tensor:
+    """Where each chunk's indices, [chunks, n], lie in a flattened strip of this shape."""
+    bands, height, across, width = shape
+    tops = torch.arange(bands, device=indices.device) * (height * across * width)
+    corners = tops[:, None] + torch.arange(across, device=indices.device) * width
+    return torch.add(indices, indices // width, alpha=(across - 1) * width).add_(corners.view(-1, 1))

@@ -35,14 +35,6 @@ def strips(bands: Tensor, extra: int) -> Iterator[tuple[slice, slice]]:
         yield slice(start, start + step), slice(start * across, (start + step) * across)
 
 
-def positions(indices: Tensor, shape: torch.Size) -> Tensor:
-    """Where each chunk's indices, [chunks, n], lie in a flattened strip of this shape."""
-    bands, height, across, width = shape
-    tops = torch.arange(bands, device=indices.device) * (height * across * width)
-    corners = tops[:, None] + torch.arange(across, device=indices.device) * width
-    return torch.add(indices, indices // width, alpha=(across - 1) * width).add_(corners.view(-1, 1))
-
-
 def scratch(slot: str, shape: Sequence[int], device: torch.device) -> Tensor:
     """Uninitialised float32, valid until this thread next asks for the same slot."""
     if device.type != "cpu":  # its allocator already reuses memory

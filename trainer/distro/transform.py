@@ -27,14 +27,8 @@ def basis(length: int, device: torch.device) -> Tensor:
     return upload(torch.from_numpy(cosines(length).astype(np.float32)), device)
 
 
-def along_width(strip: Tensor, matrix: Tensor, out: Tensor) -> Tensor:
-    """Each chunk of a [bands, height, across, width] strip, times `matrix`."""
-    torch.mm(strip.flatten(0, 2), matrix, out=out.flatten(0, 2))
-    return out
-
-
 def along_height(matrix: Tensor, strip: Tensor, out: Tensor) -> Tensor:
-    """`matrix` times each chunk."""
+    """`matrix` times each chunk of a [bands, height, across, width] strip."""
     torch.bmm(matrix.expand(len(strip), -1, -1), strip.flatten(2), out=out.flatten(2))
     return out
 
@@ -43,7 +37,8 @@ def dct(strip: Tensor, *, inverse: bool = False) -> Tensor:
     """The transformed strip, in the scratch slot "second". The input may be in that slot too."""
     _, height, _, width = strip.shape
     rows, columns = basis(height, strip.device), basis(width, strip.device)
-    half = along_width(strip, columns if inverse else columns.T, scratch("first", strip.shape, strip.device))
+    half = scratch("first", strip.shape, strip.device)
+    torch.mm(strip.flatten(0, 2), columns if inverse else columns.T, out=half.flatten(0, 2))
     return along_height(rows.T if inverse else rows, half, scratch("second", strip.shape, strip.device))
 
 

@@ -141,7 +141,9 @@ class Record:
         ordered.sort()
         if ordered.max() >= self.chunking.size:
             raise PayloadError(f"an index is out of range for chunks of {self.chunking.size}")
-        if (ordered[:, 1:] == ordered[:, :-1]).any():
+        repeats = ordered.ravel()[1:] == ordered.ravel()[:-1]
+        repeats[self.chunking.kept - 1 :: self.chunking.kept] = False  # these pairs span two chunks
+        if repeats.any():
             raise PayloadError("a chunk has a duplicate index")
         if kind is Kind.BOOL:
             if value_data[-1] >> (indices.size % 8 or 8):
@@ -156,7 +158,8 @@ def _pack(values: NDArray[np.float32], kind: Kind) -> bytes:
         return np.packbits(np.signbit(values), bitorder="little").tobytes()
     if kind is Kind.BFLOAT16:
         bits = values.view("<u4")
-        return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype("<u2").tobytes()  # halves to even
+        rounded: NDArray[np.uint32] = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16  # halves to even
+        return rounded.astype("<u2").tobytes()
     return values.tobytes()
 
 

@@ -1,0 +1,102 @@
+import numpy as np
+import pytest
+import torch
+
+from tests.trainer.distro import reference
+from trainer.distro import compress, strips
+from trainer.distro.aggregate import apply_results
+from trainer.distro.chunking import Chunking
+from trainer.distro.settings import DistroSettings
+from trainer.distro.topk import top_k
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+@pytest.mark.parametrize("length", [1, 7, 64, 29 * 64, 49 * 49, 61 * 61, 4096, 65536])
+def test_top_k_is_exact_even_among_ties(length):
+    magnitudes = torch.cat([torch.rand(3, length), torch.randint(4, (3, length)), torch.zeros(1, length)])
+    for k in {min(k, length) for k in (1, 2, 8, 32, 500)}:
+        chosen = top_k(magnitudes, k)
+        assert torch.equal(magnitudes.gather(1, chosen), magnitudes.topk(k).values)
+        assert all(len(set(row)) == k for row in chosen.tolist())
+        assert chosen[-1].tolist() == list(range(k))
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
+@pytest.mark.parametrize("k", [3, 100])
+@pytest.mark.parametrize(
+    ("shape", "chunk"),
+    [((192, 128), 64), ((200,), 64), ((3, 8, 10), 5), ((2, 3, 4, 4), 64), ((67, 58), 64), ((58, 67), 64)],
+)
+def test_matches_float64_over_several_steps(shape, chunk, k, device, monkeypatch):
+    monkeypatch.setattr(strips, "CPU_STRIP", 100)
+    chunking = Chunking.of(shape, DistroSettings(chunk, k))
+    momentum, expected, sent = torch.zeros(shape, device=device), np.zeros(shape), None
+    for gradient in [
+        torch.randn(shape),
+        None,
+        torch.randn(shape[::-1]).bfloat16().permute(*range(len(shape))[::-1]),
+    ]:
+        sent = compress.encode(momentum, gradient, chunking, lr=0.5, decay=0.9, previous=sent)
+        expected = 0.9 * expected + (0 if gradient is None else 0.5 * gradient.double().numpy())
+        np.testing.assert_allclose(momentum.cpu(), expected, atol=1e-5)
+
+        result, coefficients = sent.to_host(), reference.coefficients(expected, chunk)
+        np.testing.assert_allclose(
+            result.values, np.take_along_axis(coefficients, result.indices, 1), atol=1e-5
+        )
+        largest = -np.sort(-np.abs(coefficients))[:, : chunking.kept]
+        np.testing.assert_allclose(np.abs(result.values), largest, atol=1e-5)
+        expected -= reference.reconstruct(shape, chunk, result.indices, result.values)
+
+
+@pytest.mark.parametrize("shape", [(24, 16), (24,), (3, 8, 16)])
+def test_shards_encode_as_the_whole_does(shape):
+    chunking, gradient = Chunking.of(shape, DistroSettings(8, 4)), torch.randn(shape)
+    whole = compress.encode(torch.zeros(shape), gradient, chunking, lr=1, decay=1)
+    for start, stop in [(0, 0), (0, chunking.row_alignment), (chunking.row_alignment, shape[0])]:
+        part = compress.encode(torch.zeros(shape)[start:stop], gradient[start:stop], chunking, lr=1, decay=1)
+        chunks = chunking.chunks_of_rows(start, stop)
+        assert torch.equal(part.indices, whole.indices[chunks])
+        torch.testing.assert_close(part.values, whole.values[chunks])
+
+
+def test_rows_that_cut_a_chunk_are_refused():
+    with pytest.raises(ValueError, match="cut through"):
+        Chunking.of((24, 16), DistroSettings(8)).chunks_of_rows(0, 12)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_lookahead_rounds_once_and_leaves_the_master(dtype, monkeypatch):
+    monkeypatch.setattr(strips, "CPU_STRIP", 20)
+    master, momentum = torch.randn(30, 7), torch.randint(-2, 3, (30, 7)).float()
+    before, out = master.clone(), torch.empty(7, 30, dtype=dtype).T
+    compress.look_ahead(master, momentum, 0.01, out)
+    assert torch.equal(out, (before - 0.01 * momentum.sign()).to(dtype))
+    assert torch.equal(master, before)
+
+
+@needs_cuda
+def test_cuda_settles_ties_as_the_cpu_does():
+    magnitudes = torch.randint(50, (100, 4096)).float()
+    assert torch.equal(top_k(magnitudes.cuda(), 8).cpu(), top_k(magnitudes, 8))
+
+
+@needs_cuda
+def test_cuda_steps_never_wait_for_the_device():
+    settings = DistroSettings()
+    momentum, gradient, weights = torch.randn(3, 256, 192, device="cuda")
+    chunking = Chunking.of(weights.shape, settings)
+    sent = compress.encode(momentum, gradient, chunking, lr=0.1, decay=0.9)
+    result = sent.to_host()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        compress.encode(momentum, gradient, chunking, lr=0.1, decay=0.9, previous=sent)
+        apply_results(weights, [result, result], chunking, settings, 0.1)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
