@@ -14,12 +14,13 @@ typedef struct {
 } Error;
 
 #define DEFINE_ERROR(number, name, message) \
-    static const Error name = {number, "Error Code: " #name ". Error Number: " #number ". Error Message: " message "."}
+    static const Error name = {             \
+        number, "Error Code: " #name ". Error Number: " #number ". Error Message: " message "."}
 
-#define TRY(step)                           \
-    do {                                    \
-        Status status_ = (step);            \
-        if (status_ != OK) return status_;  \
+#define TRY(step)                          \
+    do {                                   \
+        Status status_ = (step);           \
+        if (status_ != OK) return status_; \
     } while (false)
 
 #define REQUIRE(condition, error)                \
@@ -28,8 +29,8 @@ typedef struct {
     } while (false)
 
 // Like REQUIRE, and the log names the account at fault.
-#define REQUIRE_OF(account, condition, error)                                \
-    do {                                                                     \
+#define REQUIRE_OF(account, condition, error)                                 \
+    do {                                                                      \
         if (!(condition)) return fail_for_account((account)->name, &(error)); \
     } while (false)
 

@@ -53,6 +53,14 @@ def with_account(call, index, key=None, flags=None):
     old = accounts[index]
     old_flags = "s" * old.is_signer + "w" * old.is_writable
     accounts[index] = meta(old.pubkey if key is None else key, old_flags if flags is None else flags)
+    return with_accounts(call, accounts)
+
+
+def with_data(call, data):
+    return Instruction(call.program_id, bytes(data), call.accounts)
+
+
+def with_accounts(call, accounts):
     return Instruction(call.program_id, call.data, accounts)
 
 
@@ -64,17 +72,22 @@ class Outcome:
 
 
 class Chain:
-    def __init__(self):
-        self.svm = LiteSVM()
+    def __init__(self, verify_signatures=True):
+        self.svm = LiteSVM().with_sigverify(verify_signatures)
         self.svm.add_program_from_file(COORDINATOR, program_path("coordinator"))
         self.svm.add_program_from_file(AUTHORIZER, program_path("authorizer"))
         self.keypairs = {}
         self.fee_payer = self.wallet()
         self.set_clock(1_700_000_000, slot=1)
 
-    def wallet(self, seed=None):
+    def signer(self, seed=None):
+        """A key that `send` can sign with. It has no account yet."""
         keypair = Keypair.from_seed(seed or hashlib.sha256(str(len(self.keypairs)).encode()).digest())
         self.keypairs[keypair.pubkey()] = keypair
+        return keypair
+
+    def wallet(self, seed=None):
+        keypair = self.signer(seed)
         self.put(keypair.pubkey(), b"", SYSTEM, 10 * SOL)
         return keypair
 
@@ -102,13 +115,11 @@ class Chain:
 
     def send(self, *calls, fee_payer=None):
         fee_payer = fee_payer or self.fee_payer.pubkey()
-        signers = {fee_payer} | {each.pubkey for call in calls for each in call.accounts if each.is_signer}
         self.svm.expire_blockhash()  # so that a repeated instruction is a new transaction
-        reply = self.svm.send_transaction(
-            Transaction.new_signed_with_payer(
-                calls, fee_payer, [self.keypairs[key] for key in signers], self.svm.latest_blockhash()
-            )
-        )
+        transaction = Transaction.new_with_payer(calls, fee_payer)
+        signers = [self.keypairs[key] for key in transaction.message.signer_keys() if key in self.keypairs]
+        transaction.partial_sign(signers, self.svm.latest_blockhash())
+        reply = self.svm.send_transaction(transaction)
         if not isinstance(reply, FailedTransactionMetadata):
             return Outcome(OK, reply.logs(), reply.compute_units_consumed())
         error, logs = reply.err(), reply.meta().logs()

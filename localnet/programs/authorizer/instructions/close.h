@@ -1,4 +1,4 @@
-// authorization_close: deletes an inactive authorization. All its rent goes to `spill`, the grantee's part too.
+// authorization_close: deletes an inactive authorization. `spill` gets all its rent, the grantee's too.
 //
 // Accounts: grantor (signer), spill (writable), authorization (writable), system_program
 #pragma once

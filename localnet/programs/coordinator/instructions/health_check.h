@@ -19,7 +19,7 @@ typedef struct {
     u64 index;
 } Accusation;
 
-// The index is into today's list, while the shuffle is the previous round's.
+// The index is into the current list, while the shuffle is the previous round's.
 static inline bool proves_role(const Run *run, const Round *round, const Accusation *accused) {
     return is_client_at(&run->epoch, accused->index, &accused->id.signer)
         && accused->position == committee_position(round, accused->index)

@@ -1,4 +1,4 @@
-// tick: anyone lets the clock move the run on. With nothing due, it succeeds and only the nonce changes.
+// tick: anyone lets the clock move the run on. A tick with nothing due succeeds.
 #pragma once
 
 #include "coordinator/accounts.h"

@@ -48,7 +48,8 @@ static inline void divide_doubles(const Double *dividend, const Double *divisor,
         quotient = quotient * 2 + fits;
         remainder = (fits ? remainder - divisor->mantissa : remainder) * 2;
     }
-    round_to_double(quotient | (remainder != 0), dividend->exponent - divisor->exponent - FRACTION_BITS, result);
+    i64 exponent = dividend->exponent - divisor->exponent - FRACTION_BITS;
+    round_to_double(quotient | (remainder != 0), exponent, result);
 }
 
 static inline void multiply_double(Double *value, u16 factor) {

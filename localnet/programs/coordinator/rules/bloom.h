@@ -7,6 +7,7 @@
 static inline u64 keyed_hash(u64 key, const Hash *item) {
     constexpr u64 FNV_PRIME = 0x100000001b3;
     u64 hash = key;
+#pragma unroll  // a health check runs this 256 times
     for (u64 i = 0; i < sizeof item->bytes; i++) hash = (hash ^ item->bytes[i]) * FNV_PRIME;
     return hash;
 }
