@@ -1,0 +1,90 @@
+"""Reading a run file."""
+
+import codecs
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from chain_client.protocol.model import Model
+from chain_client.protocol.state import CoordinatorConfig
+from chain_client.runfile.advice import advice
+from chain_client.runfile.findings import Finding, RunFileError
+from chain_client.runfile.rules import broken_rules
+from chain_client.runfile.shape import Shape
+from chain_client.runfile.typed import from_plain
+from idl.document import defined, read
+
+MAX_FILE_BYTES = 1 << 20
+
+_TABLES = [
+    {"name": "config", "type": defined("CoordinatorConfig")},
+    {"name": "model", "type": defined("Model")},
+]
+# What the state.toml of Psyche's centralized server holds besides.
+_SERVER_STATE = (
+    "run_id",
+    "run_state",
+    "progress",
+    "epoch_state",
+    "run_state_start_unix_timestamp",
+    "pending_pause",
+)
+_DATA_SERVICE_KEYS = {"dir", "token_size", "seq_len", "shuffle_seed"}
+
+
+@dataclass(frozen=True)
+class RunFile:
+    config: CoordinatorConfig
+    model: Model
+    warnings: tuple[Finding, ...]
+
+
+def read_run_file(path: Path) -> RunFile:
+    """The values exactly as the chain would hold them, or a `RunFileError` that lists every fault."""
+    content = _parse(path, _read_text(path))
+    if content.keys() & _DATA_SERVICE_KEYS and not content.keys() & {"config", "model"}:
+        raise _unusable(path, "this configures a data service, not a run; use the state.toml beside it")
+
+    shape = Shape(read("coordinator"))
+    plain = shape.table(_TABLES, content, "", ignored=_SERVER_STATE)
+    if faults := [*shape.faults, *broken_rules(plain)]:
+        raise RunFileError(path, faults)
+
+    config, model = from_plain(CoordinatorConfig, plain["config"]), from_plain(Model, plain["model"])
+    warnings = [*shape.warnings, *advice(config, model.LLM, path.parent)]
+    if "progress" in content:
+        warnings.append(
+            Finding("progress", "is not sent; set the step with update-config --restart-from-step")
+        )
+    return RunFile(config, model, tuple(warnings))
+
+
+def _read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise _unusable(path, f"cannot be read ({error.strerror}); check the path") from None
+    if len(content) > MAX_FILE_BYTES:
+        raise _unusable(path, f"is over {MAX_FILE_BYTES >> 20} MiB, too large for a run file; check the path")
+    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = content.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise _unusable(path, f"line {line} is not UTF-8; save the file as UTF-8") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _parse(path: Path, text: str) -> dict[str, Any]:
+    try:
+        return tomllib.loads(text)
+    except ValueError as error:
+        raise _unusable(path, f"is not valid TOML: {error}") from None
+    except RecursionError:
+        raise _unusable(path, "is nested too deeply to be a run file; check the path") from None
+
+
+def _unusable(path: Path, message: str) -> RunFileError:
+    return RunFileError(path, [Finding("", message)])
