@@ -17,6 +17,10 @@ JOIN_AUTHORIZATION_SIZE = 90 + len(JOIN_SCOPE)
 EVERYONE = Pubkey.default()
 
 
+class NotAuthorized(UserError):
+    """No active authorization admits the wallet."""
+
+
 @dataclass(frozen=True)
 class Authorization:
     bump: int
@@ -86,7 +90,7 @@ async def find_authorization(
             obstacle = f" (the authorization of {candidate} is switched off)"
         elif candidate not in (EVERYONE, user):
             obstacle = f" ({candidate} has {'not made it a delegate' if found else 'no authorization'})"
-    raise UserError(
+    raise NotAuthorized(
         f"the wallet {user} may not join this run{obstacle}; ask the holder of {join_authority} to run "
         f"`chain-client join-authorization-create --authorizer {user}`, "
         "or pass --authorizer KEY if the wallet is a delegate of KEY"

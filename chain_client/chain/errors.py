@@ -12,8 +12,9 @@ class RpcUnavailable(UserError):
 class RpcRefusal(RpcUnavailable):
     """The RPC answered with a JSON-RPC error."""
 
-    def __init__(self, message: str, code: int | None, data: Any) -> None:
-        super().__init__(message)
+    def __init__(self, cause: str, code: int | None, data: Any) -> None:
+        super().__init__(f"{cause}; check --rpc, or try again later")
+        self.cause = cause
         self.code = code
         self.data = data
 

@@ -23,6 +23,7 @@ from solders.transaction_status import TransactionConfirmationStatus, Transactio
 
 from chain_client.chain.connection import MAINNET, Connection
 from chain_client.chain.errors import RpcRefusal, RpcUnavailable, TransactionExpired
+from chain_client.chain.funds import format_sol
 from chain_client.chain.rejection import explain
 from chain_client.errors import UserError
 
@@ -124,7 +125,7 @@ class Sender:
         raise _unconfirmed(self.connection, signature)
 
     async def _submit(self, transaction: Transaction, simulate: bool) -> Any:
-        """The simulation's error, or None if the cluster has the transaction."""
+        """The simulation's error, or None if the cluster may now have the transaction."""
         options = TxOpts(skip_preflight=not simulate, preflight_commitment=Confirmed)
         try:
             await self.connection.rpc.send_raw_transaction(bytes(transaction), options)
@@ -133,6 +134,8 @@ class Sender:
             if error is None:
                 raise
             return None if error == "AlreadyProcessed" else error
+        except RpcUnavailable:
+            pass  # Only the reply may have been lost. The signature's status will tell.
         return None
 
 
@@ -140,20 +143,19 @@ async def airdrop(connection: Connection, address: Pubkey, lamports: int) -> Sig
     """Ask a test network's faucet for money, and wait until it has arrived."""
     if await connection.cluster_name() == MAINNET:
         raise UserError(f"{MAINNET} has no faucet; send SOL to {address} from another wallet")
+    if await connection.balance(address) + lamports < (rent := await connection.rent(0)):
+        raise UserError(f"an account must hold at least {format_sol(rent)} for its rent; ask for more")
     remedy = "ask for less, or try again later"
     try:
         signature = (await connection.rpc.request_airdrop(address, lamports)).value
     except RpcRefusal as refusal:
-        raise UserError(f"no airdrop: {str(refusal).rpartition(';')[0]}; {remedy}") from None
+        raise UserError(f"no airdrop: {refusal.cause}; {remedy}") from None
     for pause in _poll_pauses(connection):
         await asyncio.sleep(pause)
         if (status := await _status(connection, signature)) and _is_confirmed(status):
-            match _error_of(status):
-                case None:
-                    return signature
-                case {"InsufficientFundsForRent": _}:
-                    raise UserError("a new account needs about 0.001 SOL for its rent; ask for more")
-            raise UserError(f"the faucet's transfer failed; {remedy}")
+            if status.err is not None:
+                raise UserError(f"the faucet's transfer failed; {remedy}")
+            return signature
     raise _unconfirmed(connection, signature)
 
 

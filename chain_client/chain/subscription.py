@@ -33,6 +33,8 @@ LONGEST_RECONNECT_PAUSE = 30.0
 _HANDSHAKE_SECONDS = 10.0
 _MAX_MESSAGE_BYTES = 1 << 20
 _BACKLOG = 256
+# websockets raises ImportError for a SOCKS proxy that it lacks the package for.
+_FAILURES = (OSError, WebSocketException, ImportError, ValueError, RecursionError, SerdeJSONError)
 
 # websockets logs the handshake, API key included. This logger is outside the hierarchy, and off.
 _SILENT = logging.Logger("websocket")
@@ -104,7 +106,7 @@ async def _listen(endpoint: Endpoint, address: Pubkey, events: _Events) -> None:
         opened = clock()
         try:
             await _subscribe(endpoint, address, events)
-        except (OSError, WebSocketException, ValueError, RecursionError, SerdeJSONError) as error:
+        except _FAILURES as error:
             # The error's text can hold the URL.
             log.info("no subscription at %s (%s); polling meanwhile", endpoint, type(error).__name__)
         await events.put(_Socket.DOWN)

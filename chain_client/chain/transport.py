@@ -41,8 +41,14 @@ class Transport:
 
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
-        # A proxy named in the environment cannot reach this machine's loopback.
-        self._http = httpx.AsyncClient(timeout=None, trust_env=not endpoint.is_loopback)
+        try:
+            # A proxy named in the environment cannot reach this machine's loopback.
+            self._http = httpx.AsyncClient(timeout=None, trust_env=not endpoint.is_loopback)
+        except (ImportError, OSError, ValueError, httpx.InvalidURL):
+            raise RpcUnavailable(
+                "the environment's proxy or certificates cannot be used; check HTTPS_PROXY, ALL_PROXY "
+                "(SOCKS needs `pip install socksio`) and SSL_CERT_FILE"
+            ) from None
 
     async def close(self) -> None:
         await self._http.aclose()
@@ -110,8 +116,8 @@ class Transport:
 
     def _refusal(self, error: dict[str, Any]) -> Exception:
         code = error["code"] if isinstance(error.get("code"), int) else None
-        message = self._failure(f"refused a request ({self._quote(str(error.get('message')))})")
-        refusal = RpcRefusal(str(message), code, error.get("data"))
+        cause = f"the RPC at {self._endpoint} refused a request ({self._quote(str(error.get('message')))})"
+        refusal = RpcRefusal(cause, code, error.get("data"))
         return _Passing(refusal) if code in _PASSING_CODES else refusal
 
     def _quote(self, text: str) -> str:

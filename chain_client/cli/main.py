@@ -4,6 +4,8 @@ import sys
 
 import typer
 
+from chain_client.cli import check, runs, status, train, wallets
+from chain_client.cli.demo import demo
 from chain_client.cli.localnet import localnet
 from chain_client.errors import UserError
 from chain_client.text import printable
@@ -22,7 +24,17 @@ app = typer.Typer(
 def _group() -> None: ...
 
 
+app.command()(demo)
+app.command(context_settings=train.CONTEXT)(train.train)
 app.command()(localnet)
+app.command()(wallets.keygen)
+app.command()(wallets.airdrop)
+app.command()(status.status)
+app.command()(check.check_config)
+app.command()(runs.create_run)
+app.command()(runs.update_config)
+app.command()(runs.set_paused)
+app.command()(runs.join_authorization_create)
 
 
 def main() -> None:

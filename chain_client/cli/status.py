@@ -1,0 +1,174 @@
+"""The `status` command."""
+
+import asyncio
+from contextlib import aclosing, suppress
+from typing import Annotated, Any
+
+import typer
+from solders.pubkey import Pubkey
+
+from chain_client.chain.authorizer import NotAuthorized, find_authorization
+from chain_client.chain.connection import Connection
+from chain_client.chain.coordinator import Run
+from chain_client.chain.endpoint import Endpoint
+from chain_client.chain.funds import format_sol
+from chain_client.chain.wallet import NoWallet, load_wallet
+from chain_client.cli.options import DEFAULT_RPC, Authorizer, Json, Rpc, RunId, WalletPath, WsRpc
+from chain_client.cli.output import aligned, report
+from chain_client.protocol.model import LLM, GcsRepo, HubRepo
+from chain_client.protocol.state import InstanceState, RunState
+from chain_client.protocol.variant import to_plain
+from chain_client.protocol.version import CLIENT_VERSION, admits_us
+
+Report = dict[str, Any]
+
+
+def status(
+    run_id: RunId,
+    watch: Annotated[
+        bool, typer.Option("--watch", help="Print a line at each change, until it finishes.")
+    ] = False,
+    grantee: Authorizer = None,
+    rpc: Rpc = DEFAULT_RPC,
+    ws_rpc: WsRpc = None,
+    wallet: WalletPath = None,
+    as_json: Json = False,
+) -> None:
+    """Show a run, and your wallet's place in it if you have one."""
+    endpoint, user = Endpoint.parse(rpc, ws_rpc), None
+    with suppress(NoWallet):
+        user = load_wallet(wallet).pubkey()
+
+    async def show() -> None:
+        async with Connection(endpoint) as connection:
+            run = await Run.find(connection, run_id)
+            state = (await run.read()).state
+            standing = await _standing(run, user, grantee) if user else None
+            shown = _report(run, state, standing)
+            report(as_json, shown, _summary(shown, state.coordinator.llm))
+            if watch and shown["state"] is not RunState.Finished:
+                await _watch(run, shown, standing, as_json)
+
+    asyncio.run(show())
+
+
+async def _watch(run: Run, shown: Report, standing: Report | None, as_json: bool) -> None:
+    async with aclosing(run.follow()) as accounts:
+        async for account in accounts:
+            before, shown = shown, _report(run, account.state, standing)
+            if _headline(shown) != _headline(before) or (as_json and shown != before):
+                report(as_json, shown, [_headline(shown)])
+            if shown["state"] is RunState.Finished:
+                return
+
+
+async def _standing(run: Run, user: Pubkey, grantee: Pubkey | None) -> Report:
+    """What the run's account does not tell about a wallet."""
+    authorization = None
+    with suppress(NotAuthorized):
+        authorization = await find_authorization(run.connection, run.join_authority, user, grantee)
+    return {"address": user, "lamports": await run.connection.balance(user), "authorization": authorization}
+
+
+def _report(run: Run, state: InstanceState, standing: Report | None) -> Report:
+    coordinator, epoch = state.coordinator, state.coordinator.epoch_state
+    in_epoch = _in_epoch(state)
+    return {
+        "run_id": run.run_id,
+        "coordinator_instance": run.instance_address,
+        "coordinator_account": run.account_address,
+        "main_authority": run.main_authority,
+        "join_authority": run.join_authority,
+        "client_version": state.client_version,
+        "metadata": to_plain(state.metadata),
+        "state": coordinator.run_state,
+        "since": coordinator.run_state_start_unix_timestamp,
+        "pending_pause": coordinator.pending_pause,
+        "epoch": coordinator.progress.epoch,
+        "step": coordinator.progress.step,
+        "clients": [{"address": Pubkey(c.id.signer), "state": c.state} for c in epoch.clients if in_epoch],
+        "joined_for_next_epoch": len(state.clients_state.pending),
+        "ever_joined": len(state.clients_state.clients),
+        "config": to_plain(coordinator.config),
+        "model": to_plain(coordinator.model),
+        "wallet": standing and standing | _place(state, bytes(standing["address"])),
+    }
+
+
+def _in_epoch(state: InstanceState) -> bool:
+    """Between epochs the account still lists the clients of the last one."""
+    run_state = state.coordinator.run_state
+    return not run_state.halted and run_state is not RunState.WaitingForMembers
+
+
+def _place(state: InstanceState, signer: bytes) -> Report:
+    epoch, roster = state.coordinator.epoch_state, state.clients_state
+    entry = roster.find(signer)
+    listed = (c.state for c in (*epoch.clients, *epoch.exited_clients) if c.id.signer == signer)
+    return {
+        "epoch_state": next(listed, None) if _in_epoch(state) else None,
+        "joined_for_next_epoch": entry in roster.pending,
+        "earned": entry.earned if entry else 0,
+        "slashed": entry.slashed if entry else 0,
+    }
+
+
+def _summary(shown: Report, llm: LLM) -> list[str]:
+    version, wallet = shown["client_version"], shown["wallet"]
+    rows = {
+        "Run": shown["run_id"],
+        "Name": shown["metadata"]["name"] or None,
+        "Description": shown["metadata"]["description"] or None,
+        "State": _progress(shown),
+        "Clients": f"{_clients(shown)}; {shown['ever_joined']} ever joined",
+        "Model": _model(llm),
+        "Client version": version if admits_us(version) else f"{version} (this client is {CLIENT_VERSION})",
+        "Owner": shown["main_authority"],
+        "Join authority": shown["join_authority"],
+        "Account": shown["coordinator_account"],
+    }
+    if wallet:
+        rows["Wallet"] = f"{wallet['address']}, {format_sol(wallet['lamports'])}"
+        rows["Your place"] = _wallet_place(shown)
+    return aligned(rows)
+
+
+def _headline(shown: Report) -> str:
+    place = f"; you: {_wallet_place(shown)}" if shown["wallet"] else ""
+    return f"{_progress(shown)}; clients: {_clients(shown)}{place}"
+
+
+def _progress(shown: Report) -> str:
+    if shown["state"] is RunState.Uninitialized:
+        return f"{shown['state']} (not started)"
+    pausing = " (pausing)" if shown["pending_pause"] else ""
+    steps = f"step {shown['step']} of {shown['config']['total_steps']}"
+    return f"{shown['state']}{pausing}, epoch {shown['epoch']}, {steps}"
+
+
+def _clients(shown: Report) -> str:
+    if shown["state"] is RunState.WaitingForMembers:
+        return f"{shown['joined_for_next_epoch']} waiting, {shown['config']['init_min_clients']} needed"
+    return f"{len(shown['clients'])} in the epoch"
+
+
+def _model(llm: LLM) -> str:
+    if not llm.max_seq_len:
+        return "not configured"
+    checkpoint, source = llm.checkpoint, ""
+    if isinstance(checkpoint, HubRepo):
+        source = f"{checkpoint.repo_id}@{checkpoint.revision}" if checkpoint.revision else checkpoint.repo_id
+    elif isinstance(checkpoint, GcsRepo):
+        source = f"gs://{checkpoint.bucket}/{checkpoint.prefix or ''}"
+    return f"{llm.architecture} from {checkpoint.variant} {source}, {llm.max_seq_len} tokens a sample"
+
+
+def _wallet_place(shown: Report) -> str:
+    wallet = shown["wallet"]
+    if wallet["epoch_state"]:
+        place = f"{wallet['epoch_state']} in this epoch"
+    elif wallet["joined_for_next_epoch"] and not shown["state"].halted:
+        place = "joined for the next epoch"
+    else:
+        place = "not joined" if wallet["authorization"] else "not authorised to join"
+    return f"{place}, {wallet['earned']} points earned"

@@ -1,0 +1,48 @@
+"""The `keygen` and `airdrop` commands."""
+
+import asyncio
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from chain_client.chain import sender
+from chain_client.chain.connection import Connection
+from chain_client.chain.endpoint import Endpoint
+from chain_client.chain.funds import format_sol, parse_sol
+from chain_client.chain.wallet import create_wallet, load_wallet
+from chain_client.cli.options import DEFAULT_RPC, Json, Rpc, WalletPath, WsRpc
+from chain_client.cli.output import note, report
+
+
+def keygen(
+    file: Annotated[Path, typer.Argument(help="Where to write it. Must not exist.", readable=False)],
+    as_json: Json = False,
+) -> None:
+    """Make a wallet in the Solana CLI's format, and print its address."""
+    address = create_wallet(file).pubkey()
+    note(f"Wrote {file}. Back it up and keep it secret: it is the only copy of this wallet's key.")
+    report(as_json, {"address": address, "path": file}, [str(address)])
+
+
+def airdrop(
+    sol: Annotated[str, typer.Argument(help="How much, such as 2 or 0.5.")],
+    rpc: Rpc = DEFAULT_RPC,
+    ws_rpc: WsRpc = None,
+    wallet: WalletPath = None,
+    as_json: Json = False,
+) -> None:
+    """Get test SOL from the faucet of a local network, devnet or testnet."""
+    lamports, endpoint, address = parse_sol(sol), Endpoint.parse(rpc, ws_rpc), load_wallet(wallet).pubkey()
+
+    async def request() -> None:
+        async with Connection(endpoint) as connection:
+            signature = await sender.airdrop(connection, address, lamports)
+            balance = await connection.balance(address)
+        report(
+            as_json,
+            {"address": address, "lamports": lamports, "balance": balance, "signature": signature},
+            [f"{address} received {format_sol(lamports)} at {endpoint}, and has {format_sol(balance)}."],
+        )
+
+    asyncio.run(request())

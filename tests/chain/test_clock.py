@@ -1,0 +1,60 @@
+import math
+import random
+import struct
+
+import pytest
+from solders.sysvar import CLOCK
+
+from chain_client.chain.clock import ChainClock, Estimate, Sample
+from chain_client.chain.connection import Connection
+from chain_client.chain.endpoint import Endpoint
+
+
+def errors(chain, seed, seconds, lag=0.5, pause=0.05):
+    """Follows a simulated chain on the clock's schedule. Yields time, error and rate at each reading."""
+    source, estimate, moment, first = random.Random(seed), Estimate(lag), 0.0, pause
+    while moment < seconds:
+        yield moment, estimate.at(moment) - chain(moment), estimate.rate
+        latency = source.uniform(0.001, 0.005)
+        seen = math.floor(chain(moment + latency * source.random()))
+        agreed = estimate.add(Sample(moment, moment + latency, seen))
+        pause = min(pause * 1.4, 5.3) if agreed else first
+        moment += latency + pause
+
+
+@pytest.mark.parametrize("rate", [1, 1.5, 2, 5, 20, 100])
+def test_the_estimate_is_close_soon_after_the_start(rate):
+    for seed in range(10):
+        start = 1.7e9 + random.Random(seed).random()
+        track = list(errors(lambda moment, start=start: start + rate * moment, seed, 60))
+        assert max(abs(error) for moment, error, _ in track if moment > 0.3) < 2
+        assert abs(track[-1][1]) < 0.6
+        assert track[-1][2] == pytest.approx(rate, rel=0.02)
+
+
+def test_in_real_time_it_is_never_early():
+    for seed in range(20):
+        track = list(errors(lambda moment, seed=seed: 1000 + seed / 20 + moment, seed, 60))
+        assert all(-1 < error <= 0 and rate == 1 for _, error, rate in track[1:])
+
+
+@pytest.mark.parametrize(
+    "chain",
+    [lambda t: t + 500 * (t > 20), lambda t: min(t, 20) + max(t - 40, 0), lambda t: t + 9 * max(t - 20, 0)],
+    ids=["jump", "stall", "speed-up"],
+)
+def test_it_recovers_from_a_change(chain):
+    track = list(errors(chain, 0, 120))
+    assert all(rate > 0 for *_, rate in track)
+    assert max(abs(error) for moment, error, _ in track if moment > 70) < 1.5
+
+
+async def test_sleeping_on_a_fast_network(start_network):
+    network = start_network(speed=20)
+    async with Connection(Endpoint.parse(network.rpc_url)) as connection, ChainClock(connection) as clock:
+        target = clock.now() + 2 * network.speed
+        await clock.sleep_until(target)
+        (timestamp,) = struct.unpack("<32xq", (await connection.read(CLOCK)).account.data)
+        assert clock.now() >= target
+        assert timestamp >= target - 3
+        assert clock.rate == pytest.approx(network.speed, rel=0.3)

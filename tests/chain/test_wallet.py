@@ -1,0 +1,109 @@
+import json
+from pathlib import Path
+
+import pytest
+from solders.keypair import Keypair
+
+from chain_client.chain.funds import format_sol, parse_sol
+from chain_client.chain.wallet import NoWallet, create_wallet, load_wallet
+from chain_client.errors import UserError
+
+KEY = Keypair.from_seed(bytes(range(100, 132)))
+NUMBERS = list(bytes(KEY))
+
+
+def saved(tmp_path, content):
+    path = tmp_path / "wallet.json"
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return path
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        KEY.to_json(),
+        json.dumps(NUMBERS, indent=2).replace("\n", "\r\n").encode("utf-8-sig"),
+        KEY.to_json().encode("utf-16"),
+        f" {KEY}\n",
+        f'"{KEY}"',
+    ],
+    ids=["plain", "windows", "powershell", "base58", "quoted"],
+)
+def test_saved_forms(tmp_path, content):
+    assert load_wallet(saved(tmp_path, content)) == KEY
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "",
+        json.dumps(NUMBERS[:32]),
+        json.dumps([*NUMBERS[:63], 256]),
+        json.dumps([*NUMBERS[:63], 1.5]),
+        json.dumps([*NUMBERS[:63], NUMBERS[63] ^ 1]),
+        KEY.to_json()[:-1],
+        str(KEY)[:-3] + "0OI",
+        str(KEY.pubkey()),
+        "[" * 9000,
+        bytes(KEY),
+        KEY.to_json() + " " * 20_000,
+    ],
+    ids=range(11),
+)
+def test_a_bad_wallet_is_named_and_never_quoted(tmp_path, content):
+    with pytest.raises(UserError, match=r"wallet\.json") as caught:
+        load_wallet(saved(tmp_path, content))
+    assert "100,101" not in str(caught.value).replace(" ", "")
+    assert str(KEY)[:12] not in str(caught.value)
+
+
+@pytest.mark.parametrize("text", [str(KEY), KEY.to_json()], ids=["base58", "array"])
+def test_a_key_given_as_the_path_is_not_echoed(text):
+    with pytest.raises(UserError, match="looks like a key") as caught:
+        load_wallet(Path(text))
+    assert text[:12] not in str(caught.value)
+
+
+def test_the_variable_and_the_file_must_agree(tmp_path, monkeypatch):
+    monkeypatch.setenv("RAW_WALLET_PRIVATE_KEY", str(KEY))
+    assert load_wallet(None) == load_wallet(saved(tmp_path, KEY.to_json())) == KEY
+    with pytest.raises(UserError, match=f"holds the wallet {KEY.pubkey()} but"):
+        load_wallet(saved(tmp_path, Keypair().to_json()))
+
+
+def test_the_default_is_the_solana_clis(tmp_path):
+    with pytest.raises(NoWallet, match="keygen"):
+        load_wallet(None)
+    folder = Path.home() / ".config" / "solana"
+    assert create_wallet(folder / "id.json") == load_wallet(None)
+    (folder / "cli").mkdir()
+    (folder / "cli" / "config.yml").write_text(f"---\nkeypair_path: {saved(tmp_path, KEY.to_json())}\n")
+    assert load_wallet(None) == KEY
+
+
+def test_a_new_wallet_is_private_and_never_replaced(tmp_path):
+    path, link = tmp_path / "new.json", tmp_path / "link.json"
+    wallet = create_wallet(path)
+    assert path.stat().st_mode & 0o777 == 0o600
+    link.symlink_to(tmp_path / "elsewhere")
+    for taken in (path, link):
+        with pytest.raises(UserError, match="already exists"):
+            create_wallet(taken)
+    assert Keypair.from_json(path.read_text()) == wallet
+
+
+@pytest.mark.parametrize(
+    ("text", "lamports"), [("2", 2 * 10**9), ("0.000000001", 1), ("18446744073.709551615", 2**64 - 1)]
+)
+def test_sol_is_exact(text, lamports):
+    assert parse_sol(text) == lamports
+    assert format_sol(lamports) == f"{text} SOL"
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["", "0", "-1", "nan", "inf", "1,5", "1.0000000001", "18446744073.709551616", "1e999999", "1e-999999"],
+)
+def test_bad_amounts(text):
+    with pytest.raises(UserError, match="; give"):
+        parse_sol(text)
