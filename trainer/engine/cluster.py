@@ -1,7 +1,7 @@
 """One client on several machines, started by torchrun with one process on each.
 
-The first machine leads: it runs the engine, and listens one port above MASTER_PORT for as long as it lives. The
-others wait there. Each engine that opens invites them to start workers, which connect straight to it.
+The first machine leads: it runs the engine, and listens one port above MASTER_PORT for as long as it lives.
+The others wait there. Each engine that opens invites them to start workers, which connect straight to it.
 """
 
 import asyncio
@@ -60,12 +60,18 @@ def join_cluster() -> Cluster | None:
 def follow(cluster: Cluster) -> None:
     """Lend this machine's devices to the leader's engines, and return when the leader has exited. Blocks."""
     lobby = _await_leader(cluster)
-    with suppress(EOFError, ConnectionError):
+    try:
         while True:
             with lobby, lobby.makefile("rb") as stream:
                 invitation = wire.read(stream)
             _serve(cluster, **invitation.fields)
             lobby = _connect(cluster.host, cluster.port)
+    except (EOFError, ConnectionError):
+        return
+    except (OSError, ValueError) as error:
+        raise TrainerError(
+            f"cannot work for the first machine, {cluster.host}:{cluster.port} ({error}): check its log"
+        ) from None
 
 
 async def invite(cluster: Cluster, per_machine: int, threads: int | None) -> list[Streams]:

@@ -23,7 +23,8 @@ from trainer.engine.tensor_parallel import plan_splits
 from trainer.engine.wire import Message
 from trainer.errors import TrainerError
 from trainer.layout import Layout
-from trainer.models.build import Weights, find_weights, read_tensor, skeleton
+from trainer.models.build import check_length, outline
+from trainer.models.weights import Weights, find_weights
 from trainer.models.writer import write_weights
 
 Listing = dict[str, list[int]]  # shapes, as JSON carries them
@@ -39,7 +40,7 @@ class Commands:
     def __init__(self, cancelled: threading.Event, store_socket: int | None) -> None:
         self._cancelled = cancelled
         self._store_socket = store_socket
-        self._store: dist.Store | None = None
+        self._store: Any = None
         self._config: dict[str, Any] = {}
         self._shapes: dict[str, tuple[int, ...]] = {}
         self._owners: dict[str, int] = {}
@@ -64,25 +65,28 @@ class Commands:
         if hasattr(self, "_team"):
             self._team.disband()
         if store is not None and self._store is None:
-            self._store = dist.TCPStore(
+            self._store = dist.TCPStore(  # type: ignore[attr-defined]
                 *store, is_master=rank == 0, wait_for_workers=False, master_listen_fd=self._store_socket
             )
-        meeting = None if self._store is None else dist.PrefixStore(str(attempt), self._store)
+        meeting = None if self._store is None else dist.PrefixStore(str(attempt), self._store)  # type: ignore[attr-defined]
         self._team = Team(Layout(**layout), rank, meeting)
 
     def do_check_split(self, config: dict[str, Any], tensor: int) -> None:
-        if tensor > 1:
-            plan_splits(skeleton(config, torch.float32), tensor)
+        plan_splits(outline(config), tensor)
 
-    def do_inspect(self, folder: str, config: dict[str, Any], settings: dict[str, Any]) -> Message | None:
+    def do_inspect(
+        self, folder: str, seq_len: int, config: dict[str, Any], settings: dict[str, Any]
+    ) -> Message | None:
         """Refuse a folder that cannot be trained, while the old weights are still whole."""
         if self._team.rank:
             return None
-        self._weights = find_weights(Path(folder), config)
-        self.do_check_split(config, self._team.layout.tensor)
-        shapes = {name: stored.shape for name, stored in self._weights.parameters.items()}
+        model = outline(config)
+        self._weights = find_weights(Path(folder), model)
+        check_length(model, seq_len)
+        plan_splits(model, self._team.layout.tensor)
+        shapes = {name: source.shape for name, source in self._weights.parameters.items()}
         PayloadSchema(shapes, DistroSettings(**settings))
-        buffers = {name: stored.shape for name, stored in self._weights.buffers.items()}
+        buffers = {name: source.shape for name, source in self._weights.buffers.items()}
         return Message("done", {"parameters": shapes, "buffers": buffers})
 
     def do_load(
@@ -102,16 +106,14 @@ class Commands:
             self._shapes = shapes
         for name, owner in self._owners.items():
             if team.rank == 0 and owner == 0:
-                self._state.master[name].copy_(read_tensor(self._weights.parameters[name]))
+                self._state.master[name].copy_(self._weights.parameters[name].read())
             elif team.rank == 0:
-                team.send(read_tensor(self._weights.parameters[name]), owner)
+                team.send(self._weights.parameters[name].read(), owner)
             elif team.rank == owner:
                 self._state.master[name].copy_(team.receive(shapes[name], 0))
         self._buffers = {}
         for name, shape in buffers.items():
-            self._buffers[name] = (
-                torch.empty(shape) if team.rank else read_tensor(self._weights.buffers[name])
-            )
+            self._buffers[name] = torch.empty(shape) if team.rank else self._weights.buffers[name].read()
             team.broadcast(self._buffers[name], 0)
         self._built()
 

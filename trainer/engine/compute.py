@@ -30,10 +30,8 @@ class ComputeCopy:
         self._splits = plan_splits(model, team.layout.tensor)
         if team.tensor_group is not None:
             split_model(model, self._splits, team.tensor_group)
+        _fill_buffers(model, buffers, team.device)
         _place(model, team)
-        for name, value in buffers.items():
-            # Some stay float32 under bfloat16, as transformers would keep them: a router's bias needs it.
-            model.get_buffer(name).copy_(value)
         self._model = model
         self._parameters = dict(model.named_parameters())
         self._sums: dict[str, Tensor] = {}
@@ -84,14 +82,19 @@ def _compute_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native else torch.float32
 
 
+def _fill_buffers(model: Any, stored: Mapping[str, Tensor], device: torch.device) -> None:
+    precise = getattr(model, "_keep_in_fp32_modules_strict", None) or ()  # such as a router's bias
+    for name, buffer in list(model.named_buffers(remove_duplicate=False)):
+        path, _, own = name.rpartition(".")
+        dtype = torch.float32 if own in precise else buffer.dtype
+        setattr(model.get_submodule(path), own, stored.get(name, buffer).to(device, dtype))
+
+
 def _place(model: Any, team: Team) -> None:
     """Put a meta model on the device a layer at a time, so that a sharded one is never whole."""
     layers = [
         module for module in model.modules() if type(module).__name__ in (model._no_split_modules or ())
     ]
-    for module in model.modules():
-        for name, buffer in module.named_buffers(recurse=False):
-            setattr(module, name, buffer.to(team.device))
     if team.layout.activation_checkpointing:
         for layer in layers:
             layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)
@@ -121,11 +124,10 @@ def _cross_entropy(logits: Tensor, targets: Tensor, weight: float) -> tuple[Tens
     flat = logits.flatten(0, 1)  # [tokens, vocabulary]
     rows = max(1, _LOGITS_AT_ONCE // flat.shape[1])
     slope, total = torch.empty_like(flat), torch.zeros((), device=flat.device)
-    for strip, wanted, out in zip(
-        flat.split(rows), targets.flatten().split(rows), slope.split(rows), strict=True
-    ):
-        exact = strip.float().detach().requires_grad_()
-        loss = nn.functional.cross_entropy(exact, wanted, reduction="sum")
-        out.copy_(torch.autograd.grad(loss * weight, exact)[0])
+    for start in range(0, len(flat), rows):
+        strip = slice(start, start + rows)
+        exact = flat[strip].float().detach().requires_grad_()
+        loss = nn.functional.cross_entropy(exact, targets.flatten()[strip], reduction="sum")
+        slope[strip] = torch.autograd.grad(loss * weight, exact)[0]
         total += loss.detach()
     return total, slope.view_as(logits)

@@ -97,7 +97,9 @@ class Engine:
             config = await asyncio.to_thread(read_config, folder)
             companions = await asyncio.to_thread(read_companions, folder)
             model: dict[str, Any] = {"config": config, "settings": asdict(self._settings)}
-            found = (await self._call("inspect", folder=str(folder.absolute()), **model))[0].fields
+            found = (
+                await self._call("inspect", folder=str(folder.absolute()), seq_len=self._seq_len, **model)
+            )[0].fields
             self.shapes = {}  # a load that fails from here on leaves no model, rather than half of each
             await self._call("load", **model, **found)
             self.shapes = {name: tuple(shape) for name, shape in found["parameters"].items()}

@@ -3,6 +3,7 @@
 import asyncio
 import socket
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from trainer.engine import wire
@@ -23,7 +24,8 @@ class Pool:
         self.interrupted = False  # their process groups are broken, and must be formed again
         self._processes: list[WorkerProcess] = []
         self._writers: list[asyncio.StreamWriter] = []
-        self._listeners: list[asyncio.Task[None]] = []
+        self._outboxes: list[asyncio.Queue[Message]] = []
+        self._carriers: list[asyncio.Task[None]] = []
         self._replies: asyncio.Queue[tuple[int, Message]] = asyncio.Queue()
         self._ending: asyncio.Task[str] | None = None
 
@@ -46,15 +48,18 @@ class Pool:
         if cluster:
             for streams in await invite(cluster, per_machine, threads):
                 self._attach(streams)
+            if self._ending is not None:  # a worker here died while the others were on their way
+                for writer in self._writers:
+                    writer.close()
+                raise EngineCrashed(await self._ending)
 
     async def close(self) -> None:
         await asyncio.shield(self._end("the training engine is closed"))
 
     def signal(self, kind: str) -> None:
         """Reach the workers in mid-command."""
-        if self._ending is None:
-            for writer in self._writers:
-                writer.write(b"".join(Message(kind).frames()))
+        for outbox in self._outboxes:
+            outbox.put_nowait(Message(kind))
 
     async def call(self, kind: str, blobs: Sequence[bytes] = (), **fields: Any) -> list[Message]:
         return await self.call_each([Message(kind, fields, blobs)] * len(self._writers))
@@ -62,9 +67,8 @@ class Pool:
     async def call_each(self, commands: Sequence[Message]) -> list[Message]:
         """Give each worker its command, and return their replies in rank order. One call at a time."""
         if self._ending is None:
-            for writer, command in zip(self._writers, commands, strict=True):
-                for frame in command.frames():
-                    writer.write(frame)
+            for outbox, command in zip(self._outboxes, commands, strict=True):
+                outbox.put_nowait(command)
         replies: dict[int, Message] = {}
         setback: TrainerError | None = None
         while self._ending is None and len(replies) < len(commands):
@@ -94,8 +98,16 @@ class Pool:
 
     def _attach(self, streams: Streams) -> None:
         reader, writer = streams
-        self._listeners.append(asyncio.create_task(self._listen(len(self._writers), reader)))
+        outbox = asyncio.Queue[Message]()
+        self._carriers.append(asyncio.create_task(self._listen(len(self._writers), reader)))
+        self._carriers.append(asyncio.create_task(self._speak(outbox, writer)))
         self._writers.append(writer)
+        self._outboxes.append(outbox)
+
+    async def _speak(self, outbox: asyncio.Queue[Message], writer: asyncio.StreamWriter) -> None:
+        with suppress(OSError):  # the listener reports it
+            while True:
+                await wire.send(writer, await outbox.get())
 
     async def _listen(self, rank: int, reader: asyncio.StreamReader) -> None:
         try:
@@ -117,7 +129,9 @@ class Pool:
     async def _reap(self, reason: str, dead: int | None) -> str:
         for writer in self._writers:
             writer.transport.abort()
-        await asyncio.gather(*self._listeners)
+        for carrier in self._carriers:
+            carrier.cancel()
+        await asyncio.gather(*self._carriers, return_exceptions=True)
         if dead is not None:
             await asyncio.sleep(_CAUSE_SECONDS)  # let it finish dying, so that its status is its own
         endings = await asyncio.to_thread(lambda: [process.stop() for process in self._processes])

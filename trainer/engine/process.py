@@ -7,12 +7,13 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 _TAIL_BYTES = 2048
 
 
 def worker_environment(workers: int, threads: int | None, *, loopback: bool) -> dict[str, str]:
-    """For each of this machine's `workers`. The user's own settings win, and OMP_NUM_THREADS caps `threads`."""
+    """For each of this machine's `workers`. The user's settings win, and OMP_NUM_THREADS caps `threads`."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     wanted = os.environ.get("OMP_NUM_THREADS", "").strip()
     limits = [limit for limit in (threads, int(wanted) if wanted.isdecimal() else None) if limit]
@@ -24,7 +25,7 @@ def worker_environment(workers: int, threads: int | None, *, loopback: bool) -> 
     }
     required = {
         "OMP_NUM_THREADS": str(min(limits, default=max(1, cores // workers))),
-        "PYTHONPATH": os.pathsep.join(path for path in sys.path if path),
+        "PYTHONPATH": os.pathsep.join(str(Path(path).absolute()) for path in sys.path),
         "HF_HUB_OFFLINE": "1",  # whatever a config says, a worker downloads nothing
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",  # NCCL's watchdog would end a worker that we only interrupt
     }
@@ -42,7 +43,7 @@ class WorkerProcess:
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 - closed by stop()
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "trainer.engine.worker", *map(str, descriptors)],
-            stdin=subprocess.DEVNULL,
+            stdin=subprocess.PIPE,  # never written: it closes when we die, however we do
             stdout=self._output,
             stderr=self._output,
             pass_fds=descriptors,
@@ -62,7 +63,8 @@ class WorkerProcess:
     def stop(self) -> str:
         """Kill and reap the process, and say how it ended. A worker holds nothing that needs saving."""
         self.kill()
-        code = self._process.wait()
+        self._process.communicate()
+        code = self._process.returncode
         with self._output as output:
             output.seek(max(0, output.seek(0, os.SEEK_END) - _TAIL_BYTES))
             lines = output.read().decode(errors="replace").strip().splitlines()

@@ -13,8 +13,9 @@ from torch import Tensor
 
 from trainer.distro import compress
 from trainer.distro.aggregate import apply_results
-from trainer.distro.payload import PayloadSchema, Result
+from trainer.distro.payload import PayloadError, PayloadSchema, Result
 from trainer.distro.settings import DistroSettings
+from trainer.errors import TrainerError
 from trainer.models.writer import Shapes
 
 
@@ -69,7 +70,10 @@ class State:
         return self._compress(name, momentum, gradient, 1.0, None).to_host()
 
     def apply(self, payloads: Sequence[bytes], lr: float) -> None:
-        checked = [self._schema.read(data) for data in payloads]
+        try:
+            checked = [self._schema.read(data) for data in payloads]
+        except PayloadError as error:
+            raise TrainerError(f"a result does not fit this model and settings: {error}") from None
         for name, master in self.master.items():
             results = [payload.result(name) for payload in checked]
             with self._visiting(master) as weights:

@@ -1,8 +1,9 @@
 """A worker's place among the others, and every exchange between them but FSDP's and tensor parallelism's."""
 
-import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,7 +18,7 @@ _NEVER_SENT = 1 << 20  # a message tag
 class Team:
     """A lone worker has no process groups, and its exchanges do nothing."""
 
-    def __init__(self, layout: Layout, rank: int, store: dist.Store | None) -> None:
+    def __init__(self, layout: Layout, rank: int, store: Any) -> None:
         self.layout, self.rank, self.size = layout, rank, layout.workers
         self.device = torch.device(layout.devices[rank % len(layout.devices)])
         self.data_rank, self.tensor_rank = divmod(rank, layout.tensor)
@@ -73,12 +74,14 @@ class Team:
 
     def interrupt(self) -> None:
         """From another thread: make every exchange fail, those under way too."""
+        nccl = [group for group in self._groups if dist.get_backend(group) == "nccl"]
         # One NCCL abort can wait for another's kernels, so they all run at once.
-        threads = [threading.Thread(target=_sever, args=(group,)) for group in self._groups]
-        for thread in threads:
-            thread.start()
-        for thread in threads:
-            thread.join()
+        with ThreadPoolExecutor(max(1, len(nccl))) as threads:
+            for group in self._groups:
+                if group in nccl:
+                    threads.submit(group.abort)
+                else:
+                    _sever(group)
 
     def disband(self) -> None:
         if self._groups:
@@ -92,7 +95,7 @@ class Team:
         """Form a group from each row of ranks, and return ours."""
         backend = "nccl" if self.device.type == "cuda" else "gloo"
         group: dist.ProcessGroup
-        group, _ = dist.new_subgroups_by_enumeration(memberships.tolist(), _TIMEOUT, backend)
+        group, _ = dist.new_subgroups_by_enumeration(memberships.tolist(), _TIMEOUT, backend)  # type: ignore[no-untyped-call]
         # NCCL connects on first use, which allocates and cannot be interrupted: do it while memory is free.
         dist.all_reduce(torch.zeros(1, device=self.device), group=group)
         self._groups.append(group)
@@ -100,9 +103,6 @@ class Team:
 
 
 def _sever(group: dist.ProcessGroup) -> None:
-    if dist.get_backend(group) == "nccl":
-        group.abort()
-        return
     # gloo has no abort, but it closes all of a group's connections when a receive times out.
     for peer in range(group.size()):
         if peer != group.rank():

@@ -48,7 +48,7 @@ def plan_splits(model: Any, ranks: int) -> Splits:
                 splits.dims[f"{name}.bias"] = 0
         else:
             raise unsupported
-    if not splits.dims:
+    if not splits.dims or _unplanned(model, splits):
         raise unsupported
     heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
     if heads % ranks or any(
@@ -59,6 +59,16 @@ def plan_splits(model: Any, ranks: int) -> Splits:
             "lower the tensor parallelism"
         )
     return splits
+
+
+def _unplanned(model: nn.Module, splits: Splits) -> bool:
+    """Whether a split block has a parameter that the plan forgot, whose gradient would be silently wrong."""
+    linears = {name.rpartition(".")[0] for name in splits.dims}
+    blocks = tuple({name.rpartition(".")[0] + "." for name in linears})
+    return any(
+        name.startswith(blocks) and name not in splits.partial and name.rpartition(".")[0] not in linears
+        for name, _ in model.named_parameters()
+    )
 
 
 def split_model(model: nn.Module, splits: Splits, group: dist.ProcessGroup) -> None:

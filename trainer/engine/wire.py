@@ -12,6 +12,7 @@ from typing import Any, BinaryIO
 
 _LENGTH = struct.Struct("<I")
 _MAX_HEADER_BYTES = 64 << 20
+_PIECE_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,14 @@ def read(stream: BinaryIO) -> Message:
 
     kind, fields, sizes = json.loads(exactly(_header_size(exactly(_LENGTH.size))))
     return Message(kind, fields, [exactly(size) for size in sizes])
+
+
+async def send(stream: asyncio.StreamWriter, message: Message) -> None:
+    """In pieces, so that a round's payloads are not copied once for each worker while the loop waits."""
+    for frame in message.frames():
+        for start in range(0, len(frame), _PIECE_BYTES):
+            stream.write(frame[start : start + _PIECE_BYTES])
+            await stream.drain()
 
 
 async def receive(stream: asyncio.StreamReader) -> Message:

@@ -1,6 +1,6 @@
 """A worker process: `python -m trainer.engine.worker CHANNEL [STORE]`, both file descriptors.
 
-A thread reads the channel throughout, so the worker hears its parent (or its parent's death) even in mid-step.
+Threads watch the channel and the parent throughout, so a cancellation or a death is noticed in mid-step.
 """
 
 import gc
@@ -58,12 +58,18 @@ def answer(perform: Callable[[Message], Message], command: Message) -> Message:
         return Message("failed", {"error": f"{type(error).__name__}: {text!r:.400}"})
 
 
+def die_with_parent() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(1)
+
+
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     descriptor, *store = map(int, sys.argv[1:])
     channel = socket.socket(fileno=descriptor)
     inbox = Inbox()
     threading.Thread(target=inbox.listen, args=(channel,), daemon=True).start()
+    threading.Thread(target=die_with_parent, daemon=True).start()
 
     gc.disable()  # the imports make a million objects that never die
     from trainer.engine.commands import Commands

@@ -1,1 +1,1 @@
-"""Model folders: fetching, checking, building and writing them. Only `build` and `generate` import torch."""
+"""Model folders: fetching, checking, building and writing. `source`, `folder` and `writer` need no torch."""

@@ -1,79 +1,34 @@
-"""A transformers model from a config, and where its weights lie in a folder."""
+"""A transformers model from an untrusted config, with no weights yet."""
 
-from collections import defaultdict
 from collections.abc import Mapping
 from copy import deepcopy
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
-from transformers import CONFIG_MAPPING, AutoModelForCausalLM
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedModel
 
 from trainer.errors import TrainerError
-from trainer.models.folder import StoredTensor, list_tensors
 
 _MAX_LAYERS = 1024
-_FLOATS = ("F64", "F32", "F16", "BF16")
 
 
-@dataclass(frozen=True)
-class Weights:
-    """The stored tensor behind each of the model's. A tied parameter appears once, under its first name."""
-
-    parameters: dict[str, StoredTensor]
-    buffers: dict[str, StoredTensor]  # stored but not trained, such as a router's bias
+def outline(config: Mapping[str, Any]) -> PreTrainedModel:
+    """Names and shapes only, so that a config can be checked before any memory is spent on it."""
+    with torch.device("meta"):
+        return _construct(config, torch.float32)
 
 
-def skeleton(config: Mapping[str, Any], dtype: torch.dtype) -> nn.Module:
+def skeleton(config: Mapping[str, Any], dtype: torch.dtype) -> PreTrainedModel:
     """The model with its parameters on the meta device, and its computed buffers (rotary tables) real."""
 
-    def to_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> nn.Parameter:
-        return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta", dtype))
+    def to_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> Any:
+        fits = parameter.is_meta and parameter.dtype == dtype  # a tie must stay the same object
+        return parameter if fits else nn.Parameter(parameter.to("meta", dtype))
 
     with register_module_parameter_registration_hook(to_meta):
         return _construct(config, dtype)
-
-
-def find_weights(folder: Path, config: Mapping[str, Any]) -> Weights:
-    """Match the folder's tensors with the model's, before any memory is spent on either."""
-    stored = list_tensors(folder)
-    with torch.device("meta"):
-        model = _construct(config, torch.float32)
-    prefix = f"{model.base_model_prefix}."
-    tensors = model.state_dict(keep_vars=True)
-    aliases = defaultdict(list)
-    for name, tensor in tensors.items():
-        aliases[id(tensor)].append(name)
-
-    weights = Weights({}, {})
-    for names in aliases.values():
-        name, tensor = names[0], tensors[names[0]]
-        keys = [key for alias in names for key in (alias, alias.removeprefix(prefix)) if key in stored]
-        if not keys:
-            raise TrainerError(
-                f"{str(folder)!r} has no weights for {name}: they do not match its config.json"
-            )
-        found = stored[keys[0]]
-        if found.shape != tensor.shape:
-            raise TrainerError(
-                f"{name} in {str(folder)!r} has shape {list(found.shape)}, but config.json means "
-                f"{list(tensor.shape)}: use the config that belongs to these weights"
-            )
-        if tensor.is_floating_point() and found.dtype not in _FLOATS:
-            raise TrainerError(f"{name} in {str(folder)!r} is {found.dtype}: train an unquantized release")
-        (weights.parameters if isinstance(tensor, nn.Parameter) else weights.buffers)[name] = found
-    return weights
-
-
-def read_tensor(stored: StoredTensor) -> Tensor:
-    """A float32 copy that does not depend on the file."""
-    with safe_open(stored.file, framework="pt") as file:
-        tensor: Tensor = file.get_tensor(stored.key)
-        return tensor.to(torch.float32, copy=True)
 
 
 def allocate(module: nn.Module, device: torch.device) -> None:
@@ -88,7 +43,15 @@ def allocate(module: nn.Module, device: torch.device) -> None:
                 setattr(part, name, fresh[parameter])
 
 
-def _construct(config: Mapping[str, Any], dtype: torch.dtype) -> nn.Module:
+def check_length(model: PreTrainedModel, seq_len: int) -> None:
+    """Rotary positions go on for ever, but a learned table of them ends."""
+    positions = getattr(model.config, "max_position_embeddings", None) or seq_len
+    tables = [one for one in model.base_model.modules() if isinstance(one, nn.Embedding)]
+    if positions < seq_len and any(table is not model.get_input_embeddings() for table in tables):
+        raise TrainerError(f"the model has {positions} positions, not {seq_len}: shorten the sequence length")
+
+
+def _construct(config: Mapping[str, Any], dtype: torch.dtype) -> PreTrainedModel:
     kind = config["model_type"]
     if kind not in CONFIG_MAPPING:
         raise TrainerError(
@@ -96,15 +59,17 @@ def _construct(config: Mapping[str, Any], dtype: torch.dtype) -> nn.Module:
             "upgrade transformers"
         )
     _refuse_endless(config)
+    model: PreTrainedModel
     try:
         parsed = CONFIG_MAPPING[kind].from_dict(deepcopy(dict(config)))
-        model: nn.Module = AutoModelForCausalLM.from_config(parsed, dtype=dtype, trust_remote_code=False)  # type: ignore[no-untyped-call]
+        model = AutoModelForCausalLM.from_config(parsed, dtype=dtype, trust_remote_code=False)  # type: ignore[no-untyped-call]
     except Exception as error:  # noqa: BLE001 - a stranger's config can make the library raise anything
         reason = " ".join(str(error).split())
         raise TrainerError(
             f"config.json describes no causal language model ({reason!r:.200}): correct it"
         ) from None
-    return model.eval()  # no dropout, as upstream: the gradient depends on the batch alone
+    model.train(False)  # no dropout, as upstream: the gradient depends on the batch alone
+    return model
 
 
 def _refuse_endless(config: Mapping[str, Any]) -> None:

@@ -97,7 +97,7 @@ def list_tensors(folder: Path) -> dict[str, StoredTensor]:
 
 
 def _inert(value: Any) -> Any:
-    # transformers copies unknown keys onto the config object, and fetches kernels that *_implementation names.
+    # transformers sets unknown keys on the config object, and fetches kernels that *_implementation names.
     if isinstance(value, list):
         return [_inert(item) for item in value]
     if not isinstance(value, dict):

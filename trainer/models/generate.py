@@ -8,8 +8,9 @@ from torch import nn
 
 from trainer.data import IGNORED, Batch
 from trainer.errors import TrainerError
-from trainer.models.build import allocate, find_weights, read_tensor, skeleton
+from trainer.models.build import allocate, outline, skeleton
 from trainer.models.folder import read_config
+from trainer.models.weights import find_weights
 
 _TOKENS_AT_ONCE = 2048
 
@@ -40,7 +41,7 @@ def mean_loss(folder: Path, batch: Batch) -> float:
     inputs, targets = torch.tensor(batch.input_ids).long(), torch.tensor(batch.targets()).long()
     rows = max(1, _TOKENS_AT_ONCE // inputs.shape[1])
     total = torch.zeros((), dtype=torch.float64)
-    for part, wanted in zip(inputs.split(rows), targets.split(rows), strict=True):
+    for part, wanted in zip(torch.split(inputs, rows), torch.split(targets, rows), strict=True):
         logits = model(input_ids=part, use_cache=False).logits
         total += nn.functional.cross_entropy(logits.flatten(0, 1), wanted.flatten(), reduction="sum")
     return float(total / (targets != IGNORED).sum())
@@ -48,10 +49,10 @@ def mean_loss(folder: Path, batch: Batch) -> float:
 
 def _load(folder: Path) -> nn.Module:
     config = read_config(folder)
-    weights = find_weights(folder, config)
+    weights = find_weights(folder, outline(config))
     model = skeleton(config, torch.float32)
     allocate(model, torch.device("cpu"))
     tensors = model.state_dict()
-    for name, stored in (weights.parameters | weights.buffers).items():
-        tensors[name].copy_(read_tensor(stored))
+    for name, source in (weights.parameters | weights.buffers).items():
+        tensors[name].copy_(source.read())
     return model

@@ -1,5 +1,6 @@
 """Models from the Hugging Face hub, through its cache. Code and pickles are never downloaded."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from glob import escape
@@ -9,6 +10,8 @@ from huggingface_hub import errors, hf_hub_download, snapshot_download
 
 from trainer.errors import TrainerError
 from trainer.models.folder import COMPANIONS, CONFIG, INDEX, WEIGHTS, shard_names
+
+_REVISION = re.compile(r"\w[\w.+@-]*(/\w[\w.+@-]*)*")
 
 
 def fetch_config(repo_id: str, revision: str | None = None) -> Path:
@@ -33,6 +36,11 @@ def fetch_model(repo_id: str, revision: str | None = None) -> Path:
 
 @contextmanager
 def _explained(repo_id: str, revision: str | None) -> Iterator[None]:
+    # The hub's cache makes a path of the revision.
+    if revision is not None and not _REVISION.fullmatch(revision):
+        raise TrainerError(
+            f"the revision {revision!r} is not a branch, tag or commit: check the run's checkpoint"
+        )
     try:
         yield
     except TrainerError:

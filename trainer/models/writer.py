@@ -1,7 +1,7 @@
 """Writing a checkpoint whose bytes depend on the model alone.
 
-Peers compare hashes of these files, so no library's serialiser decides their layout. Tensors are written one at a
-time, which the safetensors package cannot do.
+Peers compare hashes of these files, so no library's serialiser decides their layout. Tensors are written
+one at a time, which the safetensors package cannot do.
 """
 
 import json
