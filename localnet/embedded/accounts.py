@@ -27,6 +27,9 @@ class Accounts:
     def balance(self, address: Pubkey) -> int:
         return self._svm.get_balance(address) or 0
 
+    def was_written(self, address: Pubkey) -> bool:
+        return address in self._sizes
+
     def owned_by(self, program: Pubkey) -> Iterator[tuple[Pubkey, Account]]:
         for address, owner in self._owners.items():
             if owner == program and (account := self.get(address)):

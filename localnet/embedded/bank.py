@@ -92,8 +92,7 @@ class Bank:
         fee = fee_for(message)
         before = self._balances("pre", keys)
         changed = {key: new for key, new in outcome.writes.items() if new != self.accounts.get(key)}
-        # Storing a program compiles it, which needs its data account in place.
-        for key, account in sorted(changed.items(), key=lambda item: item[1].executable):
+        for key, account in changed.items():
             self.accounts.put(key, account)
         meta = {
             "err": outcome.err,

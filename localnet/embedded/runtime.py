@@ -1,7 +1,7 @@
 """Runs a transaction and says what it would write, changing nothing.
 
-LiteSVM executes the instructions. The validator's rules that it leaves out are here: priority fees, and
-rent for accounts without data.
+LiteSVM executes the instructions. The validator's rules that it leaves out are here: priority fees, rent
+for accounts without data, and read-only sysvars.
 """
 
 import base64
@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from based58 import b58encode
-from solders import system_program
+from solders import system_program, sysvar
 from solders.account import Account
 from solders.address_lookup_table_account import ID as LOOKUP_TABLE_PROGRAM
 from solders.address_lookup_table_account import AddressLookupTable, SlotHashes
@@ -26,6 +26,11 @@ from localnet.embedded.fees import Fee, fee_for
 
 # A TransactionError in its JSON form, such as "AccountNotFound" or {"InstructionError": [0, {"Custom": 1}]}.
 Failure = str | dict[str, Any]
+
+_RUNTIME_OWNERS = {
+    Pubkey.from_string("Sysvar1111111111111111111111111111111111111"),
+    Pubkey.from_string("NativeLoader1111111111111111111111111111111"),
+}
 
 
 class InvalidTransaction(Exception):
@@ -92,12 +97,16 @@ class Runtime:
             err = json.loads(RpcSimulateTransactionResult(result.err()).to_json())["err"]
             was_run = bool(meta.inner_instructions()) or err == "InvalidProgramForExecution"
             return _outcome(err, fee_only if was_run else {}, meta)
-        writes = {key: account if account.lamports else CLOSED for key, account in result.post_accounts()}
-        for key, account in writes.items():
-            if self._owes_rent(account):
+        writes = {}
+        for key, account in result.post_accounts():
+            balance = self._accounts.balance(key)
+            if self._is_reserved(key):
+                if account.lamports != balance:
+                    return _outcome("InvalidWritableAccount", fee_only, meta)
+            elif self._owes_rent(account):
                 return _outcome(_rent_failure(keys.index(key)), fee_only, meta)
-        # Writing an address that stays empty would only spend memory.
-        writes = {key: new for key, new in writes.items() if new.lamports or self._accounts.balance(key)}
+            elif account.lamports or balance:
+                writes[key] = account if account.lamports else CLOSED
         if not self._accounts.have_room_for(writes):
             return _outcome("WouldExceedAccountDataTotalLimit", {}, meta)
         return _outcome(None, writes, meta)
@@ -108,6 +117,13 @@ class Runtime:
         if payer.lamports < fee.total:
             return "InsufficientFundsForFee"
         return _rent_failure(0) if self._owes_rent(debited(payer, fee.total)) else None
+
+    def _is_reserved(self, address: Pubkey) -> bool:
+        """Whether it is a sysvar or a built-in program: those are there from the start, and read-only."""
+        if address == sysvar.INSTRUCTIONS:
+            return True
+        account = None if self._accounts.was_written(address) else self._accounts.get(address)
+        return account is not None and account.owner in _RUNTIME_OWNERS
 
     def _owes_rent(self, account: Account) -> bool:
         return 0 < account.lamports < self._svm.minimum_balance_for_rent_exemption(len(account.data))

@@ -84,7 +84,25 @@ def test_no_parameters_cause_an_internal_error(chain):
         "base64",
         "jsonParsed",
     ]
-    keys = ["encoding", "dataSlice", "offset", "length", "filters", "memcmp", "bytes", "dataSize", "limit", "before", "until", "accounts", "addresses", "minContextSlot", "mint", "programId", "mentions"]
+    keys = [
+        "encoding",
+        "dataSlice",
+        "offset",
+        "length",
+        "filters",
+        "memcmp",
+        "bytes",
+        "dataSize",
+        "limit",
+        "before",
+        "until",
+        "accounts",
+        "addresses",
+        "minContextSlot",
+        "mint",
+        "programId",
+        "mentions",
+    ]
 
     def junk(depth):
         match rng.randrange(4 if depth else 2):

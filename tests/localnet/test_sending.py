@@ -94,6 +94,14 @@ def test_a_payer_must_exist_afford_the_fee_and_keep_its_rent(chain):
     assert chain.balance(chain.payer.pubkey()) == 1000 * SOL
 
 
+@pytest.mark.parametrize("address", [sysvar.CLOCK, sysvar.INSTRUCTIONS], ids=str)
+def test_a_sysvar_may_be_marked_writable_but_not_changed(chain, address):
+    before = chain.balance(address)
+    chain.send(chain.payment(0, address))
+    assert chain.refusal(chain.payment(SOL, address))["data"]["err"] == "InvalidWritableAccount"
+    assert chain.balance(address) == before
+
+
 def test_a_wrong_signature_never_lands(chain):
     forged = VersionedTransaction.populate(chain.payment().message, [chain.payer.sign_message(b"other")])
     assert chain.refusal(forged)["code"] == -32003
