@@ -138,13 +138,12 @@ class Epoch:
     def due(self) -> Iterator[duties.Duty]:
         if self._loaded_at is not None:
             yield from self._collect_and_apply()
-        index = self.coordinator.epoch_state.index_of(self.me)
-        if self.over or index is None:
+        if self.over or self.coordinator.epoch_state.index_of(self.me) is None:
             return
         if self.height < 0:
             yield from self._warm_up()
         else:
-            yield from self._take_part(self.rounds[self.height], self.rounds.get(self.height - 1), index)
+            yield from self._take_part(self.rounds[self.height], self.rounds.get(self.height - 1))
 
     def announcement(self, height: int, kind: Kind, result: ResultClaim | None = None) -> Announcement:
         lineage = None if self.out_of_step else self._lineages.get(height)
@@ -190,9 +189,11 @@ class Epoch:
         authors = {result.sender for result in winners}
         untrained = tuple(batch for author, batch in ledger.batches.items() if author not in authors)
         step = ledger.step + 2
-        return duties.Apply(ledger.height, step, learning_rate(self._opening, step), tuple(winners), untrained)
+        return duties.Apply(
+            ledger.height, step, learning_rate(self._opening, step), tuple(winners), untrained
+        )
 
-    def _take_part(self, now: RoundLedger, before: RoundLedger | None, index: int) -> Iterator[duties.Duty]:
+    def _take_part(self, now: RoundLedger, before: RoundLedger | None) -> Iterator[duties.Duty]:
         clients = self.coordinator.epoch_state.clients
         healthy = [client.id.signer for client in clients if client.state is ClientState.Healthy]
         collected = before is None or not any(map(before.awaits, healthy))
@@ -210,13 +211,15 @@ class Epoch:
         if self._loaded_at is None:
             return
         # A witness that has not had its chance to collect a round would make its members look absent.
-        followed = max(now.height - 1, 0) >= self._first_height and (collected or self._loaded_at < now.height)
+        followed = max(now.height - 1, 0) >= self._first_height and (
+            collected or self._loaded_at < now.height
+        )
         all_done = collected and now.finished.issuperset(healthy)
         if (
             now.elected
             and followed
             and (all_done or self.coordinator.run_state is RunState.RoundWitness)
-            and all(witness.proof.index != index for witness in now.witnesses)
+            and not now.has_witness(self.me)
         ):
             yield duties.SendWitness(now.height)
         if accusation := next_accusation(self.coordinator, self.rounds, self.me):

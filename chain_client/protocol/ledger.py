@@ -67,13 +67,19 @@ class RoundLedger:
 
     def hold(self, announcement: Announcement, trainer_nonce: int) -> None:
         assert announcement.result
-        self.candidates.setdefault(announcement.sender, {})[announcement.result.commitment] = announcement
+        known = self.candidates.setdefault(announcement.sender, {})
+        if known.get(announcement.result.commitment) not in self.held:
+            known[announcement.result.commitment] = announcement
         self.held[announcement] = trainer_nonce
         self.delivered.add(announcement.sender)
 
     def refuse(self, announcement: Announcement) -> None:
         self.refused.add(announcement)
         self.abstained.add(announcement.sender)
+
+    def has_witness(self, member: bytes) -> bool:
+        indices = (witness.proof.index for witness in self.witnesses)
+        return any(index < len(self.members) and self.members[index].signer == member for index in indices)
 
     def awaits(self, member: bytes) -> bool:
         return member in self.batches and member not in self.delivered and member not in self.abstained

@@ -62,7 +62,9 @@ class Boundary:
             steps_done=max((epoch.start_step if under_way else coordinator.progress.step) - 1, 0),
             origin=origin_of(coordinator.llm.checkpoint),
             after_pause=epoch.cold_start_epoch and coordinator.run_state is not RunState.Cooldown,
-            members=tuple(c.id.signer for c in state.clients_state.clients if ended and c.id.signer in stayed),
+            members=tuple(
+                c.id.signer for c in state.clients_state.clients if ended and c.id.signer in stayed
+            ),
         )
 
     def loses_training(self, snapshot: SnapshotId | None) -> bool:

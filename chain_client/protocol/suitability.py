@@ -14,10 +14,10 @@ from chain_client.protocol.model import (
 )
 from chain_client.protocol.state import CoordinatorConfig
 
-MAX_CHUNK = 64  # the longest chunk whose sums stay exact in float32
+MAX_CHUNK = 256  # the longest chunk whose sums stay exact in float32
 
 
-def objections(config: CoordinatorConfig, llm: LLM) -> list[tuple[str, str]]:
+def objections(config: CoordinatorConfig, llm: LLM, *, checkpoint: bool = True) -> list[tuple[str, str]]:
     """Each as the run file's key, and what is wrong with it."""
     found = []
     if config.verification_percent:
@@ -26,7 +26,7 @@ def objections(config: CoordinatorConfig, llm: LLM) -> list[tuple[str, str]]:
         found.append(("model.LLM.max_seq_len", "must be at least 2, or there is no token to predict"))
     if llm.architecture is LLMArchitecture.Torchtitan:
         found.append(("model.LLM.architecture", "Torchtitan is not supported: use HfLlama or HfAuto"))
-    if not isinstance(llm.checkpoint, HubCheckpoint | P2PCheckpoint):
+    if checkpoint and not isinstance(llm.checkpoint, HubCheckpoint | P2PCheckpoint):
         found.append(("model.LLM.checkpoint", f"{llm.checkpoint.variant} is not supported: use Hub"))
     if not isinstance(llm.data_location, LocalData):
         found.append(("model.LLM.data_location", f"{llm.data_location.variant} is not supported: use Local"))

@@ -1,0 +1,41 @@
+"""The `demo` command: a whole run on this machine, from nothing to a model that writes."""
+
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from chain_client.cli.options import Json
+from chain_client.cli.signals import run_until_signal
+from chain_client.errors import UserError
+
+
+def demo(
+    clients: Annotated[int, typer.Option(min=1, max=32, help="Client processes.")] = 2,
+    steps: Annotated[int, typer.Option(min=4, max=10_000, help="Training steps.")] = 200,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Keep the run file, logs and checkpoints here.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Train a tiny model on a local network, with a process for each client. Downloads nothing."""
+    from chain_client.cli.demo import materials, results, stage
+
+    with ExitStack() as stack:
+        folder = _empty_folder(out) if out else Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        text = materials.write(folder, clients, steps)
+        outcome = run_until_signal(stage.perform(folder, clients, steps))
+        results.show(outcome, text, kept=out is not None, as_json=as_json)
+
+
+def _empty_folder(folder: Path) -> Path:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        if any(folder.iterdir()):
+            raise UserError(f"{folder} is not empty; give --out a new folder")
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise UserError(f"cannot write in {folder} ({error.strerror}); give --out another folder") from None
+    return folder.absolute()

@@ -1,0 +1,64 @@
+"""Upstream's `train` flags that this client cannot honour. Each is refused or warned of, never ignored."""
+
+import os
+from collections.abc import Iterator, Sequence
+from difflib import get_close_matches
+
+import typer
+
+from chain_client.errors import UserError
+
+# To go on without these would lose something that the operator counts on.
+_REFUSED = dict.fromkeys(
+    ("hub-repo", "gcs-bucket", "gcs-prefix"),
+    "this client does not upload checkpoints; remove it, and upload from --checkpoint-dir yourself",
+)
+_WITHOUT_EFFECT = {
+    flag: reason
+    for flags, reason in [
+        ("rpc-2 ws-rpc-2 rpc-3 ws-rpc-3", "only --rpc is used"),
+        ("grad-accum-in-fp32", "the engine chooses the gradients' type"),
+        ("sidecar-port", "workers choose their own ports"),
+        ("dummy-training-delay-secs", "there is no dummy model"),
+        ("max-concurrent-downloads hub-max-concurrent-downloads", "downloads pace themselves"),
+        ("write-gradients-dir optim-stats-steps", "the optimizer's internals are not recorded"),
+        ("eval-tasks eval-seed eval-task-max-docs prompt-task", "this client runs no evaluations"),
+        ("metrics-local-port events-dir keep-event-files", "use --logs json and --write-log"),
+        ("oltp-metrics-url oltp-tracing-url oltp-logs-url", "this client sends no telemetry"),
+        ("oltp-auth-header oltp-report-interval", "this client sends no telemetry"),
+        ("wandb-project wandb-run wandb-group wandb-entity", "this client sends no telemetry"),
+    ]
+    for flag in flags.split()
+}
+_SWITCHES = ("grad-accum-in-fp32", "prompt-task")
+
+
+def warnings_for(context: typer.Context) -> list[str]:
+    """From the arguments that the command did not recognise, and from the environment."""
+    known = [name for parameter in context.command.params for name in parameter.opts]
+    given = {f"--{flag}": flag for flag in _flags(context.args, known)}
+    for flag in _REFUSED | _WITHOUT_EFFECT:
+        variable = flag.upper().replace("-", "_")
+        if os.environ.get(variable, "").strip('" ').lower() not in ("", "false"):
+            given[variable] = flag
+    for name, flag in given.items():
+        if flag in _REFUSED:
+            raise UserError(f"{name} cannot be honoured: {_REFUSED[flag]}")
+    return [f"{name} has no effect: {_WITHOUT_EFFECT[flag]}" for name, flag in given.items()]
+
+
+def _flags(arguments: Sequence[str], known: Sequence[str]) -> Iterator[str]:
+    remaining = iter(arguments)
+    for argument in remaining:
+        if not argument.startswith("-"):  # not repeated: it could be a secret
+            raise typer.BadParameter("an argument belongs to no option; see --help")
+        name, has_value, _ = argument.partition("=")
+        flag = name.removeprefix("--")
+        if flag not in _REFUSED | _WITHOUT_EFFECT:
+            guess = get_close_matches(name, known, 1)
+            raise typer.BadParameter(
+                f"no such option: {name}; {f'did you mean {guess[0]}?' if guess else 'see --help'}"
+            )
+        if not has_value and flag not in _SWITCHES:
+            next(remaining, None)
+        yield flag

@@ -1,0 +1,85 @@
+"""Small asyncio tools: waiting for a condition, and running work that something else may end."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Coroutine
+from concurrent.futures import Future
+from contextlib import asynccontextmanager, suppress
+from threading import Thread
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class Signal:
+    """Wakes everything that waits for some state to change."""
+
+    def __init__(self) -> None:
+        self._event = asyncio.Event()
+
+    def notify(self) -> None:
+        self._event.set()
+        self._event = asyncio.Event()
+
+    async def wait(self) -> None:
+        await self._event.wait()
+
+    async def until(self, condition: Callable[[], object], timeout: float | None = None) -> bool:
+        """Returns whether the condition came true in time."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                while not condition():
+                    await self._event.wait()
+        return bool(condition())
+
+
+class Tasks:
+    """A task group's tasks, which are cancelled rather than awaited when it closes."""
+
+    def __init__(self, group: asyncio.TaskGroup) -> None:
+        self._group = group
+        self.running: set[asyncio.Task[Any]] = set()
+
+    def start(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        task = self._group.create_task(work)
+        self.running.add(task)
+        task.add_done_callback(self.running.discard)
+        return task
+
+
+@asynccontextmanager
+async def background(*work: Coroutine[Any, Any, Any]) -> AsyncIterator[Tasks]:
+    """Run `work` beside the block, and no longer. The first failure of either ends both, and is raised."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = Tasks(group)
+            for coroutine in work:
+                tasks.start(coroutine)
+            yield tasks
+            for task in tasks.running:
+                task.cancel()
+    except ExceptionGroup as failures:
+        failure = failures.exceptions[0]
+        raise failure from failure.__cause__
+
+
+async def unless(work: Coroutine[Any, Any, T], interruption: Coroutine[Any, Any, object]) -> T | None:
+    """The result of `work`, or None if `interruption` ends first."""
+    async with background() as tasks:
+        working = tasks.start(work)
+        await asyncio.wait([working, tasks.start(interruption)], return_when=asyncio.FIRST_COMPLETED)
+    return None if working.cancelled() else working.result()
+
+
+async def in_daemon_thread(function: Callable[..., T], *arguments: Any) -> T:
+    """As `asyncio.to_thread`, for long work such as a download, which must not hold up an exit."""
+    outcome: Future[T] = Future()
+    outcome.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            outcome.set_result(function(*arguments))
+        except BaseException as error:  # noqa: BLE001 - raised again in the caller
+            outcome.set_exception(error)
+
+    Thread(target=run, daemon=True).start()
+    return await asyncio.wrap_future(outcome)

@@ -1,0 +1,112 @@
+"""Trading signed votes for snapshots with the rest of the roster, until the count is certain."""
+
+import asyncio
+import time
+from collections.abc import Callable, Collection
+from contextlib import suppress
+
+from chain_client.concurrency import Signal, background
+from chain_client.node.view import View
+from chain_client.protocol.succession import Boundary, SnapshotId, Vote, tally
+from chain_client.swarm.messages import HOLDINGS, Holdings
+from chain_client.swarm.peers import Peers, retry_pauses
+from chain_client.swarm.transport import PeerError
+
+SILENCE_SECONDS = 10.0  # after which a peer is taken to be gone
+SAVING_SECONDS = 300.0  # after which we stop waiting for a peer that says it has yet to vote
+
+
+class Ballot:
+    """`next_vote_epoch` gives the first epoch that this client may still vote on."""
+
+    def __init__(self, me: bytes, view: View, peers: Peers, next_vote_epoch: Callable[[], int]) -> None:
+        self._me, self._view, self._peers, self._next_vote_epoch = me, view, peers, next_vote_epoch
+        self.holds: SnapshotId | None = None
+        self._votes: dict[bytes, Vote] = {}  # each wallet's latest
+        self._heard: dict[bytes, Holdings] = {}  # by peer key
+        self._told: dict[bytes, SnapshotId | None] = {}
+        self._changed = Signal()
+
+    def vote(self, snapshot: SnapshotId) -> None:
+        self.holds = snapshot
+        self._votes[self._me] = self._peers.notary.sign(Vote(self._me, snapshot))
+
+    def holders(self, snapshot: SnapshotId) -> list[bytes]:
+        """Peer keys: those who say that they hold it, and those who did when they voted."""
+        claimed = [peer for peer, holdings in self._heard.items() if holdings.holds == snapshot]
+        voted = [
+            self._view.roster[v.voter]
+            for v in self._votes.values()
+            if v.snapshot == snapshot and v.voter != self._me
+        ]
+        return list(dict.fromkeys([*claimed, *voted]))
+
+    def answer(self, peer: bytes, theirs: Holdings) -> bytes:
+        self._learn(peer, theirs)
+        self._told[peer] = self.holds
+        return HOLDINGS.encode(self._holdings())
+
+    async def elect(self, boundary: Boundary, passed_over: Collection[SnapshotId] = ()) -> SnapshotId | None:
+        """The newest snapshot that most voters signed, or None if nobody in reach has any."""
+        awaited = self._view.roster.keys() - {self._me}
+
+        async def canvass(wallet: bytes) -> None:
+            began = last_answer = time.monotonic()
+            for pause in retry_pauses():
+                with suppress(PeerError):
+                    if (await self._trade(self._view.roster[wallet])).next_vote_epoch >= boundary.epochs_done:
+                        break
+                    last_answer = time.monotonic()
+                if time.monotonic() > min(last_answer + SILENCE_SECONDS, began + SAVING_SECONDS):
+                    break
+                await asyncio.sleep(pause)
+            awaited.discard(wallet)
+            self._changed.notify()
+
+        async with background(*map(canvass, awaited)):
+            while True:
+                votes = [vote for vote in self._votes.values() if vote.snapshot not in passed_over]
+                count = tally(boundary, list(self._view.roster), votes, awaited)
+                if count.final:
+                    return count.leader
+                await self._changed.wait()
+
+    async def spread(self, wallets: Collection[bytes], seconds: float) -> bool:
+        """Wait until each of them holds our snapshot and knows that we do. False if time ran out."""
+
+        def is_done(peer: bytes) -> bool:
+            return peer in self._heard and self._heard[peer].holds == self.holds == self._told.get(peer)
+
+        async def remind(peer: bytes) -> None:
+            for pause in retry_pauses(1.0):
+                if is_done(peer):
+                    return
+                with suppress(PeerError):
+                    await self._trade(peer)
+                await asyncio.sleep(pause)
+
+        peers = {self._view.roster[wallet] for wallet in wallets} - {self._peers.key}
+        async with background(*map(remind, peers)):
+            return await self._changed.until(lambda: all(map(is_done, peers)), seconds)
+
+    async def _trade(self, peer: bytes) -> Holdings:
+        mine = self._holdings()
+        theirs = HOLDINGS.decode(await self._peers.ask(peer, mine))
+        self._told[peer] = mine.holds
+        self._learn(peer, theirs)
+        return theirs
+
+    def _holdings(self) -> Holdings:
+        return Holdings(self._next_vote_epoch(), self.holds, tuple(self._votes.values()))
+
+    def _learn(self, peer: bytes, holdings: Holdings) -> None:
+        self._heard[peer] = Holdings(holdings.next_vote_epoch, holdings.holds, ())
+        for vote in holdings.votes:
+            key, known = self._view.roster.get(vote.voter), self._votes.get(vote.voter)
+            if key is None or vote == known or vote.voter == self._me:
+                continue
+            # A voter speaks for itself. Anyone else can only tell us of a later vote.
+            is_news = key == peer or known is None or vote.snapshot.epoch > known.snapshot.epoch
+            if is_news and self._peers.notary.verify(vote, key):
+                self._votes[vote.voter] = vote
+        self._changed.notify()

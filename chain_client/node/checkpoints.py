@@ -1,0 +1,185 @@
+"""A run's snapshots on disk: folders that transformers loads, each appearing whole or not at all."""
+
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+from urllib.parse import quote
+
+from pydantic import BaseModel, Field, ValidationError
+
+from chain_client.errors import UserError
+from chain_client.protocol.succession import SnapshotId
+from chain_client.swarm.files import FileList, describe, weights_hash
+
+MANIFEST = "manifest.json"
+MANIFEST_VERSION = 1
+_Hash = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
+
+
+class Manifest(BaseModel):
+    """It says nothing of who wrote it or when, so that every client's is the same."""
+
+    version: int
+    run_id: str
+    coordinator_account: str
+    epoch: Annotated[int, Field(ge=0, lt=2**16)]
+    step: Annotated[int, Field(ge=0, lt=2**32)]
+    rounds_applied: Annotated[int, Field(ge=0, lt=2**32)]
+    origin: _Hash
+    weights_hash: _Hash
+    files: FileList
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    id: SnapshotId
+    files: FileList
+    folder: Path
+
+    def is_intact(self) -> bool:
+        """Reads every byte, so call it in a thread."""
+        try:
+            return weights_hash(describe(self.folder / f.name for f in self.files)) == self.id.weights_hash
+        except OSError:
+            return False
+
+
+class Checkpoints:
+    """Several clients may share the folder: each works in hidden folders of its own, named by `owner`."""
+
+    def __init__(
+        self, root: Path, run_id: str, coordinator_account: str, owner: str, keep: int | None
+    ) -> None:
+        self._run_id, self._account, self._keep = run_id, coordinator_account, keep
+        self._prefix = f"{quote(run_id, safe='')}-step"
+        self._hidden = f".{coordinator_account[:8]}-{owner[:8]}"
+        self.root = root
+        with self.explaining_faults():
+            root.mkdir(parents=True, exist_ok=True)
+            # An earlier run with this id keeps its folders, and we go one level down.
+            if (root / coordinator_account).exists() or not all(map(self._read, self._folders())):
+                self.root = root / coordinator_account
+            self.workspace("saving").rmdir()  # a folder that cannot be written is refused before any work
+
+    def snapshots(self) -> list[Snapshot]:
+        """Oldest first."""
+        found = filter(None, map(self._read, self._folders()))
+        return sorted(found, key=lambda snapshot: (snapshot.id.epoch, snapshot.id.step))
+
+    def workspace(self, purpose: str, *, resume: bool = False) -> Path:
+        folder = self.root / f"{self._hidden}-{purpose}"
+        with self.explaining_faults():
+            if not resume:
+                shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir(parents=True, exist_ok=True)
+        return folder
+
+    def require_room(self, size: int) -> None:
+        if (free := shutil.disk_usage(self.root).free) < size:
+            raise UserError(
+                f"the model takes {size / 1e9:.1f} GB, and {self.root} has {free / 1e9:.1f} GB free; "
+                "make room, or choose another --checkpoint-dir"
+            )
+
+    def publish(self, snapshot: Snapshot, *, elected: bool) -> Snapshot:
+        """Move a complete workspace to its name. Until it is elected, it displaces no rival from its epoch."""
+        target = self.root / f"{self._prefix}{snapshot.id.step}"
+        if snapshot.folder == target:
+            return snapshot
+        with self.explaining_faults():
+            self._seal(snapshot)
+            while not _renamed(snapshot.folder, target):
+                present = self._read(target)
+                if present is None:
+                    raise UserError(f"{target} is not this run's checkpoint; move it away")
+                if present.id == snapshot.id and present.is_intact():
+                    shutil.rmtree(snapshot.folder)
+                    break
+                if present.id.epoch == snapshot.id.epoch and not elected:
+                    return snapshot
+                self._remove(target)
+            _flush(self.root)
+            for old in self.snapshots()[: -max(self._keep, 1)] if self._keep is not None else ():
+                if old.folder != target:
+                    self._remove(old.folder)
+        return Snapshot(snapshot.id, snapshot.files, target)
+
+    def _seal(self, snapshot: Snapshot) -> None:
+        manifest = Manifest(
+            version=MANIFEST_VERSION,
+            run_id=self._run_id,
+            coordinator_account=self._account,
+            epoch=snapshot.id.epoch,
+            step=snapshot.id.step,
+            rounds_applied=snapshot.id.rounds_applied,
+            origin=snapshot.id.origin.hex(),
+            weights_hash=snapshot.id.weights_hash.hex(),
+            files=snapshot.files,
+        )
+        (snapshot.folder / MANIFEST).write_text(json.dumps(manifest.model_dump(), indent=2) + "\n")
+        for path in (*snapshot.folder.iterdir(), snapshot.folder):
+            _flush(path)
+
+    def _remove(self, folder: Path) -> None:
+        # Renamed first, so that a kill cannot leave half a checkpoint under its name.
+        bin = self.workspace("removing")
+        with suppress(FileNotFoundError):  # another client in this folder got there first
+            folder.rename(bin / folder.name)
+        shutil.rmtree(bin)
+
+    def _folders(self) -> list[Path]:
+        pattern = re.compile(re.escape(self._prefix) + r"\d+")
+        return [path for path in self.root.iterdir() if pattern.fullmatch(path.name)]
+
+    def _read(self, folder: Path) -> Snapshot | None:
+        """None unless it is a checkpoint of this very run."""
+        try:
+            text = (folder / MANIFEST).read_bytes()
+            fields = json.loads(text)
+            if fields["coordinator_account"] != self._account:
+                return None
+            if fields["version"] > MANIFEST_VERSION:
+                raise UserError(f"{folder} was saved by a newer chain-client; upgrade to read it")
+            manifest = Manifest.model_validate_json(text)
+        except (OSError, ValueError, KeyError, TypeError, ValidationError):
+            return None
+        hashes = bytes.fromhex(manifest.origin), bytes.fromhex(manifest.weights_hash)
+        return Snapshot(
+            SnapshotId(manifest.epoch, manifest.step, manifest.rounds_applied, *hashes),
+            manifest.files,
+            folder,
+        )
+
+    @contextmanager
+    def explaining_faults(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise UserError(
+                f"cannot keep checkpoints in {self.root} ({error.strerror}); "
+                "check that disk, or choose another --checkpoint-dir"
+            ) from None
+
+
+def _renamed(source: Path, target: Path) -> bool:
+    try:
+        source.rename(target)
+    except OSError:
+        if target.exists():
+            return False
+        raise
+    return True
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,179 @@
+"""Keeping the model from one epoch to the next: saving it, electing it, fetching it and serving it."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from chain_client.concurrency import in_daemon_thread
+from chain_client.errors import UserError
+from chain_client.node import events, job
+from chain_client.node.ballot import Ballot
+from chain_client.node.checkpoints import MANIFEST, Checkpoints, Snapshot
+from chain_client.node.settings import Settings
+from chain_client.protocol.epoch import Epoch
+from chain_client.protocol.model import LLM, P2PCheckpoint, P2PGcsCheckpoint
+from chain_client.protocol.state import InstanceState
+from chain_client.protocol.succession import Boundary, SnapshotId, origin_of
+from chain_client.swarm import files
+from chain_client.swarm.messages import GetFileList, GetPiece
+from chain_client.swarm.peers import Peers
+from chain_client.swarm.transport import PeerError
+from trainer.models.folder import CONFIG, list_tensors
+
+_SECONDS_BETWEEN_SEARCHES = 2.0
+_FETCH_ATTEMPTS = 3
+
+
+@dataclass(frozen=True)
+class Weights:
+    folder: Path
+    hash: bytes
+    origin: bytes
+
+
+class Custody:
+    def __init__(
+        self, store: Checkpoints, ballot: Ballot, peers: Peers, settings: Settings, report: events.Report
+    ) -> None:
+        self._store, self._ballot, self._peers = store, ballot, peers
+        self._settings, self._report = settings, report
+        self.lost = False  # trained weights existed, and nobody in reach has them
+        self._members: dict[int, tuple[bytes, ...]] = {}
+        self._reported: set[bytes] = set()
+        self._checked: Snapshot | None = None  # the latest one that this process wrote or verified
+        self._stored = store.snapshots()
+        if self._stored:
+            ballot.vote(self._stored[-1].id)
+
+    @property
+    def newest_folder(self) -> Path | None:
+        return self._stored[-1].folder if self._stored else None
+
+    def observe(self, state: InstanceState) -> None:
+        """Note what the chain is about to forget."""
+        if (boundary := Boundary.of(state)).members:
+            self._members = {boundary.epochs_done: boundary.members}
+        # An owner who changes the model names a Hub or Gcs checkpoint.
+        if isinstance(state.coordinator.llm.checkpoint, P2PCheckpoint | P2PGcsCheckpoint):
+            self._reported = {boundary.origin}
+
+    async def save(self, epoch: Epoch, origin: bytes, write: Callable[[Path], Awaitable[None]]) -> bytes:
+        """Keep the weights that `epoch` ended with, and vote for them. Returns their hash."""
+        folder = self._store.workspace("saving")
+        await write(folder)
+        listing = await in_daemon_thread(files.describe, list(folder.iterdir()))
+        id = SnapshotId(epoch.number, epoch.step, epoch.applied, origin, files.weights_hash(listing))
+        await self._keep(Snapshot(id, listing, folder), elected=False)
+        self._ballot.vote(id)
+        return id.weights_hash
+
+    async def starting_weights(self, state: InstanceState) -> Weights:
+        """The weights for the coming or current epoch. Waits for as long as they are lost."""
+        boundary, passed_over = self._boundary(state), set[SnapshotId]()
+        while True:
+            leader = await self._ballot.elect(boundary, passed_over) if boundary.epochs_done else None
+            if leader and boundary.discards(leader, self._reported):
+                self._report(events.Notice("the owner has changed the model or the step; starting afresh"))
+                return await self._from_chain(state.coordinator.llm)
+            if not boundary.loses_training(leader) or self._settings.allow_restart:
+                if boundary.loses_training(leader):
+                    self._report(events.Trouble(f"the training since step {_step(leader)} is given up"))
+                if leader is None:
+                    return await self._from_chain(state.coordinator.llm)
+                if snapshot := await self._obtain(leader):
+                    self.lost = False
+                    return Weights(snapshot.folder, leader.weights_hash, leader.origin)
+                passed_over.add(leader)
+                continue
+            if not self.lost:
+                self.lost = True
+                self._report(
+                    events.Trouble(
+                        f"nobody in reach has the weights of step {boundary.steps_done}; waiting for a client "
+                        f"that does. To go on from those of step {_step(leader)}, pass --allow-restart"
+                    )
+                )
+            passed_over.clear()
+            await asyncio.sleep(_SECONDS_BETWEEN_SEARCHES)
+
+    async def final_snapshot(self, state: InstanceState) -> Snapshot:
+        boundary = self._boundary(state)
+        leader = await self._ballot.elect(boundary)
+        snapshot = await self._obtain(leader) if leader and not boundary.loses_training(leader) else None
+        if snapshot is None:
+            raise UserError(
+                f"run {state.coordinator.run_id!r} has finished, and nobody in reach has its final weights; "
+                "try again while a client that has them is running"
+            )
+        return snapshot
+
+    async def answer(self, request: GetFileList | GetPiece) -> bytes:
+        for snapshot in self._stored:
+            if snapshot.id.weights_hash != request.weights_hash:
+                continue
+            if isinstance(request, GetFileList):
+                return files.encode_list(snapshot.files)
+            with suppress(IndexError, OSError):
+                file = snapshot.files[request.file]
+                return await asyncio.to_thread(files.read_piece, snapshot.folder, file, request.piece)
+        raise PeerError("asked for weights that we do not have")
+
+    def _boundary(self, state: InstanceState) -> Boundary:
+        boundary = Boundary.of(state)
+        return replace(boundary, members=self._members.get(boundary.epochs_done, ()))
+
+    async def _from_chain(self, llm: LLM) -> Weights:
+        def fetch() -> Weights:
+            folder = job.model_folder(llm, self._settings.trust)
+            parts = {folder / CONFIG, *(tensor.file for tensor in list_tensors(folder).values())}
+            return Weights(folder, files.weights_hash(files.describe(parts)), origin_of(llm.checkpoint))
+
+        self.lost = False
+        return await in_daemon_thread(fetch)
+
+    async def _obtain(self, wanted: SnapshotId) -> Snapshot | None:
+        """From our own disk, or else from peers."""
+        for snapshot in self._stored:
+            if snapshot.id == wanted and (
+                snapshot == self._checked or await in_daemon_thread(snapshot.is_intact)
+            ):
+                return await self._keep(snapshot, elected=True)
+        self._report(events.Notice(f"fetching the weights of step {wanted.step} from peers"))
+        for attempt in range(_FETCH_ATTEMPTS):
+            await asyncio.sleep(attempt)
+            if snapshot := await self._fetch(wanted):
+                return await self._keep(snapshot, elected=True)
+        return None
+
+    async def _fetch(self, wanted: SnapshotId) -> Snapshot | None:
+        sources = self._ballot.holders(wanted)
+        for source in sources:
+            with suppress(PeerError):
+                listing = await files.fetch_list(self._peers, source, wanted.weights_hash)
+                break
+        else:
+            return None
+        if any(file.name.lower() == MANIFEST for file in listing):
+            return None
+        with self._store.explaining_faults():
+            folder = self._store.workspace("fetching", resume=True)
+            here = sum(path.stat().st_blocks * 512 for path in folder.iterdir())
+            self._store.require_room(sum(file.size for file in listing) - here)
+            complete = await files.fetch_files(
+                self._peers, sources, listing, folder, self._settings.concurrent_pieces
+            )
+        return Snapshot(wanted, listing, folder) if complete else None
+
+    async def _keep(self, snapshot: Snapshot, *, elected: bool) -> Snapshot:
+        kept = await asyncio.to_thread(self._store.publish, snapshot, elected=elected)
+        self._stored = [*(other for other in self._store.snapshots() if other != kept), kept]
+        self._checked, self._ballot.holds = kept, kept.id
+        if kept.folder != snapshot.folder:
+            self._report(events.Saved(kept.id.step, str(kept.folder), kept.id.weights_hash.hex()))
+        return kept
+
+
+def _step(snapshot: SnapshotId | None) -> int:
+    return snapshot.step if snapshot else 0

@@ -1,0 +1,84 @@
+"""A run's on-chain description, in the trainer's terms."""
+
+from pathlib import Path
+
+from chain_client.errors import UserError, VersionMismatch
+from chain_client.node.trust import Trust
+from chain_client.protocol.attendance import expected_share
+from chain_client.protocol.model import LLM, DistroOptimizer, HubCheckpoint, LocalData, P2PCheckpoint
+from chain_client.protocol.state import InstanceState
+from chain_client.protocol.suitability import objections
+from chain_client.protocol.version import CLIENT_VERSION, admits_us
+from trainer.data import LocalTokens, Samples
+from trainer.distro.settings import DistroSettings
+from trainer.models.folder import CONFIG
+from trainer.models.source import fetch_config, fetch_model
+from trainer.parallelism import Job, ModelShape
+
+
+def require_our_version(state: InstanceState) -> None:
+    if not admits_us(state.client_version):
+        raise VersionMismatch(
+            f"run {state.coordinator.run_id!r} is for client version {state.client_version!r}, and this is "
+            f"{CLIENT_VERSION}; use the client that it names, or choose another run"
+        )
+
+
+def require_trainable(state: InstanceState) -> None:
+    coordinator = state.coordinator
+    # Any member can overwrite the checkpoint, so it is judged only when it is needed.
+    found = [
+        f"{key} {fault}" for key, fault in objections(coordinator.config, coordinator.llm, checkpoint=False)
+    ]
+    if found:
+        raise UserError(
+            f"this client cannot train run {coordinator.run_id!r} until its owner changes it: {'; '.join(found)}"
+        )
+
+
+def job_for(state: InstanceState, me: bytes, config: Path) -> Job:
+    """`me` is this wallet's key, or any other for a client that has yet to join."""
+    coordinator = state.coordinator
+    shape, deadline = ModelShape.from_config(config), coordinator.config.max_round_train_time
+    return Job(shape, coordinator.llm.max_seq_len, expected_share(state, me), deadline)
+
+
+def model_config(llm: LLM, trust: Trust) -> Path:
+    """The config.json of the chain's checkpoint. It may be downloaded, so this blocks."""
+    repo = _hub_repo(llm)
+    folder = trust.model_folder(repo)
+    return folder / CONFIG if folder else fetch_config(repo.repo_id, repo.revision)
+
+
+def model_folder(llm: LLM, trust: Trust) -> Path:
+    """The chain's checkpoint. It may be downloaded, so this blocks."""
+    repo = _hub_repo(llm)
+    return trust.model_folder(repo) or fetch_model(repo.repo_id, repo.revision)
+
+
+def open_samples(llm: LLM, vocab_size: int, trust: Trust) -> Samples:
+    assert isinstance(llm.data_location, LocalData)
+    return LocalTokens(trust.folder(llm.data_location.path, "data"), llm.max_seq_len, vocab_size)
+
+
+def optimizer_of(llm: LLM) -> tuple[DistroSettings, float | None]:
+    """With the norm at which gradients are clipped."""
+    chosen = llm.optimizer
+    assert isinstance(chosen, DistroOptimizer)
+    settings = DistroSettings(
+        chunk=chosen.compression_chunk,
+        top_k=chosen.compression_topk,
+        one_bit=chosen.quantize_1bit,
+        decay=chosen.compression_decay,
+        weight_decay=chosen.weight_decay or 0.0,
+    )
+    return settings, chosen.clip_grad_norm
+
+
+def _hub_repo(llm: LLM) -> HubCheckpoint | P2PCheckpoint:
+    if not isinstance(llm.checkpoint, HubCheckpoint | P2PCheckpoint):
+        raise UserError(
+            f"the run's model is a {llm.checkpoint.variant} checkpoint, which this client cannot load; "
+            "ask its owner for a Hub one"
+        )
+    return llm.checkpoint

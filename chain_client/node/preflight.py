@@ -1,0 +1,60 @@
+"""What can be known to stop a client, found out before it downloads or spends anything."""
+
+from contextlib import aclosing
+from dataclasses import dataclass
+
+from solders.pubkey import Pubkey
+
+from chain_client.chain.authorizer import find_authorization
+from chain_client.chain.connection import Connection
+from chain_client.chain.coordinator import Run
+from chain_client.chain.funds import SIGNATURE_FEE, require_funds
+from chain_client.errors import UserError
+from chain_client.node import events, job
+from chain_client.protocol.attendance import roster_is_full
+from chain_client.protocol.state import InstanceState, RunState
+
+_OPENING_TRANSACTIONS = 20  # a join and a few rounds: with less, the wallet would be dropped at once
+
+
+@dataclass(frozen=True)
+class Admission:
+    run: Run
+    state: InstanceState
+    authorization: Pubkey
+    balance: int
+
+
+async def admit(
+    connection: Connection, run_id: str, wallet: Pubkey, authorizer: Pubkey | None, report: events.Report
+) -> Admission:
+    """Waits for a run that its owner has yet to start."""
+    run = await Run.find(connection, run_id)
+    state = (await run.read()).state
+    job.require_our_version(state)
+    if state.coordinator.run_state is RunState.Finished:
+        if state.clients_state.find(bytes(wallet)) is None:
+            raise UserError(f"run {run_id!r} has finished, and {wallet} took no part; choose another run")
+        # All that is left is to fetch the model, which takes no transaction.
+        return Admission(run, state, Pubkey.default(), await connection.balance(wallet))
+
+    balance = await require_funds(connection, wallet, _OPENING_TRANSACTIONS * SIGNATURE_FEE, "training")
+    authorization = await find_authorization(connection, run.join_authority, wallet, authorizer)
+    if state.coordinator.run_state is RunState.Uninitialized:
+        report(events.Notice(f"waiting for the owner to start run {run_id!r} with `set-paused --resume`"))
+        state = await _once_started(run)
+        job.require_our_version(state)
+    job.require_trainable(state)
+    if roster_is_full(state, bytes(wallet)):
+        raise UserError(
+            f"run {run_id!r} has no place left: {len(state.clients_state.clients)} wallets have joined it; "
+            "use one of them, or ask its owner to raise global_batch_size_end (256 at most)"
+        )
+    return Admission(run, state, authorization, balance)
+
+
+async def _once_started(run: Run) -> InstanceState:
+    async with aclosing(run.follow()) as accounts:
+        while (state := (await anext(accounts)).state).coordinator.run_state is RunState.Uninitialized:
+            pass
+    return state

@@ -1,0 +1,141 @@
+"""The engine, its plan and its data, kept in line with what the run asks for."""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
+from pathlib import Path
+
+from chain_client.node import events, job
+from chain_client.node.custody import Weights
+from chain_client.node.settings import Settings
+from chain_client.protocol import duties
+from chain_client.protocol.assignment import data_index_for_step
+from chain_client.protocol.state import InstanceState
+from trainer.data import Samples
+from trainer.distro.payload import PayloadSchema
+from trainer.engine import Engine, Trained
+from trainer.models.folder import CONFIG
+from trainer.parallelism import Job, Machine, NoPlan, discover, plan, record_probe
+
+_TABLE = "parallelism_data.json"
+
+
+class Workbench:
+    engine: Engine
+    schema: PayloadSchema
+
+    def __init__(self, me: bytes, settings: Settings, report: events.Report) -> None:
+        self._me, self._settings, self._report = me, settings, report
+        self._machine: Machine = discover(settings.device)  # once: later, our own workers hold the memory
+        self._running = AsyncExitStack()
+        self._built_for: object = None
+        self._job: Job | None = None
+        self._probed: Job | None = None
+        self._samples: Samples
+        self._loaded: bytes | None = None  # the hash of the engine's weights, until a step changes them
+        self._origin = b""
+        self._batches_started = 0
+
+    async def arrange(self, state: InstanceState, config: Path) -> None:
+        """Plan for the model in `config`, open the data, and have workers running."""
+        llm, wanted = state.coordinator.llm, job.job_for(state, self._me, config)
+        self._samples = await asyncio.to_thread(
+            job.open_samples, llm, wanted.model.vocab_size, self._settings.trust
+        )
+        optimizer, clip_norm = job.optimizer_of(llm)
+        purpose = (wanted.model, wanted.seq_len, optimizer, clip_norm)
+        if purpose == self._built_for and wanted == self._job:
+            return
+        if self._job is None:
+            self._warn_of_short_data(state)
+        table = self._settings.parallelism_table or (
+            beside if (beside := config.parent / _TABLE).exists() else None
+        )
+        try:
+            chosen = plan(wanted, self._machine, self._settings.pins, table)
+        except NoPlan as refusal:
+            if purpose != self._built_for:
+                raise
+            # The share has grown. The layout still fits, and the clients that left may come back.
+            self._report(events.Trouble(str(refusal)))
+            self._job = self._probed = wanted
+            return
+        self._report(events.Planned(chosen.summary, chosen.notes))
+        if purpose == self._built_for and chosen.layout.devices == self.engine.layout.devices:
+            await self.engine.set_layout(chosen.layout)
+        else:
+            await self.close()
+            engine = Engine(
+                chosen.layout,
+                optimizer,
+                clip_norm,
+                wanted.seq_len,
+                threads=self._threads(chosen.layout.devices),
+            )
+            self.engine = await self._running.enter_async_context(engine)
+        self._built_for, self._job = purpose, wanted
+
+    async def load(self, state: InstanceState, weights: Weights) -> None:
+        await self.arrange(state, weights.folder / CONFIG)
+        if weights.hash != self._loaded:
+            self._loaded = None
+            await self.engine.load(weights.folder)
+            self.schema = PayloadSchema(self.engine.shapes, job.optimizer_of(state.coordinator.llm)[0])
+            self._loaded = weights.hash
+            self._report(events.Loaded(str(weights.folder), weights.hash.hex()))
+        if self._origin and self._origin != weights.origin:  # another model's momentum is noise
+            await self.engine.reset_momentum()
+        self._origin = weights.origin
+        if self._job and self._job != self._probed:
+            await self._probe(self._job)
+
+    async def train(self, duty: duties.Train) -> Trained | None:
+        nonce, self._batches_started = self._batches_started, self._batches_started + 1
+        return await self.engine.train(
+            await asyncio.to_thread(self._samples.read, *duty.batch),
+            step=duty.step,
+            batch_id=duty.batch,
+            trainer_nonce=nonce,
+            lr=duty.rate,
+            lookahead_lr=duty.lookahead_rate,
+            follows_last_result=duty.follows_last_result,
+        )
+
+    async def apply(self, payloads: Sequence[bytes], rate: float) -> None:
+        self._loaded = None
+        await self.engine.apply(payloads, rate)
+
+    def saved_as(self, weights_hash: bytes) -> None:
+        self._loaded = weights_hash
+
+    async def close(self) -> None:
+        """Stop the workers. The next `arrange` starts new ones."""
+        self._built_for = self._loaded = self._probed = None
+        await self._running.aclose()
+
+    def _threads(self, devices: Sequence[str]) -> int:
+        return max(1, self._machine.cpu_threads // len(devices))
+
+    async def _probe(self, work: Job) -> None:
+        probe = await self.engine.probe(work.samples)
+        self._probed = work
+        record_probe(work, self._machine, self.engine.layout, probe.seconds, probe.peak_bytes)
+        self._report(events.Probed(work.samples, probe.seconds, probe.peak_bytes, probe.micro_batch))
+        if work.deadline and probe.seconds > work.deadline:
+            self._report(
+                events.Trouble(
+                    f"a batch takes about {probe.seconds:.0f} s here, and a round allows {work.deadline:.0f} s: "
+                    "late results are not counted, so use faster devices or a run with longer rounds"
+                )
+            )
+
+    def _warn_of_short_data(self, state: InstanceState) -> None:
+        config = state.coordinator.config
+        needed = data_index_for_step(config, state.coordinator.llm.max_seq_len, config.total_steps)
+        if len(self._samples) < needed:
+            self._report(
+                events.Trouble(
+                    f"the data has {len(self._samples):,} samples, and the run's {config.total_steps:,} steps "
+                    f"need {needed:,}: training will stop early unless more is added"
+                )
+            )

@@ -1,0 +1,97 @@
+"""The node's events as lines: for a person to read, or one JSON object each."""
+
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import asdict
+from datetime import UTC, datetime
+from typing import TextIO
+
+from chain_client.node import events
+from chain_client.protocol.state import RunState
+from chain_client.text import printable
+
+LOG_VERSION = 1
+
+
+class TextLog:
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+        self._last_phase = ""
+
+    def __call__(self, event: events.Event) -> None:
+        for line in _lines(event):
+            if isinstance(event, events.PhaseChanged):
+                if line == self._last_phase:
+                    continue
+                self._last_phase = line
+            print(f"{datetime.now():%H:%M:%S} {printable(line, 2000)}", file=self._stream, flush=True)
+
+
+class JsonLog:
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __call__(self, event: events.Event) -> None:
+        fields = {
+            key: None if isinstance(value, float) and not math.isfinite(value) else value
+            for key, value in asdict(event).items()
+        }
+        heading = {
+            "version": LOG_VERSION,
+            "time": datetime.now(UTC).isoformat(),
+            "event": type(event).__name__,
+        }
+        print(json.dumps(heading | fields), file=self._stream, flush=True)
+
+
+def _lines(event: events.Event) -> Iterator[str]:
+    match event:
+        case events.Started():
+            yield f"run {event.run_id} on {event.cluster}; fees are paid by {event.wallet} ({event.balance})"
+            yield f"checkpoints go to {event.checkpoint_dir}"
+        case events.Listening():
+            yield f"listening for peers as {event.peer_id}@{event.addresses[0]}"
+        case events.Planned():
+            yield f"plan: {event.summary}"
+            yield from (f"plan: {note}" for note in event.notes)
+        case events.Loaded():
+            yield f"loaded {event.source} (weights {event.weights_hash[:16]})"
+        case events.Probed():
+            yield f"probe: {event.samples} samples take {event.seconds:.2f} s and {event.peak_bytes / 2**30:.1f} GiB"
+        case events.Joined():
+            yield "joined the next epoch"
+        case events.PhaseChanged():
+            yield _phase(event)
+        case events.Trained():
+            yield (
+                f"step {event.step}: trained samples {event.first_sample}-{event.last_sample}, "
+                f"loss {event.loss:.4f}, {event.tokens / event.seconds:,.0f} tokens/s"
+            )
+        case events.Applied() if event.untrained:
+            batches = ", ".join(f"{first}-{last}" for first, last in event.untrained)
+            yield f"step {event.step}: no result counted for samples {batches}"
+        case events.Witnessed():
+            yield f"step {event.step}: witness landed"
+        case events.Accused():
+            yield f"step {event.step}: reported {event.wallet} as gone"
+        case events.Saved():
+            yield f"saved {event.folder} (weights {event.weights_hash[:16]})"
+        case events.Finished():
+            yield f"the run has finished; its model is in {event.folder} (weights {event.weights_hash[:16]})"
+        case events.Notice():
+            yield event.message
+        case events.Trouble():
+            yield f"warning: {event.message}"
+
+
+def _phase(event: events.PhaseChanged) -> str:
+    state = RunState(event.run_state)
+    if state is RunState.WaitingForMembers:
+        return f"epoch {event.epoch}: waiting for members, {event.pending} joined and {event.needed} needed"
+    if state is RunState.Paused:
+        return "the run is paused; waiting for its owner to resume it"
+    if state is RunState.Finished:
+        return f"all {event.step - 1} steps are done"
+    doing = "training" if state.in_round else "warming up" if state is RunState.Warmup else "cooling down"
+    return f"epoch {event.epoch}: {doing} with {event.clients} client{'s' * (event.clients != 1)}"

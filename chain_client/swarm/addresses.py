@@ -1,0 +1,96 @@
+"""Where peers listen. The chain holds keys alone, so addresses are given, found in a folder, or passed on."""
+
+import ipaddress
+import os
+import socket
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from solders.pubkey import Pubkey
+
+from chain_client.errors import UserError
+from chain_client.swarm.messages import ADDRESSES, MAX_ADDRESSES, AddressRecord, Notary
+from chain_client.swarm.transport import PeerError
+
+_RECORD_LIMIT = 1024
+
+
+def parse_peer(text: str) -> tuple[bytes, str]:
+    """`ID@HOST:PORT`, with the id in hex or base58, as a key and a numeric address."""
+    name, _, address = text.strip().partition("@")
+    host, _, port = address.rpartition(":")
+    try:
+        key = bytes.fromhex(name) if len(name) == 64 else bytes(Pubkey.from_string(name))
+        if not host or not 0 < int(port) < 65536:
+            raise ValueError
+        found = socket.getaddrinfo(host.strip("[]"), int(port), type=socket.SOCK_DGRAM)
+    except ValueError:
+        raise UserError(f"--peer {text} is not ID@HOST:PORT; a client prints its own as it starts") from None
+    except OSError:
+        raise UserError(f"cannot resolve the host of --peer {text}; check it, or give its address") from None
+    number = str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
+    return key, f"[{number}]:{port}" if ":" in number else f"{number}:{port}"
+
+
+def local_folder() -> Path:
+    """Where this user's clients on this machine leave their addresses for each other."""
+    folder = Path(tempfile.gettempdir()) / f"chain-client-{os.getuid()}"
+    try:
+        folder.mkdir(mode=0o700, exist_ok=True)
+        if folder.lstat().st_uid == os.getuid():
+            return folder
+    except OSError as error:
+        raise UserError(f"cannot create {folder} ({error.strerror}); set TMPDIR to another folder") from None
+    raise UserError(f"{folder} belongs to another user; set TMPDIR to a folder of your own")
+
+
+class AddressBook:
+    def __init__(self, notary: Notary, run: bytes, given: Mapping[bytes, str], folder: Path | None) -> None:
+        self._notary, self._run, self._given, self._folder = notary, run, given, folder
+        self.records: dict[bytes, AddressRecord] = {}
+
+    @contextmanager
+    def publishing(self, peer: bytes, addresses: Sequence[str]) -> Iterator[AddressRecord]:
+        record = self._notary.sign(AddressRecord(peer, time.time_ns(), tuple(addresses[:MAX_ADDRESSES])))
+        self.records[peer] = record
+        if self._folder is None:
+            yield record
+            return
+        file = self._folder / self._file_name(peer)
+        try:
+            file.write_bytes(ADDRESSES.encode((record,)))
+        except OSError as error:
+            raise UserError(f"cannot write in {self._folder} ({error.strerror}); check that disk") from None
+        try:
+            yield record
+        finally:
+            file.unlink(missing_ok=True)
+
+    def learn(self, record: AddressRecord) -> None:
+        known = self.records.get(record.peer)
+        is_newer = known is None or known.issued < record.issued
+        if is_newer and all(map(_is_numeric, record.addresses)) and self._notary.verify(record, record.peer):
+            self.records[record.peer] = record
+
+    def find(self, peer: bytes) -> list[str]:
+        if self._folder:
+            with suppress(OSError, PeerError), (self._folder / self._file_name(peer)).open("rb") as file:
+                for record in ADDRESSES.decode(file.read(_RECORD_LIMIT)):
+                    self.learn(record)
+        given = [self._given[peer]] if peer in self._given else []
+        return [*given, *(self.records[peer].addresses if peer in self.records else ())]
+
+    def _file_name(self, peer: bytes) -> str:
+        return f"{Pubkey(self._run)}-{peer.hex()}"
+
+
+def _is_numeric(address: str) -> bool:
+    host, _, port = address.rpartition(":")
+    try:
+        ipaddress.ip_address(host.strip("[]"))
+        return 0 < int(port) < 65536
+    except ValueError:
+        return False

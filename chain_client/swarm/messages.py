@@ -1,0 +1,183 @@
+"""The swarm's requests and replies as bytes. Their version is the swarm protocol number in the ALPN."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, Generic, TypeAlias, TypeVar
+
+import construct as c
+from construct import Bytes, Flag, Int8ul, Int16ul, Int32ul, Int64ul
+from solders.keypair import Keypair
+from solders.pubkey import Pubkey
+from solders.signature import Signature
+
+from chain_client.protocol.announcements import Announcement, Kind, ResultClaim
+from chain_client.protocol.state import MAX_CLIENTS
+from chain_client.protocol.succession import SnapshotId, Vote
+from chain_client.protocol.version import CLIENT_VERSION
+from chain_client.swarm.transport import PeerError
+
+MAX_ADDRESSES = 8
+MAX_MESSAGE = 256 * 1024  # every request, and every reply but a payload, a file list or a piece of a file
+
+
+@dataclass(frozen=True)
+class AddressRecord:
+    peer: bytes
+    issued: int  # nanoseconds on the peer's own clock: a later record replaces an earlier one
+    addresses: tuple[str, ...]
+    signature: bytes = field(default=b"", compare=False)
+
+
+@dataclass(frozen=True)
+class GetNews:
+    """Your own announcements from `position` on. The reply waits a while for one."""
+
+    epoch: int
+    position: int
+
+
+@dataclass(frozen=True)
+class GetResults:
+    """The announcements of every result of this round that you hold."""
+
+    epoch: int
+    height: int
+
+
+@dataclass(frozen=True)
+class GetPayload:
+    digest: bytes
+
+
+@dataclass(frozen=True)
+class Holdings:
+    """Where a client stands on snapshots. It is both a request and its reply."""
+
+    next_vote_epoch: int  # the sender will cast no more votes for earlier epochs
+    holds: SnapshotId | None
+    votes: tuple[Vote, ...]
+
+
+@dataclass(frozen=True)
+class GetFileList:
+    weights_hash: bytes
+
+
+@dataclass(frozen=True)
+class GetPiece:
+    weights_hash: bytes
+    file: int
+    piece: int
+
+
+@dataclass(frozen=True)
+class GetAddresses:
+    mine: AddressRecord
+
+
+Request = GetNews | GetResults | GetPayload | Holdings | GetFileList | GetPiece | GetAddresses
+T = TypeVar("T")
+Signed = TypeVar("Signed", Announcement, Vote, AddressRecord)
+Field: TypeAlias = "c.Construct[Any, Any]"
+
+
+class Codec(Generic[T]):
+    def __init__(self, layout: Field) -> None:
+        self._layout = c.FocusedSeq("value", "value" / layout, c.Terminated)
+
+    def encode(self, value: T) -> bytes:
+        return self._layout.build(value)
+
+    def decode(self, data: bytes) -> T:
+        try:
+            value: T = self._layout.parse(data)
+        except (c.ConstructError, UnicodeDecodeError) as error:
+            raise PeerError("sent a malformed message") from error
+        return value
+
+
+def _record(cls: Callable[..., Any], **fields: Field) -> Field:
+    return c.ExprAdapter(
+        c.Struct(**fields),
+        lambda parsed, _: cls(**{name: parsed[name] for name in fields}),
+        lambda value, _: {name: getattr(value, name) for name in fields},
+    )
+
+
+def _optional(item: Field) -> Field:
+    return c.ExprAdapter(
+        c.Struct(present=Flag, value=c.If(c.this.present, item)),
+        lambda parsed, _: parsed.value,
+        lambda value, _: {"present": value is not None, "value": value},
+    )
+
+
+def _many(item: Field, limit: int) -> Field:
+    counted = c.PrefixedArray(c.OneOf(Int16ul, range(limit + 1)), item)
+    return c.ExprAdapter(counted, lambda parsed, _: tuple(parsed), lambda value, _: list(value))
+
+
+_KEY = _HASH = Bytes(32)
+_SIGNATURE = Bytes(64)
+_ANNOUNCEMENT = _record(
+    Announcement,
+    sender=_KEY,
+    epoch=Int64ul,
+    height=Int32ul,
+    kind=c.Mapping(Int8ul, {kind: kind.value for kind in Kind}),
+    lineage=_optional(_HASH),
+    result=_optional(_record(ResultClaim, commitment=_HASH, digest=_HASH, size=Int64ul)),
+    signature=_SIGNATURE,
+)
+_SNAPSHOT = _record(
+    SnapshotId, epoch=Int16ul, step=Int32ul, rounds_applied=Int32ul, origin=_HASH, weights_hash=_HASH
+)
+_VOTE = _record(Vote, voter=_KEY, snapshot=_SNAPSHOT, signature=_SIGNATURE)
+_ADDRESS_RECORD = _record(
+    AddressRecord,
+    peer=_KEY,
+    issued=Int64ul,
+    addresses=_many(c.PascalString(c.OneOf(Int8ul, range(64)), "ascii"), MAX_ADDRESSES),
+    signature=_SIGNATURE,
+)
+_HOLDINGS = _record(
+    Holdings, next_vote_epoch=Int32ul, holds=_optional(_SNAPSHOT), votes=_many(_VOTE, MAX_CLIENTS)
+)
+_REQUESTS: dict[type, Field] = {  # in tag order
+    GetNews: _record(GetNews, epoch=Int64ul, position=Int64ul),
+    GetResults: _record(GetResults, epoch=Int64ul, height=Int32ul),
+    GetPayload: _record(GetPayload, digest=_HASH),
+    Holdings: _HOLDINGS,
+    GetFileList: _record(GetFileList, weights_hash=_HASH),
+    GetPiece: _record(GetPiece, weights_hash=_HASH, file=Int32ul, piece=Int32ul),
+    GetAddresses: _record(GetAddresses, mine=_ADDRESS_RECORD),
+}
+_SIGNED: dict[type, Field] = {Announcement: _ANNOUNCEMENT, Vote: _VOTE, AddressRecord: _ADDRESS_RECORD}
+
+REQUEST: Codec[Request] = Codec(
+    c.ExprAdapter(
+        c.Struct(tag=Int8ul, body=c.Switch(c.this.tag, dict(enumerate(_REQUESTS.values())), c.Error)),
+        lambda parsed, _: parsed.body,
+        lambda request, _: {"tag": list(_REQUESTS).index(type(request)), "body": request},
+    )
+)
+ANNOUNCEMENTS: Codec[tuple[Announcement, ...]] = Codec(_many(_ANNOUNCEMENT, 2 * MAX_CLIENTS))
+HOLDINGS: Codec[Holdings] = Codec(_HOLDINGS)
+ADDRESSES: Codec[tuple[AddressRecord, ...]] = Codec(_many(_ADDRESS_RECORD, MAX_CLIENTS + 1))
+
+
+class Notary:
+    """Signs and verifies for one run. A signature holds for no other run, protocol or kind of message."""
+
+    def __init__(self, identity: Keypair, coordinator_account: bytes) -> None:
+        self._identity, self._run = identity, coordinator_account
+
+    def sign(self, message: Signed) -> Signed:
+        return replace(message, signature=bytes(self._identity.sign_message(self._text(message))))
+
+    def verify(self, message: Signed, peer_key: bytes) -> bool:
+        return Signature.from_bytes(message.signature).verify(Pubkey(peer_key), self._text(message))
+
+    def _text(self, message: Signed) -> bytes:
+        body = _SIGNED[type(message)].build(replace(message, signature=bytes(64)))
+        return f"{CLIENT_VERSION} {type(message).__name__} ".encode() + self._run + body
