@@ -1,16 +1,13 @@
 """A connection to a Solana cluster."""
 
 from dataclasses import dataclass
-from typing import Any, Self, cast
+from typing import Self
 
-from solana.rpc.async_api import AsyncClient
-from solana.rpc.commitment import Confirmed
 from solders.account import Account
 from solders.hash import Hash
 from solders.pubkey import Pubkey
 
 from chain_client.chain.endpoint import Endpoint
-from chain_client.chain.transport import Transport
 
 MAINNET = "mainnet-beta"
 _CLUSTERS_BY_GENESIS = {
@@ -28,19 +25,15 @@ class Reading:
     account: Account | None
 
 
-class _Client(AsyncClient):
-    def __init__(self, transport: Transport) -> None:
-        # Skips AsyncClient's own constructor, which would only open an HTTP session for us to discard.
-        super(AsyncClient, self).__init__(Confirmed)
-        self._provider = cast(Any, transport)
-
-
 class Connection:
     """`rpc` is solana-py's client at `confirmed` commitment. Its every failure is an `RpcUnavailable`."""
 
     def __init__(self, endpoint: Endpoint) -> None:
+        # solana-py and httpx are slow to import, and offline commands need neither.
+        from chain_client.chain.transport import Client
+
         self.endpoint = endpoint
-        self.rpc: AsyncClient = _Client(Transport(endpoint))
+        self.rpc = Client(endpoint)
 
     async def __aenter__(self) -> Self:
         return self

@@ -5,9 +5,11 @@ import json
 import logging
 import random
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, cast
 
 import httpx
+from solana.rpc.async_api import AsyncClient
+from solana.rpc.commitment import Confirmed
 from solders.errors import SerdeJSONError
 from solders.rpc.requests import Body
 
@@ -36,7 +38,14 @@ class _Passing(Exception):
         self.retry_after = retry_after
 
 
-class Transport:
+class Client(AsyncClient):
+    def __init__(self, endpoint: Endpoint) -> None:
+        # Skips AsyncClient's own constructor, which would only open an HTTP session for us to discard.
+        super(AsyncClient, self).__init__(Confirmed)
+        self._provider = cast(Any, _Transport(endpoint))
+
+
+class _Transport:
     """Stands in for solana-py's HTTP provider. Every failure is an `RpcUnavailable`."""
 
     def __init__(self, endpoint: Endpoint) -> None:

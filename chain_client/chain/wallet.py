@@ -91,24 +91,41 @@ def _read(path: Path) -> Keypair:
 
 
 def _parse(text: str, source: str) -> Keypair:
-    secret = _key_bytes(text.strip().strip("'\"").strip())
-    if secret is None or len(secret) != 64:
+    try:
+        secret = _key_bytes(text.strip().strip("'\"").strip())
+    except ValueError as cause:
         raise UserError(
-            f"{source} does not hold a wallet; it must be a JSON array of 64 numbers from 0 to 255, "
+            f"{source} does not hold a wallet: {cause}; it must be a JSON array of 64 numbers, "
             "as `chain-client keygen` writes, or the same 64 bytes in base58"
-        )
+        ) from None
     wallet = Keypair.from_seed(secret[:32])
     if bytes(wallet.pubkey()) != secret[32:]:
         raise UserError(f"the wallet in {source} is damaged: its two halves do not match; restore a backup")
     return wallet
 
 
-def _key_bytes(text: str) -> bytes | None:
+def _key_bytes(text: str) -> bytes:
+    """Raises a `ValueError` that says where the fault is, and never what stands there."""
+    if not text:
+        raise ValueError("it is empty")
+    if "[" not in text:
+        try:
+            # A signature is also 64 bytes of base58, and unlike Keypair's parser this one does not panic.
+            return bytes(Signature.from_string(text))
+        except ValueError:
+            looks = "as short as an address" if 32 <= len(text) <= 44 else "neither an array nor a base58 key"
+            raise ValueError(f"it is {looks}") from None
+    if not text.startswith("["):
+        raise ValueError("there is other text before the array")
     try:
-        if text.startswith("["):
-            numbers = json.loads(text)
-            return bytes(numbers) if all(type(number) is int for number in numbers) else None
-        # A signature is also 64 bytes of base58, and unlike Keypair's parser this one does not panic.
-        return bytes(Signature.from_string(text))
+        numbers = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"its JSON breaks at line {error.lineno}, column {error.colno}") from None
     except (ValueError, RecursionError):
-        return None
+        raise ValueError("its JSON cannot be read") from None
+    for place, number in enumerate(numbers, 1):
+        if type(number) is not int or not 0 <= number <= 255:
+            raise ValueError(f"item {place} is not written as a whole number from 0 to 255")
+    if len(numbers) != 64:
+        raise ValueError(f"it has {len(numbers)} numbers")
+    return bytes(numbers)

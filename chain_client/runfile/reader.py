@@ -1,7 +1,9 @@
 """Reading a run file."""
 
 import codecs
+import re
 import tomllib
+import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -81,9 +83,21 @@ def _parse(path: Path, text: str) -> dict[str, Any]:
     try:
         return tomllib.loads(text)
     except ValueError as error:
-        raise _unusable(path, f"is not valid TOML: {error}") from None
+        raise _unusable(path, f"is not valid TOML: {error}{_hint(text, str(error))}") from None
     except RecursionError:
         raise _unusable(path, "is nested too deeply to be a run file; check the path") from None
+
+
+def _hint(text: str, error: str) -> str:
+    """Names what pasting leaves behind. It never quotes the line, in case the file is a wallet."""
+    if not (place := re.search(r"line (\d+), column (\d+)", error)):
+        return ""
+    rest = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :]
+    if rest.startswith("```"):
+        return "; remove the Markdown fence"
+    if not rest[:1].isascii():
+        return f"; retype the {unicodedata.name(rest[0], 'character').lower()} there in ASCII"
+    return ""
 
 
 def _unusable(path: Path, message: str) -> RunFileError:

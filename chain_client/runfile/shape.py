@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import re
 import struct
 from collections.abc import Iterable
 from typing import Any
@@ -125,7 +126,9 @@ class Shape:
         return name
 
     def _wrong(self, key: str, expected: str, value: Any) -> Any:
-        return self._fault(key, f"must be {expected}, not {_describe(value)}")
+        quoted = isinstance(value, str) and re.fullmatch(r"true|false|\d[\d_.e+-]*", value)
+        advice = "; remove the quotes" if quoted else ""
+        return self._fault(key, f"must be {expected}, not {_describe(value)}{advice}")
 
     def _fault(self, key: str, message: str) -> Any:
         self.faults.append(Finding(key, message))

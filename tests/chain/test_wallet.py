@@ -34,24 +34,25 @@ def test_saved_forms(tmp_path, content):
 
 
 @pytest.mark.parametrize(
-    "content",
+    ("content", "cause"),
     [
-        "",
-        json.dumps(NUMBERS[:32]),
-        json.dumps([*NUMBERS[:63], 256]),
-        json.dumps([*NUMBERS[:63], 1.5]),
-        json.dumps([*NUMBERS[:63], NUMBERS[63] ^ 1]),
-        KEY.to_json()[:-1],
-        str(KEY)[:-3] + "0OI",
-        str(KEY.pubkey()),
-        "[" * 9000,
-        bytes(KEY),
-        KEY.to_json() + " " * 20_000,
+        ("", "empty"),
+        (json.dumps(NUMBERS[:32]), "has 32 numbers"),
+        (json.dumps([*NUMBERS[:63], 256]), "item 64"),
+        (json.dumps([*NUMBERS[:63], 1.5]), "item 64"),
+        (json.dumps([*NUMBERS[:63], NUMBERS[63] ^ 1]), "halves do not match"),
+        (KEY.to_json()[:-1], "breaks at line 1"),
+        (f"// mine\n{KEY.to_json()}", "text before the array"),
+        (str(KEY)[:-3] + "0OI", "neither"),
+        (str(KEY.pubkey()), "an address"),
+        ("[" * 9000, "JSON"),
+        (bytes(KEY), "does not hold a wallet"),
+        (KEY.to_json() + " " * 20_000, "too large"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
-def test_a_bad_wallet_is_named_and_never_quoted(tmp_path, content):
-    with pytest.raises(UserError, match=r"wallet\.json") as caught:
+def test_a_bad_wallet_is_named_and_never_quoted(tmp_path, content, cause):
+    with pytest.raises(UserError, match=rf"wallet\.json.*{cause}") as caught:
         load_wallet(saved(tmp_path, content))
     assert "100,101" not in str(caught.value).replace(" ", "")
     assert str(KEY)[:12] not in str(caught.value)

@@ -80,7 +80,7 @@ def test_every_fault_is_named_at_once(read):
     )
     expected = {
         "config.warmup_time": "below config.epoch_time (600)",
-        "config.cooldown_time": 'not "10"',
+        "config.cooldown_time": 'not "10"; remove the quotes',
         "config.waiting_for_members_extra_time": "0 to 255",
         "config.min_clients": "at most config.init_min_clients (2)",
         "config.verification_percent": "not false",
@@ -121,12 +121,15 @@ def test_variants(read, location, key, message):
     ("content", "message"),
     [
         ("a = \n", "line 1"),
+        ("a = 1\nb =\u00a02\n", "no-break space"),
+        ("a = \u201cx\u201d\n", "left double quotation mark"),
+        ("```toml\na = 1\n```\n", "Markdown fence"),
         (b"#\n# caf\xe9", "line 2 is not UTF-8"),
         ("a = " + "[" * 5000, "nested too deeply"),
         ("a = " + "9" * 5000, "not valid TOML"),
         ("#" * (2 << 20), "too large"),
     ],
-    ids=range(5),
+    ids=range(8),
 )
 def test_files_that_are_not_toml(read, content, message):
     assert message in faults(read, content)[""]
