@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+import subprocess
 import tempfile
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
@@ -28,7 +29,7 @@ async def launch(
     """Start a validator and wait until it is healthy. Yields a task that fails if the validator exits."""
     with tempfile.TemporaryDirectory(prefix="localnet-") as folder:
         output = Path(folder, "output")
-        process = await _spawn([executable, *_arguments(Path(folder, "ledger"), port, programs)], output)
+        process = _spawn([executable, *_arguments(Path(folder, "ledger"), port, programs)], output)
         watcher = asyncio.create_task(_watch(process, output))
         try:
             await _until_healthy(f"http://{HOST}:{port}", watcher)
@@ -57,19 +58,20 @@ def _arguments(ledger: Path, port: int, programs: Mapping[str, Path]) -> list[st
     return arguments
 
 
-async def _spawn(command: list[str], output: Path) -> asyncio.subprocess.Process:
+def _spawn(command: list[str], output: Path) -> subprocess.Popen[bytes]:
+    """Not a coroutine: cancelled half way, that would leave a process that nobody holds."""
     with output.open("wb") as sink:
         try:
             # Its own session, so that Ctrl-C reaches us alone and we can stop all that it starts.
-            return await asyncio.create_subprocess_exec(
-                *command, stdin=asyncio.subprocess.DEVNULL, stdout=sink, stderr=sink, start_new_session=True
+            return subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, stdout=sink, stderr=sink, start_new_session=True
             )
         except OSError as error:
             raise LocalnetError(f"cannot run {command[0]}: {error.strerror}; {_REMEDY}") from error
 
 
-async def _watch(process: asyncio.subprocess.Process, output: Path) -> None:
-    code = await process.wait()
+async def _watch(process: subprocess.Popen[bytes], output: Path) -> None:
+    code = await asyncio.to_thread(process.wait)
     with output.open("rb") as file:
         file.seek(max(0, output.stat().st_size - 300))
         last_words = " ".join(file.read().decode(errors="replace").split()) or "no output"
@@ -100,17 +102,17 @@ async def _is_ready(session: aiohttp.ClientSession, url: str) -> bool:
         return False
 
 
-async def _stop(process: asyncio.subprocess.Process) -> None:
+async def _stop(process: subprocess.Popen[bytes]) -> None:
     try:
         _signal_group(process, signal.SIGTERM)
-        with suppress(TimeoutError):
-            await asyncio.wait_for(process.wait(), STOP_SECONDS)
+        with suppress(subprocess.TimeoutExpired):
+            await asyncio.to_thread(process.wait, STOP_SECONDS)
     finally:
         _signal_group(process, signal.SIGKILL)
-        await process.wait()
+        await asyncio.to_thread(process.wait)
 
 
-def _signal_group(process: asyncio.subprocess.Process, number: signal.Signals) -> None:
+def _signal_group(process: subprocess.Popen[bytes], number: signal.Signals) -> None:
     # macOS denies permission where Linux says that the group is gone.
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(process.pid, number)

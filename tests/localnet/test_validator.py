@@ -27,17 +27,16 @@ class StandIn:
     def __getitem__(self, key):
         return json.loads(self.report.read_text())[key]
 
-    async def started(self):
-        async with asyncio.timeout(30):
-            for _ in iter(self.report.exists, True):
-                await asyncio.sleep(0.02)
-
     async def assert_gone(self):
         arguments = self["arguments"]
         assert not Path(arguments[arguments.index("--ledger") + 1]).parent.exists()
-        async with asyncio.timeout(30):
-            for _ in iter(lambda: any(map(is_alive, self["pids"])), False):
-                await asyncio.sleep(0.02)
+        await until(lambda: not any(map(is_alive, self["pids"])))
+
+
+async def until(condition):
+    async with asyncio.timeout(60):
+        while not condition():  # noqa: ASYNC110  Other processes offer no event to wait for.
+            await asyncio.sleep(0.02)
 
 
 def is_alive(pid):
@@ -113,8 +112,9 @@ async def test_interrupting_the_command_while_it_waits_stops_the_validator(stand
         sys.executable, "-m", "chain_client", "localnet", "--port", "0"
     )
     try:
-        await stand_in.started()
+        await until(lambda: stand_in.report.exists() or command.returncode is not None)
     finally:
+        assert command.returncode is None, "the command exited by itself"
         command.send_signal(signal.SIGINT)
     assert await command.wait() == 0
     await stand_in.assert_gone()
