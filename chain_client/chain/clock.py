@@ -6,6 +6,7 @@ import time
 from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass
+from statistics import linear_regression
 from typing import Self
 
 from solders.sysvar import CLOCK
@@ -17,6 +18,8 @@ _CLOCK_LAYOUT = struct.Struct("<32xq")  # slot, epoch start, epoch and leader ep
 _SETTLED_PAUSE = 5.3  # not a whole number, so that readings fall at every phase of the chain's second
 _PAUSE_GROWTH = 1.4
 _SLOWEST_RATE = 0.05
+# The sysvar moves once a slot. On a fast network even a short slot is many chain seconds.
+_STALE_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -52,14 +55,17 @@ class Estimate:
         if not (agreed := slowest <= fastest):
             self._samples.clear()
             self._samples.append(sample)
-        elif not slowest <= self.rate <= fastest or (self.rate != 1 and fastest - slowest < self.rate / 4):
-            # Real time stands until it is refuted, and any other rate until the bounds say more.
-            middle = (slowest + fastest) / 2 if fastest < float("inf") else slowest
-            self.rate = max(middle, _SLOWEST_RATE)
+        elif len(self._samples) > 1:
+            # Real time stands until it is refuted.
+            self.rate = 1.0 if slowest <= 1 <= fastest else max(self._slope(), _SLOWEST_RATE)
         reached = max(s.timestamp + self.rate * (sample.answered - s.answered) for s in self._samples)
         ceiling = sample.timestamp + 1 + self.rate * (sample.answered - sample.asked)
         self._anchor = (sample.answered, min(reached, ceiling))
         return agreed
+
+    def _slope(self) -> float:
+        moments = [(sample.asked + sample.answered) / 2 for sample in self._samples]
+        return linear_regression(moments, [sample.timestamp for sample in self._samples]).slope
 
     def _rate_bounds(self) -> tuple[float, float]:
         slowest, fastest = 0.0, float("inf")
@@ -79,7 +85,7 @@ class ChainClock:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         local = connection.endpoint.is_loopback
-        self._estimate = Estimate(lag=0.5 if local else 2.0)
+        self._estimate = Estimate(lag=1.0 if local else 2.0)
         self._first_pause = self._pause = 0.05 if local else 0.7
         # Only a local network runs faster than real time, which takes a few readings to see.
         self._opening_readings = 4 if local else 1
@@ -122,7 +128,7 @@ class ChainClock:
         await self._read()
 
     async def _read(self) -> None:
-        asked = time.monotonic()
+        asked = time.monotonic() - _STALE_SECONDS
         account = (await self._connection.read(CLOCK)).account
         if account is None or len(account.data) != _CLOCK_LAYOUT.size:
             raise RpcUnavailable(f"the RPC at {self._connection.endpoint} has no Clock sysvar; check --rpc")

@@ -10,32 +10,36 @@ from chain_client.chain.connection import Connection
 from chain_client.chain.endpoint import Endpoint
 
 
-def errors(chain, seed, seconds, lag=0.5, pause=0.05):
+def errors(chain, seed, seconds, slot=0.4):
     """Follows a simulated chain on the clock's schedule. Yields time, error and rate at each reading."""
-    source, estimate, moment, first = random.Random(seed), Estimate(lag), 0.0, pause
+    source, estimate, moment, pause = random.Random(seed), Estimate(lag=1.0), 0.0, 0.05
+    phase = source.random()
     while moment < seconds:
         yield moment, estimate.at(moment) - chain(moment), estimate.rate
         latency = source.uniform(0.001, 0.005)
-        seen = math.floor(chain(moment + latency * source.random()))
-        agreed = estimate.add(Sample(moment, moment + latency, seen))
-        pause = min(pause * 1.4, 5.3) if agreed else first
+        slot_start = moment - (moment + phase) % slot
+        agreed = estimate.add(Sample(moment - 0.1, moment + latency, math.floor(chain(slot_start))))
+        pause = min(pause * 1.4, 5.3) if agreed else 0.05
         moment += latency + pause
 
 
 @pytest.mark.parametrize("rate", [1, 1.5, 2, 5, 20, 100])
 def test_the_estimate_is_close_soon_after_the_start(rate):
+    slot = min(0.4, max(0.05, 1 / rate))
+    step = 1 + rate * slot  # how far behind a single reading can be
     for seed in range(10):
         start = 1.7e9 + random.Random(seed).random()
-        track = list(errors(lambda moment, start=start: start + rate * moment, seed, 60))
-        assert max(abs(error) for moment, error, _ in track if moment > 0.3) < 2
-        assert abs(track[-1][1]) < 0.6
+        track = list(errors(lambda moment, start=start: start + rate * moment, seed, 60, slot))
+        assert max(abs(error) for moment, error, _ in track if moment > 0.3) < 1.5 * step
+        assert abs(track[-1][1]) < step
         assert track[-1][2] == pytest.approx(rate, rel=0.02)
+        assert len(track) < 25
 
 
 def test_in_real_time_it_is_never_early():
     for seed in range(20):
         track = list(errors(lambda moment, seed=seed: 1000 + seed / 20 + moment, seed, 60))
-        assert all(-1 < error <= 0 and rate == 1 for _, error, rate in track[1:])
+        assert all(-1.4 < error <= 0 and rate == 1 for _, error, rate in track[1:])
 
 
 @pytest.mark.parametrize(
@@ -44,9 +48,9 @@ def test_in_real_time_it_is_never_early():
     ids=["jump", "stall", "speed-up"],
 )
 def test_it_recovers_from_a_change(chain):
-    track = list(errors(chain, 0, 120))
+    track = list(errors(chain, 0, 120, slot=0.1))
     assert all(rate > 0 for *_, rate in track)
-    assert max(abs(error) for moment, error, _ in track if moment > 70) < 1.5
+    assert max(abs(error) for moment, error, _ in track if moment > 70) < 2
 
 
 async def test_sleeping_on_a_fast_network(start_network):
@@ -56,5 +60,5 @@ async def test_sleeping_on_a_fast_network(start_network):
         await clock.sleep_until(target)
         (timestamp,) = struct.unpack("<32xq", (await connection.read(CLOCK)).account.data)
         assert clock.now() >= target
-        assert timestamp >= target - 3
+        assert timestamp >= target - network.speed
         assert clock.rate == pytest.approx(network.speed, rel=0.3)
