@@ -133,7 +133,8 @@ def train(
 
     cluster = join_cluster()
     if cluster and not cluster.leads:
-        return follow(cluster)
+        follow(cluster)
+        return
     for warning in unhonoured.warnings_for(context):
         warn(warning)
     if not parallelism_auto:

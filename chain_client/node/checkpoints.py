@@ -88,7 +88,7 @@ class Checkpoints:
             )
 
     def publish(self, snapshot: Snapshot, *, elected: bool) -> Snapshot:
-        """Move a complete workspace to its name. Until it is elected, it displaces no rival from its epoch."""
+        """Move a complete workspace to its name. Unless elected, it displaces no rival from its epoch."""
         target = self.root / f"{self._prefix}{snapshot.id.step}"
         if snapshot.folder == target:
             return snapshot

@@ -91,8 +91,8 @@ class Custody:
                 self.lost = True
                 self._report(
                     events.Trouble(
-                        f"nobody in reach has the weights of step {boundary.steps_done}; waiting for a client "
-                        f"that does. To go on from those of step {_step(leader)}, pass --allow-restart"
+                        f"nobody in reach has the weights of step {boundary.steps_done}; waiting for one "
+                        f"who does. To go on from those of step {_step(leader)}, pass --allow-restart"
                     )
                 )
             passed_over.clear()

@@ -32,7 +32,8 @@ def require_trainable(state: InstanceState) -> None:
     ]
     if found:
         raise UserError(
-            f"this client cannot train run {coordinator.run_id!r} until its owner changes it: {'; '.join(found)}"
+            f"this client cannot train run {coordinator.run_id!r} until its owner changes it: "
+            + "; ".join(found)
         )
 
 

@@ -185,15 +185,16 @@ class Node:
     async def _plan_before_joining(self) -> None:
         state, own = self._view.state, self._custody.newest_folder
         if state.coordinator.run_state is RunState.Finished:
-            return None
+            return
         try:
             llm, trust = state.coordinator.llm, self._settings.trust
             config = own / CONFIG if own else await in_daemon_thread(job.model_config, llm, trust)
         except (UserError, TrainerError) as error:
             if Boundary.of(state).epochs_done == 0:
                 raise
-            return self._report(events.Notice(f"planning waits for the peers' copy of the model: {error}"))
-        await self._bench.arrange(state, config)
+            self._report(events.Notice(f"planning waits for the peers' copy of the model: {error}"))
+        else:
+            await self._bench.arrange(state, config)
 
     async def _work(self) -> None:
         view = self._view

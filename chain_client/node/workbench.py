@@ -124,8 +124,8 @@ class Workbench:
         if work.deadline and probe.seconds > work.deadline:
             self._report(
                 events.Trouble(
-                    f"a batch takes about {probe.seconds:.0f} s here, and a round allows {work.deadline:.0f} s: "
-                    "late results are not counted, so use faster devices or a run with longer rounds"
+                    f"a batch takes about {probe.seconds:.0f} s here, and a round allows "
+                    f"{work.deadline:.0f} s: late results are not counted, so use faster devices"
                 )
             )
 
@@ -135,7 +135,7 @@ class Workbench:
         if len(self._samples) < needed:
             self._report(
                 events.Trouble(
-                    f"the data has {len(self._samples):,} samples, and the run's {config.total_steps:,} steps "
-                    f"need {needed:,}: training will stop early unless more is added"
+                    f"the data has {len(self._samples):,} samples, and the run's {config.total_steps:,} "
+                    f"steps need {needed:,}: training will stop early unless more is added"
                 )
             )

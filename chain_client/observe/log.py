@@ -58,7 +58,8 @@ def _lines(event: events.Event) -> Iterator[str]:
         case events.Loaded():
             yield f"loaded {event.source} (weights {event.weights_hash[:16]})"
         case events.Probed():
-            yield f"probe: {event.samples} samples take {event.seconds:.2f} s and {event.peak_bytes / 2**30:.1f} GiB"
+            memory = f"{event.peak_bytes / 2**30:.1f} GiB"
+            yield f"probe: {event.samples} samples take {event.seconds:.2f} s and {memory}"
         case events.Joined():
             yield "joined the next epoch"
         case events.PhaseChanged():

@@ -20,7 +20,7 @@ from chain_client.protocol.merkle import merkle_root
 from chain_client.protocol.model import P2PCheckpoint, P2PGcsCheckpoint
 from chain_client.protocol.schedule import learning_rate
 from chain_client.protocol.state import ClientState, InstanceState, RunState, Witness, WitnessProof
-from chain_client.protocol.votes import outvoted
+from chain_client.protocol.votes import plurality
 
 RETAINED_ROUNDS = 8  # how far a client may fall behind and still catch up
 
@@ -117,7 +117,8 @@ class Epoch:
         mine, ledger = self._lineages.get(height), self.rounds.get(height)
         claims = (self._ready if height == 0 else {}) | (ledger.lineages if ledger else {})
         voters = ledger.members if ledger else self.members.values()
-        if mine and outvoted(mine, [claims.get(member.signer) for member in voters]):
+        # Those who have yet to speak are counted as agreeing, so that the verdict is certain.
+        if mine and plurality(claims.get(member.signer, mine) for member in voters) not in (mine, None):
             self.fall_out(f"the other members hold different weights in round {height}")
 
     # What follows from them
@@ -146,8 +147,7 @@ class Epoch:
             yield from self._take_part(self.rounds[self.height], self.rounds.get(self.height - 1))
 
     def announcement(self, height: int, kind: Kind, result: ResultClaim | None = None) -> Announcement:
-        lineage = None if self.out_of_step else self._lineages.get(height)
-        return Announcement(self.me, self.id, height, kind, lineage, result)
+        return Announcement(self.me, self.id, height, kind, self._lineages.get(height), result)
 
     def witness(self, participant_keys: tuple[int, ...], broadcast_keys: tuple[int, ...]) -> Witness:
         """This round's proof, with the filters and root of the round before."""

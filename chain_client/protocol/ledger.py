@@ -37,7 +37,7 @@ class RoundLedger:
     delivered: set[bytes] = field(default_factory=set)
     abstained: set[bytes] = field(default_factory=set)
     finished: set[bytes] = field(default_factory=set)
-    lineages: dict[bytes, bytes] = field(default_factory=dict)
+    lineages: dict[bytes, bytes | None] = field(default_factory=dict)  # None from one without weights
     verdicts: dict[bytes, bytes | None] = field(default_factory=dict)  # the commitment that counts, if any
 
     @classmethod
@@ -52,8 +52,7 @@ class RoundLedger:
 
     def record(self, announcement: Announcement) -> None:
         sender, claim = announcement.sender, announcement.result
-        if announcement.lineage:
-            self.lineages.setdefault(sender, announcement.lineage)
+        self.lineages[sender] = self.lineages.get(sender) or announcement.lineage
         if announcement.kind is Kind.FINISHED:
             self.finished.add(sender)
         elif announcement.kind is Kind.ABSTAIN:

@@ -1,7 +1,7 @@
 """What a round's witnesses say: who took part, and which result counts for a batch."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from hashlib import sha256
 
 from chain_client.protocol.bloom import Bloom
@@ -30,6 +30,7 @@ def elect(commitments: Sequence[bytes], broadcast_filters: Sequence[Bloom], quor
     )
 
 
-def outvoted(mine: bytes, claims: Sequence[bytes | None]) -> bool:
-    """Whether another value wins even if all the silent side with us. A tie goes to the lowest index."""
-    return Counter(claim or mine for claim in claims).most_common(1)[0][0] != mine
+def plurality(claims: Iterable[bytes | None]) -> bytes | None:
+    """The commonest claim. A tie goes to the one made first."""
+    counts = Counter(filter(None, claims))
+    return max(counts, key=counts.__getitem__, default=None)

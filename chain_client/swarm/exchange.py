@@ -72,7 +72,7 @@ class Exchange:
                 await asyncio.sleep(next(pauses))
 
     async def download(self, announcement: Announcement) -> bytes:
-        """The bytes that the author signed for, from the author or else from anyone. Tries until cancelled."""
+        """The bytes that the author signed for, from it or else from anyone. Tries until cancelled."""
         claim, author = announcement.result, self._epoch.members[announcement.sender].p2p_identity
         assert claim
         pauses = retry_pauses()

@@ -6,12 +6,11 @@ import zlib
 import pytest
 
 from chain_client import decode_coordinator
-from chain_client.protocol.layout import ACCOUNT_SIZE, DISCRIMINATOR, AccountError
+from chain_client.protocol.layout import AccountError
 from chain_client.protocol.state import RunState
 from chain_client.protocol.variant import to_plain
 from tests import conformance
-
-BLANK = DISCRIMINATOR + (1).to_bytes(8, "little") + bytes(ACCOUNT_SIZE - 16)
+from tests.protocol.states import BLANK
 
 
 def patched(offset, data, account=BLANK):

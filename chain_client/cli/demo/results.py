@@ -29,12 +29,12 @@ def show(outcome: Outcome, text: Text, *, kept: bool, as_json: bool) -> None:
 
     def lines() -> Iterator[str]:
         yield ""
-        yield f"Training loss, in nats for each byte, over {outcome.epochs} epoch{'s' * (outcome.epochs != 1)}"
+        yield f"Training loss in nats a byte, over {outcome.epochs} epoch{'s' * (outcome.epochs != 1)}"
         yield from chart(curve, plain=not (sys.stdout.encoding or "").lower().startswith("utf"))
         yield ""
         yield f"Held-out loss: {held_out:.3f} (byte frequencies alone give {text.frequency_loss:.3f})"
         for client in outcome.clients:
-            yield f"{client.name}: weight hash {client.weights_hash[:32]}, {client.witnesses} witnesses landed"
+            yield f"{client.name}: weights {client.weights_hash[:16]}, {client.witnesses} witnesses landed"
         yield f"The clients' weights are {'identical' if identical else 'different'}."
         yield ""
         yield "Text sample:"

@@ -1,0 +1,99 @@
+from dataclasses import replace
+
+import pytest
+
+from chain_client.protocol import model
+from chain_client.protocol.state import RunState
+from chain_client.protocol.succession import Boundary, SnapshotId, Tally, Vote, origin_of, tally
+from tests.protocol import states
+from tests.protocol.states import wallet
+
+ORIGIN = origin_of(states.LLM.checkpoint)
+ROSTER = [wallet(n) for n in range(5)]
+BOUNDARY = Boundary(epochs_done=3, steps_done=30, origin=ORIGIN, after_pause=False, members=tuple(ROSTER[:3]))
+A, B = (SnapshotId(2, 30, 8, ORIGIN, letter * 32) for letter in (b"a", b"b"))
+OLDER = SnapshotId(1, 20, 8, ORIGIN, b"o" * 32)
+
+
+def count(snapshots, awaited=(), boundary=BOUNDARY):
+    votes = [Vote(wallet(n), snapshot) for n, snapshot in enumerate(snapshots) if snapshot]
+    return tally(boundary, ROSTER, reversed(votes), [wallet(n) for n in awaited])
+
+
+@pytest.mark.parametrize(
+    ("snapshots", "leader"),
+    [
+        ([A, B, B], B),
+        ([B, A], B),
+        ([replace(A, rounds_applied=7), B], B),
+        ([A, None, None, B, B], A),
+        ([OLDER, OLDER, A], A),
+        ([OLDER, None, None, B], B),
+        ([OLDER, replace(A, epoch=3)], OLDER),
+        ([], None),
+    ],
+    ids=[
+        "most",
+        "lowest index",
+        "further",
+        "members only",
+        "newest",
+        "roster at a pinch",
+        "no future",
+        "none",
+    ],
+)
+def test_who_wins(snapshots, leader):
+    assert count(snapshots) == Tally(leader, final=True)
+
+
+def test_the_count_is_final_once_no_awaited_vote_could_change_it():
+    assert not count([None, A], awaited=[0, 2]).final
+    assert not count([None, A], awaited=[0]).final
+    assert count([None, A, A], awaited=[0, 3, 4]).final
+    assert not count([OLDER, OLDER], awaited=[2]).final
+    assert not count([None, None, None, B, B], awaited=[0]).final
+
+
+def test_the_boundary_is_the_same_from_cooldown_to_the_end_of_the_next_epoch():
+    cooling = states.cooldown(
+        states.next_round(states.next_round(states.dropped(states.next_round(states.warmup(3)), 1)))
+    )
+    p2p = {"checkpoint": model.P2PCheckpoint("owner/model")}
+    waiting = states.changed(
+        states.entering(cooling, RunState.WaitingForMembers), progress={"epoch": 1}, llm=p2p
+    )
+    training = states.changed(
+        states.entering(waiting, RunState.RoundTrain), epoch={"start_step": 4}, progress={"step": 9}
+    )
+    assert Boundary.of(cooling) == Boundary.of(waiting) == Boundary.of(training)
+    assert (Boundary.of(cooling).epochs_done, Boundary.of(cooling).steps_done) == (1, 3)
+    assert Boundary.of(waiting).members == (wallet(0), wallet(2))
+    assert Boundary.of(training).members == ()
+
+
+@pytest.mark.parametrize(
+    ("snapshot", "epochs_done", "steps_done", "lost"),
+    [
+        (A, 3, 30, False),
+        (A, 3, 500, False),  # the owner skipped ahead
+        (A, 4, 32, False),  # two rounds apply nothing
+        (A, 4, 33, True),
+        (A, 9, 36, False),  # six epochs of one round
+        (None, 0, 0, False),
+        (None, 1, 3, True),
+        (None, 5, 0, False),  # the owner went back to the start
+    ],
+)
+def test_when_training_would_be_lost(snapshot, epochs_done, steps_done, lost):
+    assert replace(BOUNDARY, epochs_done=epochs_done, steps_done=steps_done).loses_training(snapshot) is lost
+
+
+def test_only_the_owner_can_discard_a_snapshot():
+    other = origin_of(model.HubCheckpoint("someone/else"))
+    paused = replace(BOUNDARY, after_pause=True)
+    assert not paused.discards(A, reported=())
+    assert replace(paused, origin=other).discards(A, reported=())
+    assert replace(paused, steps_done=29).discards(A, reported=())
+    assert not replace(paused, origin=other).discards(A, reported=[other])
+    assert not replace(BOUNDARY, origin=other).discards(A, reported=())
