@@ -7,6 +7,7 @@ import typer
 from chain_client.cli import check, runs, status, train, wallets
 from chain_client.cli.demo import demo
 from chain_client.cli.localnet import localnet
+from chain_client.cli.plan import plan
 from chain_client.errors import UserError
 from chain_client.text import printable
 from localnet.errors import LocalnetError
@@ -26,6 +27,7 @@ def _group() -> None: ...
 
 app.command()(demo)
 app.command(context_settings=train.CONTEXT)(train.train)
+app.command()(plan)
 app.command()(localnet)
 app.command()(wallets.keygen)
 app.command()(wallets.airdrop)

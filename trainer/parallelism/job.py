@@ -31,13 +31,11 @@ class Pins:
     tensor_parallelism: int | None = None
     micro_batch: int | None = None
     shards: int | None = None
-    activation_checkpointing: bool | None = None
-    host_state: bool | None = None
 
     def __post_init__(self) -> None:
         for field in fields(self):
             value = getattr(self, field.name)
-            if type(value) is int and not 1 <= value <= MAX_DIMENSION:
+            if value is not None and not 1 <= value <= MAX_DIMENSION:
                 name = field.name.replace("_", " ")
                 raise TrainerError(f"{name} must be from 1 to {MAX_DIMENSION:,}, not {value}")
         if self.data_parallelism and self.shards and self.data_parallelism % self.shards:
@@ -45,3 +43,7 @@ class Pins:
                 f"{self.shards} shards do not divide a data parallelism of {self.data_parallelism}: "
                 "change one of them"
             )
+
+    @property
+    def least_workers(self) -> int:
+        return (self.data_parallelism or self.shards or 1) * (self.tensor_parallelism or 1)

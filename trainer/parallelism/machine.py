@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from trainer.errors import TrainerError
 from trainer.parallelism.catalogue import CARDS, Card, named_card
 
-GIB = 1 << 30
+MIB, GIB = 1 << 20, 1 << 30
 MAX_DEVICES = 64  # in one machine
 MAX_MACHINES = 512
+BFLOAT16_CAPABILITY = (8, 0)  # Ampere
 
 
 @dataclass(frozen=True)
@@ -26,8 +27,8 @@ class Device:
     speed_known: bool = False  # whether `flops` is the maker's figure, and not a guess
 
     @property
-    def is_cuda(self) -> bool:
-        return self.id.startswith("cuda")
+    def has_bfloat16(self) -> bool:
+        return (self.capability or (0, 0)) >= BFLOAT16_CAPABILITY
 
 
 @dataclass(frozen=True)

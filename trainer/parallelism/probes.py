@@ -1,27 +1,112 @@
-"""What real probe steps measured, kept between runs to correct the estimates."""
+"""What real probe steps measured, kept between runs to correct the estimates.
 
-import contextlib
+A folder for each model, sequence length, set of cards and torch version holds a file for each layout, so
+clients on one machine never rewrite each other's results.
+"""
+
 import hashlib
 import json
 import tempfile
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
 from importlib import metadata
 from pathlib import Path
+from statistics import median
+from typing import Any
 
 import platformdirs
 
+from trainer.errors import TrainerError
 from trainer.layout import Layout
+from trainer.parallelism.estimate import Estimate, estimate
+from trainer.parallelism.files import read_object
+from trainer.parallelism.hardware import Hardware
 from trainer.parallelism.job import Job
 from trainer.parallelism.machine import Machine
+from trainer.parallelism.speed import Timing
 
 VERSION = 1
+MAX_RATIO = 1e4  # a measurement further than this from its estimate is damage
+
+
+@dataclass(frozen=True)
+class Ratios:
+    """Measured over estimated."""
+
+    seconds: float
+    memory: float
+
+
+class Corrections:
+    """The cached probes for one job on one machine."""
+
+    def __init__(self, job: Job, machine: Machine) -> None:
+        self.measured: dict[Layout, Ratios] = {}
+        self.notes: list[str] = []
+        for path in sorted(_folder(job, machine).glob("*.json")):
+            with suppress(TrainerError, LookupError, TypeError, ValueError, ArithmeticError):
+                record = read_object(path)
+                if _is_newer(record):
+                    self.notes.append(f"Not reading {path}: a newer chain-client wrote it")
+                elif record["version"] == VERSION:
+                    self._add(record, job, machine)
+        # An untried layout is expected to err as the tried ones did, though never to need less memory.
+        self._typical = Ratios(
+            median([ratios.seconds for ratios in self.measured.values()] or [1]),
+            max(1, median([ratios.memory for ratios in self.measured.values()] or [1])),
+        )
+
+    def __call__(self, guess: Estimate) -> Estimate:
+        if not self.measured:
+            return guess
+        ratios, memory, timing = self.measured.get(guess.layout, self._typical), guess.memory, guess.timing
+        # The counted tensors are certain, so the difference is put down to the workspace.
+        workspace = max(0, memory.workspace + round(memory.total * (ratios.memory - 1)))
+        parts = (timing.compute, timing.communication, timing.update)
+        return replace(
+            guess,
+            memory=replace(memory, workspace=workspace),
+            timing=Timing(*(part * ratios.seconds for part in parts)),
+        )
+
+    def _add(self, record: dict[str, Any], job: Job, machine: Machine) -> None:
+        layout = Layout(**{**record["layout"], "devices": tuple(record["layout"]["devices"])})
+        by_id = {device.id: device for device in machine.devices}
+        hardware = Hardware.of([by_id[name] for name in layout.devices])
+        guess = estimate(replace(job, samples=record["samples"]), hardware, layout)
+        ratios = Ratios(record["seconds"] / guess.seconds, record["peak_bytes"] / guess.memory.total)
+        if all(1 / MAX_RATIO < ratio < MAX_RATIO for ratio in (ratios.seconds, ratios.memory)):
+            self.measured[layout] = ratios
 
 
 def record_probe(job: Job, machine: Machine, layout: Layout, seconds: float, peak_bytes: int) -> None:
-    """Remember what `Engine.probe` measured. A cache that cannot be written is no reason to stop."""
-    key = repr((job.model, job.seq_len, str(machine), layout, metadata.version("torch")))
-    folder = Path(platformdirs.user_cache_dir("chain-client")) / "probes"
-    with contextlib.suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile("w", dir=folder, delete=False) as file:
-            json.dump({"version": VERSION, "seconds": seconds, "peak_bytes": peak_bytes}, file)
-        Path(file.name).replace(folder / f"{hashlib.sha256(key.encode()).hexdigest()}.json")
+    """Remember what `Engine.probe(job.samples)` measured, with the engine's layout as it was afterwards.
+
+    A cache that cannot be written is no reason to stop training, so that is no error.
+    """
+    path = _folder(job, machine) / f"{_digest(layout)}.json"
+    with suppress(TrainerError):
+        if _is_newer(read_object(path)):
+            return
+    measured = {"samples": job.samples, "seconds": seconds, "peak_bytes": peak_bytes}
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+            draft = Path(scratch) / "draft"
+            draft.write_text(json.dumps({"version": VERSION, "layout": asdict(layout), **measured}))
+            draft.replace(path)
+
+
+def _is_newer(record: dict[str, Any]) -> bool:
+    return isinstance(version := record.get("version"), int) and version > VERSION
+
+
+def _folder(job: Job, machine: Machine) -> Path:
+    # A card's speed is part of the key, so a probe taken while it was busy does not outlast that.
+    devices = [(device.id, device.name, device.flops) for device in machine.devices]
+    key = _digest((job.model, job.seq_len, devices, machine.machines, metadata.version("torch")))
+    return Path(platformdirs.user_cache_dir("chain-client")) / "probes" / key
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:32]

@@ -1,5 +1,6 @@
 """A model's size, from its config.json alone."""
 
+import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -21,6 +22,8 @@ class Attention:
     key_size: int  # of one head
     value_size: int
     parameters: int
+    normalised: int  # units of a token that pass through norms inside it
+    eager: bool  # computed by plain products, which keep every score
 
 
 @dataclass(frozen=True)
@@ -44,9 +47,11 @@ class ModelShape:
     hidden_size: int
     attention: Attention
     feed_forwards: tuple[FeedForward, ...]
-    gated: bool
+    norms: int  # of the hidden state, in each layer
+    mlp_states: int  # tensors of an MLP's width that the backward pass needs
     tied: bool
     parameters: int
+    max_tensor: int  # the tensor parallelism must divide this
     exact: bool  # False for an unknown family, which is counted as if it were a Llama
 
     @classmethod
@@ -79,10 +84,6 @@ class ModelShape:
     @property
     def largest_tensor(self) -> int:
         return max(self.embedding, *(block.largest_tensor for block in self.feed_forwards))
-
-    @property
-    def has_experts(self) -> bool:
-        return any(block.routes for block in self.feed_forwards)
 
 
 class _Config:
@@ -139,8 +140,21 @@ def _measure(config: _Config) -> ModelShape:
         + sum(block.layers * block.parameters for block in feed_forwards)
     )
     exact = config.name in FAMILIES
+    splits = family.splits or not (
+        exact or family.has_experts
+    )  # an unknown family may, if the user asks for it
     return ModelShape(
-        config.name, vocab, hidden, attention, feed_forwards, family.gated, tied, parameters, exact
+        family=config.name,
+        vocab_size=vocab,
+        hidden_size=hidden,
+        attention=attention,
+        feed_forwards=feed_forwards,
+        norms=family.norms,
+        mlp_states=family.mlp_states,
+        tied=tied,
+        parameters=parameters,
+        max_tensor=math.gcd(attention.kv_heads, feed_forwards[0].width) if splits else 1,
+        exact=exact,
     )
 
 
@@ -158,7 +172,8 @@ def _attention(config: _Config, hidden: int) -> Attention:
         + {None: 0, "head": 2 * size, "full": (heads + kv_heads) * size}[family.qk_norm]
         + heads * family.attention_sinks
     )
-    return Attention(heads, kv_heads, size, size, parameters)
+    normalised = (heads + kv_heads) * size if family.qk_norm else 0
+    return Attention(heads, kv_heads, size, size, parameters, normalised, family.eager_attention)
 
 
 def _latent_attention(config: _Config, hidden: int) -> Attention:
@@ -174,7 +189,7 @@ def _latent_attention(config: _Config, hidden: int) -> Attention:
         + kv_rank * (1 + heads * (plain + value))
         + (heads * value + bias) * hidden
     )
-    return Attention(heads, heads, plain + rotary, value, parameters)
+    return Attention(heads, heads, plain + rotary, value, parameters, query_rank + kv_rank, eager=False)
 
 
 def _feed_forwards(config: _Config, hidden: int, layers: int) -> tuple[FeedForward, ...]:

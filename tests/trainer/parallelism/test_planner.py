@@ -1,0 +1,207 @@
+import re
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests import conformance
+from tests.trainer.parallelism.shapes import CONFIG_8B, LLAMA_1B, LLAMA_8B, LLAMA_70B, TINY
+from trainer.errors import TrainerError
+from trainer.parallelism import Job, Machine, ModelShape, NoPlan, Pins, discover, plan
+from trainer.parallelism.catalogue import CARDS
+
+GIB = 1 << 30
+H100, NODE = Machine.from_text("H100"), Machine.from_text("8xH100")
+
+
+def refusal(*arguments):
+    with pytest.raises(NoPlan) as raised:
+        plan(*arguments)
+    assert "\n" not in str(raised.value)
+    return str(raised.value)
+
+
+def test_a_small_model_is_replicated_on_every_card():
+    layout = plan(Job(LLAMA_1B, 2048, 256), NODE).layout
+    assert (layout.replicas, layout.workers) == (8, 8)
+    assert layout.micro_batch > 1
+    assert not layout.activation_checkpointing
+    assert not layout.host_state
+
+
+def test_8b_on_one_h100_keeps_its_state_in_host_memory():
+    chosen = plan(Job(LLAMA_8B, 2048, 64), H100)
+    assert chosen.layout.host_state
+    assert chosen.estimate.memory.optimizer == 0
+    assert chosen.estimate.host_memory > 8 * LLAMA_8B.parameters
+
+
+def test_long_sequences_bring_checkpointing():
+    assert plan(Job(LLAMA_1B, 65536, 4), H100).layout.activation_checkpointing
+
+
+def test_one_long_sample_is_split_over_tensor_ranks():
+    assert plan(Job(LLAMA_8B, 16384, 1), NODE).layout.tensor > 1
+
+
+def hand_tuned_setups():
+    tuned = conformance.load("parallelism/hand-tuned.json")
+    for row in tuned["rows"] + tuned["script_defaults"]:
+        shape = tuned["model_shapes"].get(row["model"])
+        if shape:
+            model, count = (
+                ModelShape.from_config({"model_type": shape["architecture"], **shape}),
+                row["gpu_count"],
+            )
+            yield model, Machine.from_text(f"{min(count, 8)}xH100", machines=max(1, count // 8))
+
+
+def test_upstreams_hand_tuned_setups_get_a_plan_unless_weights_and_gradients_alone_overflow():
+    for model, machine in hand_tuned_setups():
+        job = Job(model, 2048, 64)
+        if 6 * model.parameters < 80 * GIB * len(machine.devices):
+            assert plan(job, machine).layout.workers == len(machine.devices) * machine.machines
+        else:
+            assert "would fit on 2 x H100" in refusal(job, machine)
+
+
+@settings(max_examples=60, deadline=None, derandomize=True)
+@given(
+    model=st.sampled_from([TINY, LLAMA_1B, LLAMA_8B]),
+    cards=st.lists(st.sampled_from([card.name for card in CARDS]), min_size=1, max_size=5),
+    seq_len=st.sampled_from([1, 512, 8192]),
+    samples=st.integers(1, 300),
+    pins=st.builds(Pins, *(st.none() | st.integers(1, 4) for _ in range(3))),
+    host_memory=st.sampled_from([None, 32 * GIB]),
+)
+def test_any_plan_fits_obeys_its_pins_and_can_be_run(model, cards, seq_len, samples, pins, host_memory):
+    machine = Machine.from_text(",".join(cards), host_memory=host_memory)
+    try:
+        chosen = plan(Job(model, seq_len, samples), machine, pins)
+    except NoPlan:
+        assert model is not TINY or pins != Pins()
+        return
+    for estimate in (chosen.estimate, *chosen.runners_up):
+        layout = estimate.layout
+        used = [device for device in machine.devices if device.id in layout.devices]
+        assert len(used) == layout.workers
+        assert estimate.memory.total < min(device.free_memory for device in used)
+        assert host_memory is None or estimate.host_memory <= host_memory
+        assert len({device.has_bfloat16 for device in used}) == 1
+        assert model.attention.kv_heads % layout.tensor == 0
+        assert pins.data_parallelism in (None, layout.data_ranks)
+        assert pins.tensor_parallelism in (None, layout.tensor)
+        assert pins.micro_batch in (None, layout.micro_batch)
+        assert estimate.seconds * 1.02 >= chosen.seconds
+
+
+def test_a_card_that_would_slow_the_others_is_left_out_and_named():
+    chosen = plan(Job(LLAMA_1B, 2048, 64), Machine.from_text("3090,2xH100"))
+    assert chosen.layout.devices == ("cuda:1", "cuda:2")
+    assert "cuda:0 (RTX 3090)" in chosen.notes[0]
+
+
+def test_a_card_with_little_free_memory_is_left_out():
+    crowded = replace(NODE.devices[3], free_memory=3 * GIB)
+    machine = replace(NODE, devices=(*NODE.devices[:3], crowded, *NODE.devices[4:]))
+    layout = plan(Job(LLAMA_8B, 2048, 112), machine).layout
+    assert set(layout.devices) == {f"cuda:{index}" for index in range(8)} - {"cuda:3"}
+
+
+def test_a_pin_leaves_the_rest_planned():
+    layout = plan(Job(LLAMA_1B, 2048, 64), NODE, Pins(tensor_parallelism=2)).layout
+    assert (layout.data_ranks, layout.tensor) == (4, 2)
+    layout = plan(Job(LLAMA_1B, 2048, 64), NODE, Pins(shards=4)).layout
+    assert (layout.replicas, layout.shards) == (2, 4)
+
+
+@pytest.mark.parametrize(
+    ("pins", "mesh"),
+    [(Pins(), (1, 1, 1)), (Pins(2), (2, 1, 1)), (Pins(3, 2), (3, 1, 2)), (Pins(shards=2), (1, 2, 1))],
+)
+def test_the_cpu_gets_one_worker_unless_more_are_asked_for(pins, mesh):
+    machine = discover("cpu")
+    roomy = replace(machine, devices=(replace(machine.devices[0], free_memory=16 * GIB),), cpu_threads=1)
+    layout = plan(Job(TINY, 64, 16), roomy, pins).layout
+    assert (layout.replicas, layout.shards, layout.tensor) == mesh
+    assert layout.devices == ("cpu",) * layout.workers
+
+
+def test_several_machines_keep_the_heavy_traffic_inside_each():
+    layout = plan(Job(LLAMA_8B, 4096, 512), replace(NODE, machines=2)).layout
+    assert (layout.machines, layout.workers) == (2, 16)
+    assert layout.shards * layout.tensor <= 8
+
+
+@pytest.mark.parametrize(
+    ("pins", "message"),
+    [
+        (Pins(16), "needs 16 workers"),
+        (Pins(tensor_parallelism=3), "a divisor of 8"),
+        (Pins(micro_batch=64, data_parallelism=1, tensor_parallelism=1), "left to the planner"),
+    ],
+)
+def test_pins_that_cannot_work_say_why(pins, message):
+    assert message in refusal(Job(LLAMA_8B, 4096, 64), NODE, pins)
+
+
+def test_an_unknown_family_is_noted_and_split_only_on_request():
+    job = Job(ModelShape.from_config({**CONFIG_8B, "model_type": "novel"}), 16384, 1)
+    chosen = plan(job, NODE)
+    assert chosen.layout.tensor == 1
+    assert "estimated as a Llama's" in chosen.notes[0]
+    assert plan(job, NODE, Pins(tensor_parallelism=2)).layout.tensor == 2
+
+
+def test_the_machine_that_a_refusal_suggests_does_fit():
+    job = Job(LLAMA_70B, 2048, 8)
+    cards, host = re.search(r"would fit on (.+) with ([\d.]+) GiB", refusal(job, H100)).groups()
+    assert plan(job, Machine.from_text(cards, host_memory=int((float(host) + 0.1) * GIB)))
+
+
+def test_the_host_memory_that_a_refusal_asks_for_is_enough():
+    job = Job(LLAMA_8B, 2048, 8)
+    more = float(re.search(r"([\d.]+) GiB more host", refusal(job, replace(H100, host_memory=32 * GIB)))[1])
+    assert plan(job, replace(H100, host_memory=int((32.1 + more) * GIB)))
+
+
+def test_the_share_that_a_refusal_suggests_is_in_time():
+    job = Job(LLAMA_1B, 2048, 1024, deadline=10)
+    samples = int(re.search(r"at most (\d+)", refusal(job, H100))[1])
+    assert 5 < plan(replace(job, samples=samples), H100).seconds <= 10
+
+
+def test_a_rough_estimate_refuses_only_a_far_miss():
+    machine = replace(H100, devices=(replace(H100.devices[0], speed_known=False),))
+    job = Job(LLAMA_1B, 2048, 64)
+    seconds = plan(job, machine).seconds
+    assert "the probe step will tell" in plan(replace(job, deadline=seconds / 5), machine).notes[-1]
+    assert "a round allows" in refusal(replace(job, deadline=seconds / 5), H100)
+    assert "a round allows" in refusal(replace(job, deadline=seconds / 20), machine)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: Job(TINY, 0, 1),
+        lambda: Job(TINY, 1, 10**30),
+        lambda: Job(TINY, 1, 1, float("nan")),
+        lambda: Pins(micro_batch=0),
+        lambda: Pins(data_parallelism=4, shards=3),
+    ],
+)
+def test_senseless_requests_are_refused(make):
+    with pytest.raises(TrainerError):
+        make()
+
+
+def test_planning_imports_no_torch():
+    script = (
+        "import sys; from trainer.parallelism import *; "
+        f"plan(Job(ModelShape.from_config({CONFIG_8B}), 8, 8), Machine.from_text('H100')); discover('cpu'); "
+        "sys.exit('torch' in sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)

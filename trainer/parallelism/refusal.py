@@ -1,0 +1,101 @@
+"""Why there is no plan, and what would give one."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from trainer.parallelism.estimate import Estimate, amount, describe, duration
+from trainer.parallelism.job import Job, Pins
+from trainer.parallelism.machine import Machine
+from trainer.parallelism.search import MAX_CPU_WORKERS, ranked, survey
+
+# Machines to suggest, the most modest first.
+LADDER = ("RTX 4090", "2xRTX 4090", "H100", "2xH100", "4xH100", "8xH100", "8xH200", "8xB200")
+
+
+def impossible_pins(job: Job, machine: Machine, pins: Pins) -> str:
+    model, tensor, workers = job.model, pins.tensor_parallelism or 1, pins.least_workers
+    on_cpu = machine.devices[0].id == "cpu"
+    present = MAX_CPU_WORKERS if on_cpu else len(machine.devices) * machine.machines
+    if model.max_tensor == 1 < tensor:
+        return f"this {model.family} model cannot use tensor parallelism: leave it out, and it is sharded"
+    if model.max_tensor % tensor:
+        return (
+            f"a tensor parallelism of {tensor} does not divide the model's key-value heads and MLP: "
+            f"use a divisor of {model.max_tensor}"
+        )
+    if workers > present:
+        limit = f"at most {present} can run on the CPU" if on_cpu else f"this is {machine}"
+        return f"the parallelism asked for needs {workers} workers, but {limit}: lower it, or leave it out"
+    return (
+        f"the parallelism asked for cannot be laid out on {machine}, where machines have equal workers, "
+        "tensor ranks share a machine, and cards with and without bfloat16 do not mix: leave it out"
+    )
+
+
+def too_large(job: Job, machine: Machine, pins: Pins, tried: Sequence[Estimate]) -> str:
+    short_of_host = [candidate for candidate in tried if candidate.fits_devices]
+    if short_of_host and machine.host_memory is not None:
+        least = min(candidate.host_memory for candidate in short_of_host)
+        cause = f"it needs {amount(least)} of host memory, and {amount(machine.host_memory)} is available"
+        remedies = [f"with {amount(least - machine.host_memory)} more host memory"]
+    else:
+        closest = min(tried, key=lambda candidate: candidate.memory.total / candidate.usable_memory)
+        cause = (
+            f"at best ({describe(closest.layout)}) a worker needs {amount(closest.memory.total)}, "
+            f"and {amount(closest.usable_memory)} is usable"
+        )
+        remedies = []
+    remedies += _other_setups(job, machine, pins)
+    return f"the model does not fit on {machine}: {cause}. {_advice('It would fit', remedies)}"
+
+
+def too_slow(job: Job, machine: Machine, pins: Pins, best: Estimate, deadline: float) -> str:
+    remedies = _other_setups(job, machine, pins)
+    if samples := _most_samples(job, machine, pins):
+        remedies.append(
+            f"with a share of at most {samples} of the batch's samples, as more clients would give"
+        )
+    return (
+        f"a share of {job.samples} samples takes about {duration(best.seconds)} on {machine}, but a round "
+        f"allows {duration(deadline)}. {_advice('It would be in time', remedies)}"
+    )
+
+
+def _advice(opening: str, remedies: Sequence[str]) -> str:
+    if not remedies:
+        return f"No single machine up to {Machine.from_text(LADDER[-1])} would do: use several, with torchrun"
+    return f"{opening} {', or '.join(remedies)}"
+
+
+def _other_setups(job: Job, machine: Machine, pins: Pins) -> list[str]:
+    if pins != Pins() and (free := _solve(job, machine, Pins())):
+        return [f"as {describe(free.layout)}, if the parallelism were left to the planner"]
+    for other in _larger_machines(machine):
+        if found := _solve(job, other, Pins()):
+            host = f" with {amount(found.host_memory)} of host memory" if found.layout.host_state else ""
+            return [f"on {other}{host}"]
+    return []
+
+
+def _larger_machines(machine: Machine) -> Iterator[Machine]:
+    """More of the same card first, then common ones."""
+    first = machine.devices[0]
+    if first.id.startswith("cuda"):
+        for count in (count for count in (2, 4, 8) if count > len(machine.devices)):
+            ids = [f"cuda:{index}" for index in range(count)]
+            peers = frozenset(ids if first.nvlink else ())
+            yield Machine(tuple(replace(first, id=name, nvlink_peers=peers) for name in ids))
+    yield from (other for other in map(Machine.from_text, LADDER) if str(other) != str(machine))
+
+
+def _most_samples(job: Job, machine: Machine, pins: Pins) -> int:
+    """The largest half, quarter and so on of the share that is in time."""
+    shares = (job.samples >> halvings for halvings in range(1, job.samples.bit_length()))
+    if not _solve(replace(job, samples=1), machine, pins):
+        return 0
+    return next((share for share in shares if _solve(replace(job, samples=share), machine, pins)), 0)
+
+
+def _solve(job: Job, machine: Machine, pins: Pins) -> Estimate | None:
+    fitting = ranked(survey(job, machine, pins), machine.host_memory)
+    return fitting[0] if fitting and (job.deadline is None or fitting[0].seconds <= job.deadline) else None

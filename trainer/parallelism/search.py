@@ -1,0 +1,120 @@
+"""Every layout worth considering that the engine can run."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from itertools import product
+
+from trainer.layout import Layout
+from trainer.parallelism.estimate import Estimate, estimate
+from trainer.parallelism.hardware import Hardware
+from trainer.parallelism.job import Job, Pins
+from trainer.parallelism.machine import Device, Machine
+
+Correction = Callable[[Estimate], Estimate]
+
+CLOSE = 1.02  # the model cannot tell apart times this close, so fewer devices and smaller batches win
+EVERY_COUNT_UP_TO = 8  # of devices; beyond it, only whole eights and all of them are tried
+MAX_CPU_WORKERS = 256
+
+
+def survey(job: Job, machine: Machine, pins: Pins, correct: Correction = lambda same: same) -> list[Estimate]:
+    """Each arrangement of devices at its best micro batch, or at its smallest if none fits."""
+    found = []
+    for devices in _device_sets(machine, pins):
+        hardware, ids = Hardware.of(devices), tuple(device.id for device in devices)
+        homes = (False, True) if hardware.kind == "cuda" else (False,)  # only CUDA's memory is not the host's
+        for replicas, shards, tensor in _meshes(job, len(devices), machine.machines, pins):
+            sizes = _micro_batches(job, replicas * shards, pins)
+            for checkpointing, host_state in product((False, True), homes):
+                layouts = (
+                    Layout(ids, replicas, shards, tensor, size, checkpointing, host_state, machine.machines)
+                    for size in sizes
+                )
+                best, roomy = _best_micro_batch(correct(estimate(job, hardware, one)) for one in layouts)
+                found.append(best)
+                if roomy and not (checkpointing or host_state):  # then saving memory would only cost time
+                    break
+    return found
+
+
+def ranked(estimates: Sequence[Estimate], host_memory: int | None) -> list[Estimate]:
+    """Those that fit, the choice first and then by speed."""
+    fitting = sorted((one for one in estimates if one.fits(host_memory)), key=lambda one: one.seconds)
+    if not fitting:
+        return []
+    close = (one for one in fitting if one.seconds <= fitting[0].seconds * CLOSE)
+    choice = min(close, key=lambda one: one.layout.workers)
+    return [choice, *(one for one in fitting if one is not choice)]
+
+
+def _best_micro_batch(growing: Iterator[Estimate]) -> tuple[Estimate, bool]:
+    """The smallest that is about as fast as any that fits, and whether all of them fit."""
+    fitting: list[Estimate] = []
+    for candidate in growing:
+        if not candidate.fits_devices:
+            return (_smallest_fast(fitting) if fitting else candidate), False
+        fitting.append(candidate)
+    return _smallest_fast(fitting), True
+
+
+def _smallest_fast(growing: Sequence[Estimate]) -> Estimate:
+    fastest = min(candidate.seconds for candidate in growing)
+    return next(candidate for candidate in growing if candidate.seconds <= fastest * CLOSE)
+
+
+def _device_sets(machine: Machine, pins: Pins) -> Iterator[Sequence[Device]]:
+    if machine.devices[0].id == "cpu":  # one process uses every core, so more are started only on request
+        workers = pins.least_workers // math.gcd(pins.least_workers, machine.machines)
+        if workers <= MAX_CPU_WORKERS:
+            yield machine.devices * workers
+        return
+    seen = set()
+    for pool in _pools(machine.devices):
+        wanted = (len(pool), pins.least_workers // machine.machines)
+        for count in range(1, len(pool) + 1):
+            chosen = frozenset(device.id for device in pool[:count])
+            # Sets of like cards are interchangeable, and one of them is enough.
+            key = count, Hardware.of(pool[:count])
+            if key not in seen and (count <= EVERY_COUNT_UP_TO or count % 8 == 0 or count in wanted):
+                seen.add(key)
+                yield [device for device in machine.devices if device.id in chosen]
+
+
+def _pools(devices: Sequence[Device]) -> Iterator[list[Device]]:
+    """Orders in which to take cards. Workers must compute in one type, so old cards never join new ones."""
+    for bfloat16 in (True, False):
+        alike = [device for device in devices if device.has_bfloat16 == bfloat16]
+        fastest = sorted(alike, key=lambda device: (-device.flops, -device.free_memory))
+        yield fastest
+        yield sorted(alike, key=lambda device: (-device.free_memory, -device.flops))
+        yield sorted(fastest, key=lambda device: -device.host_link)
+        for island in dict.fromkeys(one.nvlink_peers | {one.id} for one in fastest if one.nvlink_peers):
+            yield [device for device in fastest if device.id in island]
+
+
+def _meshes(job: Job, devices: int, machines: int, pins: Pins) -> Iterator[tuple[int, int, int]]:
+    """Replicas, shards and tensor ranks. Tensor ranks stay within a machine."""
+    # Whether the engine can split an unknown family is unknown too, so only the user may choose that.
+    pinned_tensor = pins.tensor_parallelism or (None if job.model.exact else 1)
+    for tensor in _divisors(devices):
+        data_ranks = devices * machines // tensor
+        if job.model.max_tensor % tensor or pinned_tensor not in (None, tensor):
+            continue
+        if pins.data_parallelism in (None, data_ranks):
+            for shards in _divisors(data_ranks):
+                if pins.shards in (None, shards):
+                    yield data_ranks // shards, shards, tensor
+
+
+def _micro_batches(job: Job, data_ranks: int, pins: Pins) -> list[int]:
+    """Growing by about half each time, and evened out so that the last pass is not nearly empty."""
+    if pins.micro_batch:
+        return [pins.micro_batch]
+    share = -(-job.samples // data_ranks)
+    rounds = (size << power for size in (1, 3) for power in range(share.bit_length() + 1))
+    passes = {-(-share // size) for size in rounds}
+    return sorted({-(-share // count) for count in passes})
+
+
+def _divisors(number: int) -> list[int]:
+    return [candidate for candidate in range(1, number + 1) if number % candidate == 0]
