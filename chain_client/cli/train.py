@@ -12,6 +12,7 @@ import typer
 
 from chain_client.chain.connection import Connection
 from chain_client.chain.endpoint import Endpoint
+from chain_client.chain.sender import Sender
 from chain_client.chain.wallet import load_wallet
 from chain_client.cli import network, unhonoured
 from chain_client.cli.options import DEFAULT_RPC, Authorizer, Rpc, RunId, WalletPath, WsRpc
@@ -160,7 +161,11 @@ def train(
     async def take_part(report: "Report") -> None:
         async with Connection(endpoint) as connection:
             await node.train(
-                connection, run_id, payer, identity or derive_identity(run_id, payer), settings, report
+                Sender(connection, payer),
+                run_id,
+                identity or derive_identity(run_id, payer),
+                settings,
+                report,
             )
 
     with ExitStack() as files:

@@ -143,8 +143,8 @@ class Custody:
         self._report(events.Notice(f"fetching the weights of step {wanted.step} from peers"))
         for attempt in range(_FETCH_ATTEMPTS):
             await asyncio.sleep(attempt)
-            if snapshot := await self._fetch(wanted):
-                return await self._keep(snapshot, elected=True)
+            if fetched := await self._fetch(wanted):
+                return await self._keep(fetched, elected=True)
         return None
 
     async def _fetch(self, wanted: SnapshotId) -> Snapshot | None:

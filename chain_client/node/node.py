@@ -7,7 +7,6 @@ from solders.keypair import Keypair
 from solders.pubkey import Pubkey
 
 from chain_client.chain.clock import ChainClock
-from chain_client.chain.connection import Connection
 from chain_client.chain.funds import format_sol
 from chain_client.chain.sender import Sender
 from chain_client.concurrency import Tasks, background, in_daemon_thread, unless
@@ -39,32 +38,27 @@ _CRASHES_IN_A_ROW = 3
 
 
 async def train(
-    connection: Connection,
-    run_id: str,
-    wallet: Keypair,
-    identity: Keypair,
-    settings: Settings,
-    report: events.Report,
+    sender: Sender, run_id: str, identity: Keypair, settings: Settings, report: events.Report
 ) -> None:
-    """Take part in a run until it finishes and its final weights are saved."""
-    admission = await admit(connection, run_id, wallet.pubkey(), settings.authorizer, report)
-    await Node(admission, wallet, identity, settings, report).run()
+    """Take part in a run, as the sender's payer, until it finishes and its final weights are saved."""
+    admission = await admit(sender.connection, run_id, sender.payer.pubkey(), settings.authorizer, report)
+    await Node(admission, sender, identity, settings, report).run()
 
 
 class Node:
     def __init__(
         self,
         admission: Admission,
-        wallet: Keypair,
+        sender: Sender,
         identity: Keypair,
         settings: Settings,
         report: events.Report,
     ) -> None:
         self._admission, self._settings, self._report = admission, settings, report
         self._run = run = admission.run
-        self._me = NodeIdentity(bytes(wallet.pubkey()), bytes(identity.pubkey()))
+        self._me = NodeIdentity(bytes(sender.payer.pubkey()), bytes(identity.pubkey()))
         self._view = View(admission.state)
-        self._postman = Postman(run, Sender(run.connection, wallet), admission.authorization, report)
+        self._postman = Postman(run, sender, admission.authorization, report)
         self._peers = Peers(
             identity, bytes(run.account_address), settings.network, self._admits, self._answer
         )
@@ -72,7 +66,7 @@ class Node:
             settings.checkpoint_dir,
             run.run_id,
             str(run.account_address),
-            str(wallet.pubkey()),
+            str(sender.payer.pubkey()),
             settings.keep_steps,
         )
         self._waiting: deque[Shift] = deque()  # epochs of ours that we have yet to conclude, oldest first

@@ -16,4 +16,4 @@ def _write(builder: Any, value: bytes) -> None:
 
 
 def use_fast_copy() -> None:
-    iroh_ffi._UniffiRustBufferBuilder.write = _write  # type: ignore[assignment, method-assign]
+    iroh_ffi._UniffiRustBufferBuilder.write = _write  # type: ignore[method-assign]

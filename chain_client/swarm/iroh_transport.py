@@ -164,7 +164,7 @@ def _spawn(owner: set[asyncio.Task[None]], work: Coroutine[Any, Any, None]) -> a
 
 
 async def _bind(seed: bytes, binding: Binding) -> iroh.Endpoint:
-    builder = iroh.EndpointBuilder()
+    builder = iroh.EndpointBuilder()  # type: ignore[no-untyped-call]
     if binding.lookup:
         builder.apply_n0()
     else:
