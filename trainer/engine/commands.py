@@ -215,9 +215,9 @@ class Commands:
     def _refresh(self, compute: ComputeCopy, lookahead_lr: float) -> None:
         for name, owner in self._owners.items():
             if owner == self._team.rank:
-                whole = self._state.look_ahead(name, lookahead_lr, compute.dtype)
+                whole = self._state.look_ahead(name, lookahead_lr, self._team.dtype)
             else:
-                whole = torch.empty(self._shapes[name], dtype=compute.dtype, device=self._team.device)
+                whole = torch.empty(self._shapes[name], dtype=self._team.dtype, device=self._team.device)
             self._team.broadcast(whole, owner)
             compute.assign(name, whole)
 

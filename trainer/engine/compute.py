@@ -24,8 +24,7 @@ _LOGITS_AT_ONCE = 1 << 23
 class ComputeCopy:
     def __init__(self, config: Mapping[str, Any], buffers: Mapping[str, Tensor], team: Team) -> None:
         self._team = team
-        self.dtype = _compute_dtype(team.device)
-        model = skeleton(config, self.dtype)
+        model = skeleton(config, team.dtype)
         self._shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
         self._splits = plan_splits(model, team.layout.tensor)
         if team.tensor_group is not None:
@@ -75,11 +74,6 @@ class ComputeCopy:
             whole = whole.chunk(team.layout.tensor, self._splits.dims[name])[team.tensor_rank]
         rows = -(-len(whole) // team.layout.shards)  # FSDP's rule: the last shards are short, or empty
         return whole[team.shard_rank * rows : (team.shard_rank + 1) * rows]
-
-
-def _compute_dtype(device: torch.device) -> torch.dtype:
-    native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.bfloat16 if native else torch.float32
 
 
 def _fill_buffers(model: Any, stored: Mapping[str, Tensor], device: torch.device) -> None:

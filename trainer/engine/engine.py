@@ -48,6 +48,7 @@ class _Gradient:
     loss: float
     norm: float
     pass_seconds: list[list[float]]  # for each worker
+    started: float  # attempts that ran out of memory came before this
 
 
 class Engine:
@@ -114,10 +115,10 @@ class Engine:
             await self._call("reset_peak")
             samples = min(samples_per_batch, _PROBE_PASSES * self.layout.micro_batch * self.layout.data_ranks)
             batch = Batch(np.zeros((max(1, samples), self._seq_len), dtype=np.int32))
-            gradient, started = await self._gradient(batch, 0.0, asyncio.Event())
+            gradient = await self._gradient(batch, 0.0, asyncio.Event())
             assert gradient is not None
             peak = max(reply.fields["peak_bytes"] for reply in await self._call("rehearse"))
-            overhead = time.perf_counter() - started - max(map(sum, gradient.pass_seconds))
+            overhead = time.perf_counter() - gradient.started - max(map(sum, gradient.pass_seconds))
             share, micro_batch = self._share(len(batch)), self.layout.micro_batch
             whole_passes = max(1, share // micro_batch)
             fastest = max(min(seconds[:whole_passes]) for seconds in gradient.pass_seconds)
@@ -148,7 +149,7 @@ class Engine:
         async def work() -> Trained | None:
             started = time.perf_counter()
             self._check_batch(batch)
-            gradient, _ = await self._gradient(batch, lookahead_lr, stop)
+            gradient = await self._gradient(batch, lookahead_lr, stop)
             if gradient is None or stop.is_set():
                 await self._call("discard")
                 return None
@@ -265,21 +266,18 @@ class Engine:
         except OutOfMemory as error:
             raise await self._pool.fail(str(error)) from None
 
-    async def _gradient(
-        self, batch: Batch, lookahead_lr: float, stop: asyncio.Event
-    ) -> tuple[_Gradient | None, float]:
-        """Halves the micro batch until it fits. Also returns when the last attempt began."""
+    async def _gradient(self, batch: Batch, lookahead_lr: float, stop: asyncio.Event) -> _Gradient | None:
+        """Halves the micro batch until it fits."""
         while not stop.is_set():
             await self._arrange()
             micro_batch = min(self.layout.micro_batch, self._share(len(batch)))
-            started = time.perf_counter()
             try:
-                return await self._attempt(batch, micro_batch, lookahead_lr, stop), started
+                return await self._attempt(batch, micro_batch, lookahead_lr, stop)
             except OutOfMemory:
                 if micro_batch == 1:
                     raise
                 self.set_micro_batch(micro_batch // 2)
-        return None, 0.0
+        return None
 
     async def _attempt(
         self, batch: Batch, micro_batch: int, lookahead_lr: float, stop: asyncio.Event
@@ -288,7 +286,7 @@ class Engine:
             await stop.wait()
             self._pool.signal("cancel")
 
-        targets = batch.targets()
+        started, targets = time.perf_counter(), batch.targets()
         predicted = max(1, int((targets != IGNORED).sum()))
         fields = {
             "seq_len": self._seq_len,
@@ -309,7 +307,9 @@ class Engine:
         if replies[0].kind == "cancelled":
             return None
         loss, squares = (sum(reply.fields[key] for reply in replies) for key in ("loss", "squares"))
-        return _Gradient(loss / predicted, math.sqrt(squares), [reply.fields["seconds"] for reply in replies])
+        return _Gradient(
+            loss / predicted, math.sqrt(squares), [reply.fields["seconds"] for reply in replies], started
+        )
 
     def _share(self, samples: int) -> int:
         """The busiest worker's samples."""

@@ -21,6 +21,7 @@ def worker_environment(workers: int, threads: int | None, *, loopback: bool) -> 
         "OMP_WAIT_POLICY": "PASSIVE",  # spinning threads starve other clients on the machine
         "KMP_BLOCKTIME": "0",
         "OPENBLAS_NUM_THREADS": "1",  # NumPy's own pool does no work here
+        "NCCL_RUNTIME_CONNECT": "0",  # take its buffers at the start, while there is room
         "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True",
     }
     required = {

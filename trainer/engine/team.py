@@ -30,20 +30,10 @@ class Team:
         if self.device.type == "cuda":
             self.device = torch.device("cuda", self.device.index or 0)
             torch.cuda.set_device(self.device)
-        if self.size == 1:
-            return
-
-        # The default group carries host tensors, whatever the device.
-        dist.init_process_group("gloo", store=store, rank=rank, world_size=self.size, timeout=_TIMEOUT)
-        assert dist.group.WORLD is not None
-        self._groups.append(dist.group.WORLD)
-        ranks = torch.arange(self.size).view(layout.replicas, layout.shards, layout.tensor)
-        if self.device.type == "cuda":
-            self._device_group = self._join(ranks.view(1, -1))
-        if layout.shards > 1:
-            self.shard_group = self._join(ranks.transpose(1, 2).reshape(-1, layout.shards))
-        if layout.tensor > 1:
-            self.tensor_group = self._join(ranks.view(-1, layout.tensor))
+        if self.size > 1:
+            self._form_groups(store)
+        native = self.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        self.dtype = torch.float32 if self.anyone(not native) else torch.bfloat16  # of the compute copy
 
     def broadcast(self, tensor: Tensor, source: int) -> None:
         if self.size > 1:
@@ -90,6 +80,20 @@ class Team:
 
     def _group_for(self, tensor: Tensor) -> dist.ProcessGroup | None:
         return self._device_group if tensor.is_cuda else None
+
+    def _form_groups(self, store: Any) -> None:
+        layout, rank = self.layout, self.rank
+        # The default group carries host tensors, whatever the device.
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=self.size, timeout=_TIMEOUT)
+        assert dist.group.WORLD is not None
+        self._groups.append(dist.group.WORLD)
+        ranks = torch.arange(self.size).view(layout.replicas, layout.shards, layout.tensor)
+        if self.device.type == "cuda":
+            self._device_group = self._join(ranks.view(1, -1))
+        if layout.shards > 1:
+            self.shard_group = self._join(ranks.transpose(1, 2).reshape(-1, layout.shards))
+        if layout.tensor > 1:
+            self.tensor_group = self._join(ranks.view(-1, layout.tensor))
 
     def _join(self, memberships: Tensor) -> dist.ProcessGroup:
         """Form a group from each row of ranks, and return ours."""

@@ -7,6 +7,7 @@ from glob import escape
 from pathlib import Path
 
 from huggingface_hub import errors, hf_hub_download, snapshot_download
+from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from trainer.errors import TrainerError
 from trainer.models.folder import COMPANIONS, CONFIG, INDEX, WEIGHTS, shard_names
@@ -41,6 +42,7 @@ def _explained(repo_id: str, revision: str | None) -> Iterator[None]:
         raise TrainerError(
             f"the revision {revision!r} is not a branch, tag or commit: check the run's checkpoint"
         )
+    disable_progress_bars()
     try:
         yield
     except TrainerError:

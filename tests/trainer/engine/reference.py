@@ -1,0 +1,166 @@
+"""Plain transformers and `Distro`, for the engine to agree with."""
+
+import asyncio
+import hashlib
+from contextlib import contextmanager
+
+import numpy as np
+import psutil
+import torch
+import transformers
+
+from trainer import Distro
+from trainer.distro.payload import PayloadSchema
+from trainer.distro.settings import DistroSettings
+
+SEQ_LEN = 32
+CLIP = 3.0
+# Every coefficient is sent, so from zero momentum at learning rate 1 a payload is the whole gradient.
+LOSSLESS = DistroSettings(chunk=4, top_k=16, one_bit=False)
+
+_SMALL = {
+    "vocab_size": 256,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+FAMILIES = {
+    "llama": {"num_key_value_heads": 2, "attention_bias": True, "mlp_bias": True},
+    "qwen3": {"num_key_value_heads": 2, "head_dim": 8},
+    "gpt2": {"max_position_embeddings": SEQ_LEN},
+    "gpt_neox": {},
+    "mixtral": {"num_key_value_heads": 2, "num_local_experts": 3},
+    "deepseek_v3": {
+        "num_key_value_heads": 4,
+        "first_k_dense_replace": 1,
+        "n_routed_experts": 4,
+        "num_experts_per_tok": 2,
+        "n_group": 1,
+        "topk_group": 1,
+        "moe_intermediate_size": 16,
+        "q_lora_rank": 16,
+        "kv_lora_rank": 16,
+        "qk_rope_head_dim": 4,
+        "qk_nope_head_dim": 8,
+        "v_head_dim": 8,
+    },
+}
+
+
+def write_family(folder, family):
+    """As transformers itself saves it, in bfloat16 and in several files, with no tensor left at zero."""
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **_SMALL, **FAMILIES[family])
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for tensor in model.state_dict().values():
+        tensor.add_(torch.randn_like(tensor), alpha=0.01)
+    model.to(torch.bfloat16).save_pretrained(folder, max_shard_size="20KB")
+    return folder
+
+
+def load(folder, dtype=torch.float32):
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=dtype, output_loading_info=True
+    )
+    assert not any(report.values()), report
+    return model
+
+
+def backward(model, batch, clip=CLIP):
+    """Leaves the clipped gradient on the model, and returns the loss and the norm before clipping."""
+    inputs = torch.tensor(batch.input_ids).long()
+    labels = inputs if batch.labels is None else torch.tensor(batch.labels).long()
+    model.zero_grad()
+    loss = model(input_ids=inputs, labels=labels).loss
+    loss.backward()
+    return loss.item(), torch.nn.utils.clip_grad_norm_(model.parameters(), clip).item()
+
+
+def dense(payload, shapes):
+    checked, tensors = PayloadSchema(shapes, LOSSLESS).read(payload), {}
+    for name in shapes:
+        result = checked.result(name)
+        tensors[name] = np.take_along_axis(result.values, result.indices.argsort(axis=1), axis=1)
+    return tensors
+
+
+class Expected:
+    def __init__(self, folder, batch):
+        model = load(folder)
+        self.batch = batch
+        self.loss, self.norm = backward(model, batch)
+        self.shapes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
+        self.payload = Distro(model.named_parameters(), **vars(LOSSLESS)).encode(1.0)
+
+    def assert_matches(self, trained, tolerance=1e-4):
+        np.testing.assert_allclose(trained.loss, self.loss, rtol=tolerance / 10)
+        found = dense(trained.payload, self.shapes)
+        for name, wanted in dense(self.payload, self.shapes).items():
+            # The floor is for gradients that are zero but for rounding, such as a key's bias.
+            assert np.linalg.norm(found[name] - wanted) <= tolerance * (np.linalg.norm(wanted) + 1e-4), name
+
+    async def check(self, engine, tolerance=1e-4):
+        await engine.reset_momentum()
+        trained = await train(engine, self.batch)
+        assert engine.shapes == self.shapes
+        self.assert_matches(trained, tolerance)
+        return trained
+
+
+def train(engine, batch, *, lr=1.0, lookahead_lr=0.0, follows_last_result=False):
+    return engine.train(
+        batch,
+        step=0,
+        batch_id=(0, 0),
+        trainer_nonce=0,
+        lr=lr,
+        lookahead_lr=lookahead_lr,
+        follows_last_result=follows_last_result,
+    )
+
+
+async def saved(engine, folder):
+    """Each file's hash."""
+    folder.mkdir()
+    await engine.save(folder)
+    return {file.name: hashlib.sha256(file.read_bytes()).hexdigest() for file in folder.iterdir()}
+
+
+def workers(parent=None):
+    """In the order started, which is rank order."""
+    children = psutil.Process(parent).children(recursive=True)
+    found = [one for one in children if alive(one) and "trainer.engine.worker" in one.cmdline()]
+    return sorted(found, key=lambda one: (one.create_time(), one.pid))
+
+
+def alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+@contextmanager
+def memory_limit(process, headroom):
+    """Make a worker's allocator really fail beyond `headroom` more bytes. Linux only."""
+    before = process.rlimit(psutil.RLIMIT_DATA)
+    process.rlimit(psutil.RLIMIT_DATA, (process.memory_info().data + headroom, before[1]))
+    try:
+        yield
+    finally:
+        process.rlimit(psutil.RLIMIT_DATA, before)
+
+
+async def until_busy(processes):
+    """Until each has spent longer on the CPU than it takes to start a step."""
+    marks = [(one, one.cpu_times().user + 0.5) for one in processes]
+    await until(lambda: all(one.cpu_times().user > mark for one, mark in marks))
+
+
+async def until(condition):
+    async with asyncio.timeout(120):
+        while not condition():  # noqa: ASYNC110 - other processes offer no event
+            await asyncio.sleep(0.02)

@@ -1,0 +1,210 @@
+"""Every layout against one process of plain transformers. The same workers serve all of the cases."""
+
+import asyncio
+import sys
+from contextlib import AsyncExitStack
+
+import numpy as np
+import pytest
+import pytest_asyncio
+import torch
+
+from tests.tiny import random_batch, write_llama
+from tests.trainer.engine import reference
+from tests.trainer.engine.reference import CLIP, LOSSLESS, SEQ_LEN, Expected, saved, train
+from trainer import Distro
+from trainer.data import IGNORED, Batch
+from trainer.engine import Engine, NonFinite, OutOfMemory
+from trainer.errors import TrainerError
+from trainer.layout import Layout
+
+pytestmark = pytest.mark.asyncio(loop_scope="module")
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="limits another process's memory")
+
+LAYOUTS = {
+    "single": {},
+    "single-lean": {"activation_checkpointing": True, "host_state": True},
+    "replicas": {"replicas": 2},
+    "shards": {"shards": 2},
+    "tensor": {"tensor": 2},
+    "replicas-shards": {"replicas": 2, "shards": 2},
+    "replicas-tensor": {"replicas": 2, "tensor": 2},
+    "shards-tensor": {"shards": 2, "tensor": 2},
+    "shards-tensor-lean": {"shards": 2, "tensor": 2, "activation_checkpointing": True, "host_state": True},
+    "four-shards": {"shards": 4},
+}
+
+
+def layout_of(name, micro_batch=2):
+    options = LAYOUTS[name]
+    count = options.get("replicas", 1) * options.get("shards", 1) * options.get("tensor", 1)
+    return Layout(("cpu",) * count, micro_batch=micro_batch, **options)
+
+
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def arranged():
+    engines = {}
+    async with AsyncExitStack() as stack:
+        # Otherwise glibc keeps freed tensors in its heap, where they count against a memory limit.
+        stack.enter_context(pytest.MonkeyPatch.context()).setenv("MALLOC_MMAP_THRESHOLD_", str(1 << 20))
+
+        async def arrange(name, folder, micro_batch=2):
+            layout = layout_of(name, micro_batch)
+            if layout.workers not in engines:
+                others = reference.workers()
+                engine = await stack.enter_async_context(Engine(layout, LOSSLESS, CLIP, SEQ_LEN, threads=1))
+                engine.processes = [one for one in reference.workers() if one not in others]
+                engines[layout.workers] = engine
+            engine = engines[layout.workers]
+            await engine.set_layout(Layout(layout.devices, replicas=layout.workers))  # takes any model
+            await engine.load(folder)
+            await engine.set_layout(layout)
+            return engine
+
+        yield arrange
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    # An odd vocabulary and MLP halves of 35 rows shard unevenly.
+    return write_llama(tmp_path_factory.mktemp("llama"), vocab=257, mlp=70, tied=True)
+
+
+@pytest.fixture(scope="module")
+def cases(llama):
+    """With the micro batch for each."""
+    inputs = random_batch(6, SEQ_LEN, seed=3).input_ids
+    labels = inputs.copy()
+    labels[0], labels[1, 5:], labels[4, :20] = IGNORED, IGNORED, IGNORED
+    uneven, clipped = (
+        Expected(llama, random_batch(7, SEQ_LEN)),
+        Expected(llama, random_batch(3, SEQ_LEN, vocab=2)),
+    )
+    assert uneven.norm < CLIP < clipped.norm
+    lone, masked = Expected(llama, random_batch(1, SEQ_LEN, seed=1)), Expected(llama, Batch(inputs, labels))
+    return [(uneven, 1), (uneven, 3), (uneven, 64), (lone, 2), (masked, 2), (clipped, 1)]
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+async def test_the_gradient_is_the_single_device_one(arranged, llama, cases, name):
+    engine = await arranged(name, llama)
+    for expected, micro_batch in cases:
+        engine.set_micro_batch(micro_batch)
+        await expected.check(engine)
+
+
+async def test_saves_are_byte_identical_after_the_same_payloads(arranged, llama, cases, tmp_path):
+    payloads, hashes = [expected.payload for expected, _ in cases[2:]], []
+    for name in LAYOUTS:
+        engine = await arranged(name, llama)
+        await engine.apply(payloads, 0.01)
+        await train(engine, random_batch(3, SEQ_LEN), lookahead_lr=0.1)
+        await engine.apply(payloads[:1], 0.003)
+        hashes.append(await saved(engine, tmp_path / name))
+    assert all(one == hashes[0] for one in hashes)
+
+    model = reference.load(llama)
+    distro = Distro(model.named_parameters(), **vars(LOSSLESS))
+    distro.apply(payloads, 0.01)
+    distro.apply(payloads[:1], 0.003)
+    torch.testing.assert_close(
+        reference.load(tmp_path / "single").state_dict(), model.state_dict(), rtol=0, atol=0
+    )
+
+
+async def test_a_new_layout_keeps_the_momentum_and_looks_ahead_with_it(arranged, llama):
+    batch, losses = random_batch(4, SEQ_LEN), {}
+    for first, second in (("single", "single"), ("replicas-tensor", "shards-tensor")):
+        engine = await arranged(first, llama)
+        await engine.reset_momentum()
+        plain = await train(engine, batch)
+        await engine.set_layout(layout_of(second))
+        losses[second] = (await train(engine, batch, lookahead_lr=0.002)).loss
+    assert losses["shards-tensor"] == pytest.approx(losses["single"], abs=1e-4)
+    assert losses["single"] < plain.loss - 0.05
+
+
+@pytest.mark.parametrize("family", reference.FAMILIES)
+async def test_other_families(arranged, tmp_path, family):
+    folder = reference.write_family(tmp_path / "original", family)
+    expected = Expected(folder, random_batch(3, SEQ_LEN))
+    await expected.check(await arranged("single-lean", folder))
+    engine = await arranged("shards-tensor" if family in ("llama", "qwen3", "mixtral") else "shards", folder)
+    await expected.check(engine)
+
+    first = await saved(engine, tmp_path / "first")
+    copy = reference.load(tmp_path / "first", dtype="auto")
+    torch.testing.assert_close(copy.state_dict(), reference.load(folder).state_dict(), rtol=0, atol=0)
+    assert await saved(await arranged("single", tmp_path / "first"), tmp_path / "second") == first
+
+
+async def test_a_split_that_the_model_cannot_take_is_refused(arranged, llama, cases, tmp_path):
+    engine = await arranged("replicas-tensor", llama)
+    with pytest.raises(TrainerError, match="4 tensor ranks do not divide the model's 2 key-value heads"):
+        await engine.set_layout(Layout(("cpu",) * 4, tensor=4))
+    with pytest.raises(TrainerError, match="gpt2 models cannot use tensor parallelism"):
+        await engine.load(reference.write_family(tmp_path, "gpt2"))
+    await cases[0][0].check(engine)
+
+
+@pytest.mark.parametrize("name", ["single", "replicas", "shards-tensor"])
+async def test_cancelling_stops_every_worker_and_changes_nothing(arranged, llama, cases, name):
+    engine, expected = await arranged(name, llama, micro_batch=1), cases[0][0]
+    await engine.reset_momentum()
+    endless = asyncio.create_task(train(engine, random_batch(100_000, SEQ_LEN)))
+    waiting = asyncio.create_task(train(engine, expected.batch))
+    await reference.until_busy(engine.processes)
+    engine.cancel()
+    assert await asyncio.gather(endless, waiting) == [None, None]
+    expected.assert_matches(await train(engine, expected.batch))
+
+
+async def test_a_non_finite_gradient_changes_nothing(arranged, llama, cases):
+    engine, expected = await arranged("shards", llama), cases[0][0]
+    await engine.reset_momentum()
+    await engine.apply([expected.payload], 1e38)
+    with pytest.raises(NonFinite, match="loss of"):
+        await train(engine, expected.batch)
+    await engine.load(llama)
+    expected.assert_matches(await train(engine, expected.batch))
+
+
+async def test_a_failed_save_frees_the_workers_that_were_sending(arranged, llama, cases, tmp_path):
+    engine = await arranged("shards", llama)
+    (tmp_path / "model.safetensors").mkdir()
+    with pytest.raises(TrainerError, match="cannot save the model"):
+        await engine.save(tmp_path)
+    await cases[0][0].check(engine)
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    """A sample's activations take about 17 MB."""
+    folder = write_llama(tmp_path_factory.mktemp("wide"), hidden=8, mlp=16384, heads=2)
+    return folder, Expected(folder, random_batch(32, SEQ_LEN))
+
+
+@linux_only
+@pytest.mark.parametrize("name", ["single", "replicas", "shards", "tensor", "shards-tensor"])
+async def test_running_out_of_memory_on_one_worker_halves_the_micro_batch(arranged, wide, name):
+    folder, expected = wide
+    engine = await arranged(name, folder, micro_batch=16)
+    await engine.reset_momentum()
+    with reference.memory_limit(engine.processes[-1], 110 << 20):
+        trained = await train(engine, expected.batch)
+    assert trained.micro_batch == engine.layout.micro_batch
+    assert trained.micro_batch in (1, 2, 4, 8)
+    expected.assert_matches(trained)
+
+
+@linux_only
+async def test_a_sample_that_cannot_fit_is_an_error_and_not_a_crash(arranged, tmp_path):
+    folder = write_llama(tmp_path, hidden=4, mlp=250_000, heads=2, layers=4)
+    engine, batch = await arranged("single", folder), Batch(np.ones((2, SEQ_LEN), np.int32))
+    await engine.reset_momentum()
+    with (
+        reference.memory_limit(engine.processes[0], 120 << 20),
+        pytest.raises(OutOfMemory, match="free some"),
+    ):
+        await train(engine, batch)
+    assert (await engine.probe(1)).peak_bytes > 500 << 20

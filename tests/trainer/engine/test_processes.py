@@ -1,0 +1,137 @@
+"""Workers as processes: how they start, die and meet."""
+
+import asyncio
+import os
+import socket
+import subprocess
+import sys
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from types import SimpleNamespace
+
+import psutil
+import pytest
+import torch
+
+from tests.tiny import random_batch, write_llama
+from tests.trainer.engine import reference
+from tests.trainer.engine.reference import CLIP, LOSSLESS, SEQ_LEN, Expected, alive, train, until
+from trainer import Distro
+from trainer.engine import Engine, EngineCrashed, join_cluster
+from trainer.engine.process import worker_environment
+from trainer.errors import TrainerError
+from trainer.layout import Layout
+
+ROOT = Path(__file__).parents[3]
+DRIVE = ["-m", "tests.trainer.engine.drive"]
+ENDLESS = random_batch(100_000, SEQ_LEN)
+
+
+@contextmanager
+def started(*arguments):
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+    command = [sys.executable, *map(str, arguments)]
+    with subprocess.Popen(command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield process
+        finally:
+            if process.poll() is None:
+                for child in psutil.Process(process.pid).children(recursive=True):
+                    with suppress(psutil.NoSuchProcess):
+                        child.kill()
+                process.kill()
+
+
+async def test_a_dead_worker_stops_the_rest(tmp_path):
+    async with Engine(Layout(("cpu", "cpu"), shards=2), LOSSLESS, CLIP, SEQ_LEN, threads=1) as engine:
+        await engine.load(write_llama(tmp_path))
+        first, second = reference.workers()
+        listening = [one for worker in (first, second) for one in worker.net_connections()]
+        assert listening
+        assert all(one.laddr.ip.endswith("127.0.0.1") or one.laddr.ip == "::1" for one in listening)
+
+        step = asyncio.create_task(train(engine, ENDLESS))
+        await reference.until_busy([first, second])
+        first.suspend()  # as if stuck in a collective that never fails
+        second.kill()
+        with pytest.raises(EngineCrashed, match="worker 1 was killed"):
+            await step
+        assert not alive(first)
+        with pytest.raises(EngineCrashed, match="worker 1 was killed"):
+            await engine.reset_momentum()
+
+
+async def test_closing_does_not_wait_for_a_worker(tmp_path):
+    async with Engine(Layout(("cpu",)), LOSSLESS, CLIP, SEQ_LEN) as engine:
+        (worker,) = reference.workers()
+        worker.suspend()
+        call = asyncio.create_task(engine.load(write_llama(tmp_path)))
+        await asyncio.sleep(0)
+    assert not alive(worker)
+    with pytest.raises(EngineCrashed, match="closed"):
+        await call
+
+
+async def test_a_worker_that_cannot_start_says_why(tmp_path, monkeypatch):
+    (tmp_path / "torch.py").write_text("raise ImportError('libcudnn is missing')")
+    monkeypatch.syspath_prepend(tmp_path)
+    async with Engine(Layout(("cpu",)), LOSSLESS, CLIP, SEQ_LEN) as engine:
+        with pytest.raises(EngineCrashed, match="exited with 1 after 'ImportError: libcudnn is missing'"):
+            await engine.load(write_llama(tmp_path / "model"))
+
+
+async def test_a_worker_in_mid_step_dies_with_its_parent(tmp_path):
+    with started(*DRIVE, write_llama(tmp_path), tmp_path) as parent:
+        assert parent.stdout.readline() == "loaded\n"
+        (worker,) = reference.workers(parent.pid)
+        await reference.until_busy([worker])
+        parent.kill()
+        await until(lambda: not alive(worker))
+
+
+def two_free_ports():
+    while True:
+        with socket.create_server(("127.0.0.1", 0)) as first, suppress(OSError, OverflowError):
+            port = first.getsockname()[1]
+            socket.create_server(("127.0.0.1", port + 1)).close()
+            return port
+
+
+def test_one_client_under_two_torchrun_agents(tmp_path):
+    llama, out = write_llama(tmp_path / "model"), tmp_path / "out"
+    out.mkdir()
+    torchrun = ["-m", "torch.distributed.run", "--nnodes", 2, "--nproc-per-node", 1]
+    torchrun += ["--master-addr", "127.0.0.1", "--master-port", two_free_ports()]
+    with ExitStack() as stack:
+        agents = [
+            stack.enter_context(started(*torchrun, "--node-rank", rank, *DRIVE, *folders))
+            for rank, folders in enumerate([(llama, out), ("/absent", "/absent")])
+        ]
+        assert [agent.wait(300) for agent in agents] == [0, 0]
+
+    trained = SimpleNamespace(payload=(out / "payload").read_bytes(), loss=float((out / "loss").read_text()))
+    Expected(llama, random_batch(3, SEQ_LEN)).assert_matches(trained)
+    model = reference.load(llama)
+    Distro(model.named_parameters(), **vars(LOSSLESS)).apply([trained.payload], 0.01)
+    torch.testing.assert_close(reference.load(out).state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+async def test_several_machines_need_torchrun_with_one_process_each(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")  # schedulers set this too
+    assert join_cluster() is None
+    with pytest.raises(TrainerError, match="torchrun --nnodes 2"):
+        async with Engine(Layout(("cpu",), replicas=2, machines=2), LOSSLESS, CLIP, SEQ_LEN):
+            pass
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    with pytest.raises(TrainerError, match="--nproc-per-node 1"):
+        join_cluster()
+
+
+@pytest.mark.parametrize(
+    ("variable", "argument", "wanted"), [("", None, 4), ("", 3, 3), ("2", 3, 2), ("6", 3, 3), ("6", None, 6)]
+)
+def test_threads(monkeypatch, variable, argument, wanted):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8), raising=False)
+    monkeypatch.setenv("OMP_NUM_THREADS", variable)
+    assert worker_environment(2, argument, loopback=True)["OMP_NUM_THREADS"] == str(wanted)

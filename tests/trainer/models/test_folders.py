@@ -1,0 +1,145 @@
+"""Reading model folders, good and hostile, and writing them."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from safetensors.numpy import load_file, save_file
+
+from tests.tiny import random_batch, write_llama
+from tests.trainer.engine import reference
+from trainer.errors import TrainerError
+from trainer.models.build import check_length, outline
+from trainer.models.folder import CONFIG, INDEX, WEIGHTS, read_config
+from trainer.models.generate import mean_loss, sample_tokens
+from trainer.models.weights import find_weights
+from trainer.models.writer import write_side_files, write_weights
+
+
+@pytest.fixture
+def llama(tmp_path):
+    return write_llama(tmp_path / "llama")
+
+
+def edit_config(folder, **changes):
+    (folder / CONFIG).write_text(json.dumps(json.loads((folder / CONFIG).read_text()) | changes))
+
+
+def refusal(folder):
+    with pytest.raises(TrainerError) as raised:
+        find_weights(folder, outline(read_config(folder)))
+    assert str(raised.value).isprintable()
+    return str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"num_hidden_layers": 3}, "no weights for model.layers.2"),
+        ({"num_hidden_layers": 10**9}, "at most 1024"),
+        ({"vocab_size": 10**12}, "has shape [256, 32], but config.json means [1000000000000, 32]"),
+        ({"hidden_size": "wide\x1b[2J\n"}, "describes no causal language model"),
+        ({"model_type": "vit"}, "describes no causal language model"),
+        ({"model_type": None}, "has no model_type"),
+        ({"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}}, "own code is never run"),
+        ({"quantization_config": {"quant_method": "fp8"}}, "is quantized"),
+    ],
+)
+def test_a_config_that_does_not_fit(llama, changes, message):
+    edit_config(llama, **changes)
+    assert message in refusal(llama)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("{", "not JSON"),
+        ("[]", "not a JSON object"),
+        ("[" * 100_000, "not JSON"),
+        (" " * (2 << 20), "over 1 MiB"),
+    ],
+    ids=["cut", "list", "deep", "large"],
+)
+def test_a_file_that_is_no_config(llama, text, message):
+    (llama / CONFIG).write_text(text)
+    assert message in refusal(llama)
+
+
+def test_a_config_reads_the_same_however_it_was_saved(llama):
+    clean, text = read_config(llama), json.dumps(json.loads((llama / CONFIG).read_text()), indent=1)
+    (llama / CONFIG).write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
+    assert read_config(llama) == clean
+
+
+def test_keys_that_select_code_are_dropped(llama):
+    clean = read_config(llama)
+    hostile = dict.fromkeys(
+        ["attn_implementation", "_attn_implementation_internal", "auto_map"], "owner/kernel"
+    )
+    edit_config(llama, torch_dtype="bfloat16", text_config=hostile, **hostile)
+    assert read_config(llama) == clean | {"text_config": {}}
+
+
+@pytest.mark.parametrize(
+    "name", ["../outside.safetensors", "/outside.safetensors", "weights.bin", "a\0.safetensors", 7]
+)
+def test_an_index_cannot_name_other_files(llama, name):
+    (llama / WEIGHTS).rename(llama.parent / "outside.safetensors")
+    (llama / INDEX).write_text(json.dumps({"weight_map": {"lm_head.weight": name}}))
+    assert "not a safetensors file beside it" in refusal(llama)
+
+
+def test_unusable_weights(llama):
+    tensors = load_file(llama / WEIGHTS)
+    save_file(tensors | {"model.norm.weight": np.ones(32, np.int8)}, llama / WEIGHTS)
+    assert "is I8" in refusal(llama)
+    (llama / WEIGHTS).write_bytes((llama / WEIGHTS).read_bytes()[:-1])
+    assert "is damaged" in refusal(llama)
+    (llama / WEIGHTS).rename(llama / "pytorch_model.bin")
+    assert "only safetensors" in refusal(llama)
+    (llama / INDEX).write_text(json.dumps({"weight_map": {"lm_head.weight": "absent.safetensors"}}))
+    assert "absent.safetensors' is missing" in refusal(llama)
+
+
+def test_only_learned_positions_limit_the_length(llama):
+    check_length(outline(read_config(llama)), 100_000)
+    with pytest.raises(TrainerError, match="has 16 positions, not 17"):
+        check_length(outline({"model_type": "gpt2", "n_layer": 1, "n_positions": 16}), 17)
+
+
+def test_the_bytes_of_a_checkpoint(tmp_path):
+    values = {"b": np.array([[1.0]], "<f4"), "a": np.array([-2.0, 0.0], "<f4")}
+    write_weights(tmp_path, {"b": (1, 1), "a": (2,)}, lambda name: values[name].data)
+    write_side_files(tmp_path, {"z": 1e-5, "a": [1]}, {})
+    header = (
+        b'{"__metadata__":{"format":"pt"},"a":{"dtype":"F32","shape":[2],"data_offsets":[0,8]},'
+        b'"b":{"dtype":"F32","shape":[1,1],"data_offsets":[8,12]}}   '
+    )
+    data = bytes.fromhex("000000c0 00000000 0000803f")
+    assert (tmp_path / WEIGHTS).read_bytes() == (144).to_bytes(8, "little") + header + data
+    assert (tmp_path / CONFIG).read_bytes() == b'{\n  "a": [\n    1\n  ],\n  "z": 1e-05\n}\n'
+
+
+def test_a_large_checkpoint_is_sharded_and_loads(llama, tmp_path):
+    tensors, out = load_file(llama / WEIGHTS), tmp_path / "out"
+    out.mkdir()
+    write_side_files(out, read_config(llama), {})
+    shapes = {name: tensor.shape for name, tensor in tensors.items()}
+    write_weights(out, shapes, lambda name: tensors[name].data, max_shard_bytes=30_000)
+    assert list(load_file(out / "model-00001-of-00005.safetensors")) == [
+        "lm_head.weight"
+    ]  # alone over the limit
+    torch.testing.assert_close(
+        reference.load(out).state_dict(), reference.load(llama).state_dict(), rtol=0, atol=0
+    )
+
+
+def test_loss_and_samples_are_those_of_transformers(llama):
+    model, batch = reference.load(llama), random_batch(70, 32)
+    assert mean_loss(llama, batch) == pytest.approx(reference.backward(model, batch)[0])
+    greedy = model.generate(torch.tensor([[5, 6]]), max_new_tokens=8, do_sample=False, eos_token_id=None)
+    assert sample_tokens(llama, [5, 6], 8, temperature=0) == greedy[0, 2:].tolist()
+    assert (
+        sample_tokens(llama, [5], 8) == sample_tokens(llama, [5], 8) != sample_tokens(llama, [5], 8, seed=1)
+    )
