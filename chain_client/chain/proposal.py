@@ -1,0 +1,34 @@
+"""A transaction that is ready to sign, with what its signer should know first."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from solders.instruction import Instruction
+
+from chain_client.chain.funds import SIGNATURE_FEE, require_funds
+from chain_client.chain.sender import Sender
+from chain_client.chain.token import Mint
+
+
+@dataclass(frozen=True)
+class Proposal:
+    # Follows "This will": "deposit 12.5 USDC in pool 0".
+    action: str
+    instructions: Sequence[Instruction]
+    # The tokens that move, if any do.
+    mint: Mint | None = None
+    units: int = 0
+    # Sentences on what cannot be undone. A command asks before it sends a proposal that has any.
+    cautions: Sequence[str] = ()
+    # The size of each account whose rent the wallet pays.
+    new_accounts: Sequence[int] = ()
+    # Further keys for the command's JSON document.
+    facts: Mapping[str, object] = field(default_factory=dict)
+
+    async def require_sol(self, sender: Sender) -> int:
+        """Returns the rent for the new accounts, in lamports, if the wallet can pay that and the fee."""
+        connection = sender.connection
+        rent = sum([await connection.rent(size) for size in self.new_accounts])
+        purpose = "this transaction, with the rent of its new accounts," if rent else "this transaction"
+        await require_funds(connection, sender.payer.pubkey(), rent + SIGNATURE_FEE, purpose)
+        return rent

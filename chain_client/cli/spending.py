@@ -1,0 +1,59 @@
+"""The one way that a command moves tokens: show, simulate, ask, send, report."""
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+from solders.signature import Signature
+
+from chain_client.chain.amounts import format_amount
+from chain_client.chain.funds import format_sol
+from chain_client.chain.proposal import Proposal
+from chain_client.chain.sender import Sender
+from chain_client.cli.output import note, report
+from chain_client.concurrency import in_daemon_thread
+from chain_client.errors import UserError
+
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask. Needed where there is no terminal.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Check and simulate it, and send nothing.")]
+
+
+async def spend(sender: Sender, proposal: Proposal, *, yes: bool, dry_run: bool, as_json: bool) -> None:
+    """Asks only if the proposal has cautions, which are shown even with `yes`."""
+    rent = await proposal.require_sol(sender)
+    note(f"This will {proposal.action}.")
+    if proposal.mint:
+        note(f"The token's mint is {proposal.mint.address}.")
+    if rent:
+        note(f"The wallet pays {format_sol(rent)} in rent for new accounts, besides the fee.")
+    for caution in proposal.cautions:
+        note(f"  ! {caution}")
+    await sender.simulate(proposal.instructions)
+    if dry_run:
+        outcome = "The simulation succeeded. This was a dry run, so nothing was sent."
+        report(as_json, _document(proposal, rent, None), [outcome])
+        return
+    if proposal.cautions and not yes:
+        await _ask()
+    signature = await sender.send(proposal.instructions)
+    report(as_json, _document(proposal, rent, signature), [f"Done: {proposal.action}.", str(signature)])
+
+
+async def _ask() -> None:
+    if sys.stdin is None or not sys.stdin.isatty():
+        raise UserError("there is no terminal to ask at, so nothing was sent; pass --yes to go ahead")
+    print("The simulation succeeded. Go ahead? [y/N] ", end="", file=sys.stderr, flush=True)
+    # Not input(), which would keep Ctrl-C waiting: on the event loop, or in a thread that holds stdin's lock.
+    answer = await in_daemon_thread(os.read, sys.stdin.fileno(), 1024)
+    if answer.strip().lower() not in (b"y", b"yes"):
+        raise UserError("the answer was not yes, so nothing was sent")
+
+
+def _document(proposal: Proposal, rent: int, signature: Signature | None) -> dict[str, object]:
+    document = dict(proposal.facts)
+    if mint := proposal.mint:
+        amount = format_amount(proposal.units, mint.decimals)
+        document |= {"mint": mint.address, "amount": amount, "base_units": proposal.units}
+    outcome = {"dry_run": signature is None, "signature": signature}
+    return document | {"rent_lamports": rent, "cautions": list(proposal.cautions), **outcome}
