@@ -1,0 +1,180 @@
+"""A tiny run on a local network, with `chain-client train` processes and what they log."""
+
+import asyncio
+import json
+import os
+import re
+import subprocess
+import sys
+import time
+from contextlib import suppress
+
+import psutil
+
+from chain_client.chain.connection import Connection
+from chain_client.chain.coordinator import Run
+from chain_client.chain.endpoint import Endpoint
+from chain_client.chain.sender import airdrop
+from chain_client.chain.wallet import create_wallet
+from chain_client.cli.demo import materials
+
+COMMAND = [sys.executable, "-m", "chain_client"]
+SPEED = 20
+PATIENCE = 240  # real seconds, for a loaded machine
+# In chain seconds. A round takes at least one, so 70 steps always span two epochs.
+CONFIG = {"epoch_time": 61, "warmup_time": 60, "max_round_train_time": 60}
+
+
+def wait_until(condition, what="a condition"):
+    deadline = time.monotonic() + PATIENCE
+    while not (found := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.02)
+    return found
+
+
+def contents(folder):
+    return {file.name: file.read_bytes() for file in folder.iterdir()}
+
+
+class Client:
+    """One wallet, and the `train` process that it has at the moment. Its log spans restarts."""
+
+    def __init__(self, stage, name, wallet):
+        self.stage, self.name, self.wallet = stage, name, wallet
+        self.key = wallet.pubkey()
+        self.wallet_file = stage.folder / f"{name}.json"
+        self.checkpoint_dir = stage.folder / name
+        self.log, self.errors = stage.folder / f"{name}.log", stage.folder / f"{name}.err"
+        self.process, self._events, self._read = None, [], 0
+
+    def start(self, *flags, bare=False, rpc=None):
+        arguments = ["train", "--rpc", rpc or self.stage.network.rpc_url, "--run-id", self.stage.run_id]
+        arguments += ["-w", self.wallet_file, "--checkpoint-dir", self.checkpoint_dir]
+        arguments += flags if bare else ["--logs", "json", "--device", "cpu", "--linger", PATIENCE, *flags]
+        with self.log.open("ab") as out, self.errors.open("ab") as err:
+            self.process = subprocess.Popen(
+                [*COMMAND, *map(str, arguments)],
+                cwd=self.stage.folder,
+                env=os.environ | {"OMP_NUM_THREADS": "1"},
+                stdout=out,
+                stderr=err,
+            )
+        return self
+
+    def events(self, kind=None, **fields):
+        with self.log.open("rb") as log:
+            log.seek(self._read)
+            whole_lines = log.read().rpartition(b"\n")[0]
+        if whole_lines:
+            self._read += len(whole_lines) + 1
+            self._events += map(json.loads, whole_lines.splitlines())
+        return [e for e in self._events if kind in (None, e["event"]) and fields.items() <= e.items()]
+
+    def wait_for(self, kind, when=lambda event: True, **fields):
+        def found():
+            running = self.process.poll() is None
+            event = next(filter(when, self.events(kind, **fields)), None)
+            assert event or running, f"{self.name} exited before {kind}: {self.errors.read_text()}"
+            return event
+
+        return wait_until(found, f"{kind} {fields} from {self.name}")
+
+    def workers(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def finish(self, code=0):
+        assert self.process.wait(PATIENCE) == code, self.errors.read_text()
+        assert "Traceback" not in self.errors.read_text()
+        return self
+
+    def checkpoint(self, step):
+        return self.checkpoint_dir / f"{self.stage.run_id}-step{step}"
+
+
+class Stage:
+    def __init__(self, network, folder, run_id="tiny"):
+        self.network, self.folder, self.run_id = network, folder, run_id
+        self.clients = []
+        self.run_file, self.owner_file = folder / materials.RUN_FILE, folder / "owner.json"
+        self.owner = self.wallet("owner")
+
+    def on_chain(self, action):
+        async def act():
+            async with Connection(Endpoint.parse(self.network.rpc_url)) as connection:
+                return await action(connection)
+
+        return asyncio.run(act())
+
+    def wallet(self, name, lamports=5 * 10**9):
+        wallet = create_wallet(self.folder / f"{name}.json")
+        if lamports:
+            self.on_chain(lambda connection: airdrop(connection, wallet.pubkey(), lamports))
+        return wallet
+
+    def command(self, *arguments, code=0):
+        """As the run's owner, unless the arguments name another wallet."""
+        settings = {
+            "RPC": self.network.rpc_url,
+            "RUN_ID": self.run_id,
+            "WALLET_PRIVATE_KEY_PATH": str(self.owner_file),
+        }
+        done = subprocess.run(
+            [*COMMAND, *map(str, arguments)],
+            cwd=self.folder,
+            env=os.environ | settings,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            timeout=PATIENCE,
+        )
+        assert done.returncode == code, done.stderr
+        return done
+
+    def write_run(self, clients, steps, **keys):
+        """The demo's model, text and run file, with any of the file's keys changed."""
+        self.text, self.steps = materials.write(self.folder, clients, max(steps, 1000)), steps
+        self.edit_run(**CONFIG | {"total_steps": steps + 1} | keys)
+
+    def edit_run(self, **keys):
+        text = self.run_file.read_text()
+        for key, value in keys.items():
+            text, found = re.subn(rf"(?m)\b{key} = .*$", f"{key} = {json.dumps(value)}", text)
+            assert found == 1, key
+        self.run_file.write_text(text)
+        self.steps = keys.get("total_steps", self.steps + 1) - 1
+
+    def create_run(self, clients, steps, **keys):
+        """`clients` are needed for an epoch, and have 16 samples each."""
+        self.write_run(clients, steps, **keys)
+        self.command("create-run", "--config-path", self.run_file, "--open", "--start")
+
+    def client(self, lamports=10**9):
+        name = f"client-{len(self.clients)}"
+        self.clients.append(Client(self, name, self.wallet(name, lamports)))
+        return self.clients[-1]
+
+    def state(self):
+        async def read(connection):
+            return (await (await Run.find(connection, self.run_id)).read()).state
+
+        return self.on_chain(read)
+
+    def finish(self, *clients):
+        """They all exit with 0 and the same bytes. Returns one of their final checkpoints."""
+        first, *others = (contents(client.finish().checkpoint(self.steps)) for client in clients)
+        assert "model.safetensors" in first
+        assert all(other == first for other in others)
+        return clients[0].checkpoint(self.steps)
+
+    def close(self):
+        for client in self.clients:
+            if client.process:
+                with suppress(ProcessLookupError):
+                    client.kill()
+                # Shown only if the test failed.
+                print(f"--- {client.name}\n{client.log.read_text()[-6000:]}{client.errors.read_text()}")
