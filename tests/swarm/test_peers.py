@@ -1,0 +1,133 @@
+import asyncio
+import inspect
+import random
+from dataclasses import replace
+
+import pytest
+from iroh import iroh_ffi
+from solders.keypair import Keypair
+
+from chain_client.errors import UserError
+from chain_client.swarm import iroh_copy, iroh_transport
+from chain_client.swarm.addresses import AddressBook, local_folder, parse_peer
+from chain_client.swarm.messages import MAX_MESSAGE, AddressRecord, GetNews, Notary
+from chain_client.swarm.transport import PeerError
+from tests.swarm.support import RUN, listening
+
+REQUEST = GetNews(1, 2)
+
+
+async def eventually(peers, key):
+    async with asyncio.timeout(60):
+        while True:
+            try:
+                return await peers.ask(key, REQUEST)
+            except PeerError:
+                await asyncio.sleep(0.05)
+
+
+async def test_two_clients_of_one_user_find_each_other_and_know_who_asks(listen):
+    one, other = await listen(), await listen()
+    assert await one.peers.ask(other.key, REQUEST) == one.key + b"GetNews(epoch=1, position=2)"
+    assert one.address.startswith("127.0.0.1:")
+
+
+async def test_a_key_off_the_roster_is_not_served(listen):
+    roster = set()
+    server, client = await listen(admits=roster.__contains__), await listen()
+    with pytest.raises(PeerError):
+        await client.peers.ask(server.key, REQUEST)
+    roster.add(client.key)
+    assert await eventually(client.peers, server.key)
+    roster.clear()
+    with pytest.raises(PeerError):
+        await client.peers.ask(server.key, REQUEST)
+
+
+async def test_one_given_address_leads_to_the_rest(listen):
+    hub = await listen(given={})
+    one, other = [await listen(given={hub.key: hub.address}) for _ in range(2)]
+    for client in (one, other):
+        await client.peers.ask(hub.key, REQUEST)
+    await asyncio.gather(eventually(one.peers, other.key), eventually(other.peers, one.key))
+    assert (await hub.peers.ask(one.key, REQUEST)).startswith(hub.key)
+
+
+async def test_a_restarted_peer_is_reached_at_its_new_address(listen):
+    client, identity = await listen(), Keypair()
+    for _ in range(2):
+        async with listening(identity=identity) as server:
+            assert await eventually(client.peers, server.key)
+    assert not list(local_folder().glob(f"*{server.key.hex()}"))
+
+
+async def test_megabytes_arrive_whole_and_one_byte_too_many_is_refused(listen):
+    data = random.Random(0).randbytes(5_000_001)
+
+    async def answer(peer, request):
+        return data
+
+    server, client = await listen(answer), await listen()
+    assert await client.peers.ask(server.key, REQUEST, len(data)) == data
+    with pytest.raises(PeerError, match="more than"):
+        await client.peers.ask(server.key, REQUEST, len(data) - 1)
+
+
+@pytest.mark.parametrize("message", [b"", b"\xff", bytes(MAX_MESSAGE + 1)], ids=len)
+async def test_a_bad_request_fails_alone(listen, message):
+    server, client = await listen(), await listen()
+    with pytest.raises(PeerError):
+        await client.peers._transport.request(server.key, [server.address], message, 100)
+    assert await client.peers.ask(server.key, REQUEST)
+
+
+async def test_a_flood_gets_few_streams_and_a_stall_times_out(listen, monkeypatch):
+    monkeypatch.setattr(iroh_transport, "STALL_SECONDS", 1.0)
+    answering = []
+
+    async def never(peer, request):
+        answering.append(request)
+        await asyncio.Event().wait()
+
+    server, client = await listen(never), await listen()
+    outcomes = await asyncio.gather(
+        *(client.peers.ask(server.key, REQUEST) for _ in range(60)), return_exceptions=True
+    )
+    assert {type(outcome) for outcome in outcomes} == {PeerError}
+    assert 0 < len(answering) <= iroh_transport.STREAMS_PER_CONNECTION
+
+
+def test_the_binding_still_has_the_slow_copy_that_we_replace():
+    source = inspect.getsource(iroh_ffi)
+    assert (
+        "for i, byte in enumerate(value):\n                self.rbuf.data[self.rbuf.len + i] = byte" in source
+    )
+    iroh_copy.use_fast_copy()
+    builder = iroh_ffi._UniffiRustBufferBuilder()
+    for part in (b"", b"head", bytes(range(256)) * 9):
+        builder.write(part)
+    assert bytes(builder.rbuf.data[: builder.rbuf.len]) == b"head" + bytes(range(256)) * 9
+    builder.discard()
+
+
+def test_only_a_peers_own_newest_numeric_address_is_kept():
+    identity = Keypair()
+    key, notary = bytes(identity.pubkey()), Notary(identity, RUN)
+    book, genuine = (
+        AddressBook(Notary(Keypair(), RUN), RUN, {}, None),
+        AddressRecord(key, 5, ("127.0.0.1:5",)),
+    )
+    book.learn(notary.sign(genuine))
+    book.learn(notary.sign(replace(genuine, issued=4, addresses=("127.0.0.1:4",))))
+    book.learn(notary.sign(replace(genuine, issued=6, addresses=("localhost:6",))))
+    book.learn(Notary(Keypair(), RUN).sign(replace(genuine, issued=7, addresses=("127.0.0.1:7",))))
+    assert book.find(key) == ["127.0.0.1:5"]
+
+
+def test_a_peer_flag_takes_hex_or_base58():
+    key = Keypair().pubkey()
+    assert parse_peer(f"{key}@localhost:70") == (bytes(key), "127.0.0.1:70")
+    assert parse_peer(f" {bytes(key).hex()}@[::1]:70") == (bytes(key), "[::1]:70")
+    for text in ("127.0.0.1:70", f"{key}@127.0.0.1", f"{key}@127.0.0.1:70000", f"{key}@:70"):
+        with pytest.raises(UserError, match="ID@HOST:PORT"):
+            parse_peer(text)
