@@ -27,8 +27,8 @@ def impossible_pins(job: Job, machine: Machine, pins: Pins) -> str:
         limit = f"at most {present} can run on the CPU" if on_cpu else f"this is {machine}"
         return f"the parallelism asked for needs {workers} workers, but {limit}: lower it, or leave it out"
     return (
-        f"the parallelism asked for cannot be laid out on {machine}, where machines have equal workers, "
-        "tensor ranks share a machine, and cards with and without bfloat16 do not mix: leave it out"
+        f"the parallelism asked for cannot be laid out on {machine}, where every machine has as many "
+        "workers and tensor ranks share a machine: leave it out"
     )
 
 
@@ -51,7 +51,7 @@ def too_large(job: Job, machine: Machine, pins: Pins, tried: Sequence[Estimate])
 
 def too_slow(job: Job, machine: Machine, pins: Pins, best: Estimate, deadline: float) -> str:
     remedies = _other_setups(job, machine, pins)
-    if samples := _most_samples(job, machine, pins):
+    if samples := _most_samples(job, machine, pins, best, deadline):
         remedies.append(
             f"with a share of at most {samples} of the batch's samples, as more clients would give"
         )
@@ -88,12 +88,13 @@ def _larger_machines(machine: Machine) -> Iterator[Machine]:
     yield from (other for other in map(Machine.from_text, LADDER) if str(other) != str(machine))
 
 
-def _most_samples(job: Job, machine: Machine, pins: Pins) -> int:
-    """The largest half, quarter and so on of the share that is in time."""
-    shares = (job.samples >> halvings for halvings in range(1, job.samples.bit_length()))
-    if not _solve(replace(job, samples=1), machine, pins):
-        return 0
-    return next((share for share in shares if _solve(replace(job, samples=share), machine, pins)), 0)
+def _most_samples(job: Job, machine: Machine, pins: Pins, best: Estimate, deadline: float) -> int:
+    """A share that is in time and close to the largest, or 0. The update costs the same for any share."""
+    samples = int(job.samples * (deadline - best.timing.update) / (best.seconds - best.timing.update))
+    tries = (int(samples * part) for part in (0.95, 0.75, 0.4))
+    return next(
+        (share for share in tries if share > 0 and _solve(replace(job, samples=share), machine, pins)), 0
+    )
 
 
 def _solve(job: Job, machine: Machine, pins: Pins) -> Estimate | None:

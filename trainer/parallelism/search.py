@@ -15,6 +15,7 @@ Correction = Callable[[Estimate], Estimate]
 CLOSE = 1.02  # the model cannot tell apart times this close, so fewer devices and smaller batches win
 EVERY_COUNT_UP_TO = 8  # of devices; beyond it, only whole eights and all of them are tried
 MAX_CPU_WORKERS = 256
+MAX_PASS_TOKENS = 1 << 17  # every device is busy long before this
 
 
 def survey(job: Job, machine: Machine, pins: Pins, correct: Correction = lambda same: same) -> list[Estimate]:
@@ -81,12 +82,12 @@ def _device_sets(machine: Machine, pins: Pins) -> Iterator[Sequence[Device]]:
 
 
 def _pools(devices: Sequence[Device]) -> Iterator[list[Device]]:
-    """Orders in which to take cards. Workers must compute in one type, so old cards never join new ones."""
-    for bfloat16 in (True, False):
-        alike = [device for device in devices if device.has_bfloat16 == bfloat16]
-        fastest = sorted(alike, key=lambda device: (-device.flops, -device.free_memory))
+    """Orders in which to take cards. One without bfloat16 makes all of them compute in float32."""
+    recent = [device for device in devices if device.has_bfloat16]
+    for pool in [recent] if len(recent) == len(devices) else [recent, list(devices)]:
+        fastest = sorted(pool, key=lambda device: (-device.flops, -device.free_memory))
         yield fastest
-        yield sorted(alike, key=lambda device: (-device.free_memory, -device.flops))
+        yield sorted(pool, key=lambda device: (-device.free_memory, -device.flops))
         yield sorted(fastest, key=lambda device: -device.host_link)
         for island in dict.fromkeys(one.nvlink_peers | {one.id} for one in fastest if one.nvlink_peers):
             yield [device for device in fastest if device.id in island]
@@ -111,8 +112,9 @@ def _micro_batches(job: Job, data_ranks: int, pins: Pins) -> list[int]:
     if pins.micro_batch:
         return [pins.micro_batch]
     share = -(-job.samples // data_ranks)
-    rounds = (size << power for size in (1, 3) for power in range(share.bit_length() + 1))
-    passes = {-(-share // size) for size in rounds}
+    largest = max(1, min(2 * share, MAX_PASS_TOKENS // job.seq_len))
+    sizes = (size << power for size in (1, 3) for power in range(largest.bit_length()))
+    passes = {-(-share // size) for size in sizes if size <= largest}
     return sorted({-(-share // count) for count in passes})
 
 

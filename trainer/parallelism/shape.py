@@ -2,6 +2,7 @@
 
 import math
 import os
+import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -112,7 +113,10 @@ class _Config:
         if value is None:
             raise TrainerError(f"{self.source} has no {key}, so the model's size is unknown: add it")
         if isinstance(value, bool) or not isinstance(value, int) or not least <= value <= most:
-            raise TrainerError(f"{key} in {self.source} must be a whole number from {least} to {most:,}")
+            raise TrainerError(
+                f"{key} in {self.source} must be a whole number from {least} to {most:,}, "
+                f"not {reprlib.repr(value)}"
+            )
         return int(value)
 
     def count(self, key: str) -> int:

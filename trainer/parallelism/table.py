@@ -1,5 +1,6 @@
 """Upstream's parallelism_data.json: {"H100": {"8": {"dp": 8, "tp": 1, "micro_batch_size": 4}}}."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,6 @@ from trainer.parallelism.catalogue import find_card, named_card
 from trainer.parallelism.files import read_object
 from trainer.parallelism.job import Pins
 from trainer.parallelism.machine import Machine
-from trainer.parallelism.shape import MAX_DIMENSION
 
 TABLE_NAME = "parallelism_data.json"
 _FIELDS = {"dp": "data_parallelism", "tp": "tensor_parallelism", "micro_batch_size": "micro_batch"}
@@ -20,9 +20,10 @@ def pins_from_table(path: Path, machine: Machine, pins: Pins) -> Pins:
     entry = _normalised(_entry(read_object(path), machine), "the entry")
     values: dict[str, Any] = {}
     for key, field in _FIELDS.items():
-        value, pinned = entry.get(key), getattr(pins, field)
-        if type(value) is not int or not 1 <= value <= MAX_DIMENSION:
-            raise TrainerError(f"its {key} for this machine must be a whole number, 1 or more")
+        digits = re.fullmatch(r"([1-9][0-9]{0,5})(\.0)?", str(entry.get(key)).strip())  # 4, 4.0 or "4"
+        if not digits:
+            raise TrainerError(f"its {key} for this machine must be a whole number from 1 to 999,999")
+        value, pinned = int(digits[1]), getattr(pins, field)
         if pinned not in (None, value):
             raise TrainerError(f"its {key} is {value}, but {pinned} was asked for")
         values[field] = value

@@ -90,7 +90,6 @@ def test_any_plan_fits_obeys_its_pins_and_can_be_run(model, cards, seq_len, samp
         assert len(used) == layout.workers
         assert estimate.memory.total < min(device.free_memory for device in used)
         assert host_memory is None or estimate.host_memory <= host_memory
-        assert len({device.has_bfloat16 for device in used}) == 1
         assert model.attention.kv_heads % layout.tensor == 0
         assert pins.data_parallelism in (None, layout.data_ranks)
         assert pins.tensor_parallelism in (None, layout.tensor)
@@ -102,6 +101,13 @@ def test_a_card_that_would_slow_the_others_is_left_out_and_named():
     chosen = plan(Job(LLAMA_1B, 2048, 64), Machine.from_text("3090,2xH100"))
     assert chosen.layout.devices == ("cuda:1", "cuda:2")
     assert "cuda:0 (RTX 3090)" in chosen.notes[0]
+
+
+def test_a_card_without_bfloat16_doubles_everyones_weights_so_it_joins_only_on_request():
+    job, machine = Job(LLAMA_1B, 512, 64), Machine.from_text("V100,4090")
+    alone, together = plan(job, machine), plan(job, machine, Pins(2, shards=1))
+    assert alone.layout.devices == ("cuda:1",)
+    assert together.estimate.memory.weights == 2 * alone.estimate.memory.weights
 
 
 def test_a_card_with_little_free_memory_is_left_out():

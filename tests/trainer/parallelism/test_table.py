@@ -37,7 +37,9 @@ def chosen(*arguments, **options):
 )
 def test_an_entry_that_fits_is_followed(write, card, key):
     machine = replace(NODE, devices=tuple(replace(device, name=card) for device in NODE.devices))
-    table = write({"T4": {}, key: {"1": {}, "8": ENTRY | {"note": "extra"}}}, "utf-8-sig")
+    table = write(
+        {"T4": {}, key: {"1": {}, "8": ENTRY | {"dp": "4", "tp": 2.0, "note": "extra"}}}, "utf-8-sig"
+    )
     assert chosen(JOB, machine, table=table) == ENTRY != chosen(JOB, machine)
 
 
@@ -52,7 +54,7 @@ def test_an_entry_that_fits_is_followed(write, card, key):
         ({"H200": {"8": ENTRY}}, "no entry for 8 x H100"),
         ({"H100": {"4": ENTRY}}, "no entry for 8 x H100"),
         ({"H100": {"8": ENTRY | {"dp": 0}}}, "its dp"),
-        ({"H100": {"8": ENTRY | {"tp": "2"}}}, "its tp"),
+        ({"H100": {"8": ENTRY | {"tp": 1.5}}}, "its tp"),
         ({"H100": {"8": {"dp": 8, "tp": 1}}}, "its micro_batch_size"),
         ({"H100": {"8": ENTRY | {"dp": 8}}}, "needs 16 workers"),
         ({"H100": {"8": ENTRY | {"dp": 2, "tp": 3}}}, "does not divide"),
