@@ -40,6 +40,8 @@ class Plan:
     def summary(self) -> str:
         ids = list(dict.fromkeys(self.layout.devices))
         devices = ", ".join(ids) if len(ids) <= 4 else f"{len(ids)} GPUs"
+        if self.layout.machines > 1:
+            devices += f" of each of {self.layout.machines} machines"
         return (
             f"{describe(self.layout)} on {devices}: about {duration(self.seconds)} a round, "
             f"{amount(self.estimate.memory.total)} a worker"
