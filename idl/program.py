@@ -33,6 +33,21 @@ class Program:
     def __init__(self, document: Document) -> None:
         self.document = document
         self.address = Pubkey.from_string(document.address)
+        self._original = self
+
+    @property
+    def title(self) -> str:
+        """Such as "the mining pool"."""
+        name: str = self.document.content["metadata"]["name"]
+        return "the " + name.removeprefix("psyche_solana_").replace("_", " ")
+
+    def at(self, address: Pubkey | None) -> "Program":
+        """The same program, deployed at `address` if one is given."""
+        if address is None:
+            return self
+        moved = Program(self.document)
+        moved.address, moved._original = address, self._original
+        return moved
 
     def instruction(self, name: str, accounts: Mapping[str, Pubkey], /, **arguments: Any) -> Instruction:
         """Accounts whose address the IDL fixes, such as the System program, need not be given."""
@@ -42,7 +57,8 @@ class Program:
         fixed = {a["name"]: Pubkey.from_string(a["address"]) for a in entry["accounts"] if "address" in a}
         values = [self._values.to_anchor(a["type"], arguments[a["name"]]) for a in entry["args"]]
         context = Context(accounts={**fixed, **accounts})
-        return self._anchor.instruction[name](*values, ctx=context)
+        built = self._anchor.instruction[name](*values, ctx=context)
+        return Instruction(self.address, built.data, built.accounts)
 
     def instruction_name(self, data: bytes) -> str | None:
         known = self.document.instructions.items()
@@ -80,6 +96,8 @@ class Program:
 
     @cached_property
     def _anchor(self) -> "AnchorProgram":
+        if self._original is not self:
+            return self._original._anchor
         from anchorpy.program.core import Program as AnchorProgram
         from anchorpy.provider import Provider, Wallet
         from anchorpy_core.idl import Idl

@@ -1,13 +1,15 @@
 """A connection to a Solana cluster."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 from solders.account import Account
 from solders.hash import Hash
 from solders.pubkey import Pubkey
 
 from chain_client.chain.endpoint import Endpoint
+from chain_client.chain.programs import Programs
+from idl.program import Program
 
 MAINNET = "mainnet-beta"
 _CLUSTERS_BY_GENESIS = {
@@ -28,11 +30,13 @@ class Reading:
 class Connection:
     """`rpc` is solana-py's client at `confirmed` commitment. Its every failure is an `RpcUnavailable`."""
 
-    def __init__(self, endpoint: Endpoint) -> None:
+    def __init__(self, endpoint: Endpoint, *, programs: Programs | None = None) -> None:
         # solana-py and httpx are slow to import, and offline commands need neither.
         from chain_client.chain.transport import Client
 
         self.endpoint = endpoint
+        self.is_loopback = endpoint.is_loopback
+        self.programs = programs or Programs()
         self.rpc = Client(endpoint)
 
     async def __aenter__(self) -> Self:
@@ -40,6 +44,14 @@ class Connection:
 
     async def __aexit__(self, *_: object) -> None:
         await self.rpc.close()
+
+    async def call(self, method: str, *params: Any) -> Any:
+        """A method's result as plain JSON, which may have any shape."""
+        return await self.rpc.call(method, params)
+
+    async def mining_pool_program(self) -> Program:
+        """It has another address on mainnet."""
+        return self.programs.mining_pool(await self.cluster_name() == MAINNET)
 
     async def read(self, address: Pubkey) -> Reading:
         reply = await self.rpc.get_account_info(address)

@@ -2,6 +2,9 @@
 
 from typing import Any
 
+from solders.pubkey import Pubkey
+from solders.signature import Signature
+
 from chain_client.errors import UserError
 
 
@@ -20,12 +23,18 @@ class RpcRefusal(RpcUnavailable):
 
 
 class ProgramError(UserError):
-    """A program rejected the transaction. `name` and `code` are None when it aborted."""
+    """A program rejected the transaction. `name` and `code` are None when it aborted.
 
-    def __init__(self, message: str, name: str | None = None, code: int | None = None) -> None:
+    `program` is the one whose `code` it is, which may have been called by the one that we called.
+    """
+
+    def __init__(
+        self, message: str, name: str | None = None, code: int | None = None, program: Pubkey | None = None
+    ) -> None:
         super().__init__(message)
         self.name = name
         self.code = code
+        self.program = program
 
 
 class InsufficientFunds(UserError):
@@ -34,6 +43,17 @@ class InsufficientFunds(UserError):
 
 class TransactionExpired(UserError):
     """The transaction did not land and never will, so it is safe to send a new one."""
+
+
+class OutcomeUnknown(UserError):
+    """The transaction may have landed. Sending a new one could pay twice."""
+
+    def __init__(self, signature: Signature, cause: str) -> None:
+        super().__init__(
+            f"it is not known whether transaction {signature} landed: {cause}; do not repeat it before "
+            "you have looked that signature up, two minutes from now or later"
+        )
+        self.signature = signature
 
 
 class RunNotFound(UserError):

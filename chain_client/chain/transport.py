@@ -1,9 +1,11 @@
 """The one place where an HTTP request is made: timeouts, a size limit, retries and safe messages."""
 
 import asyncio
+import itertools
 import json
 import logging
 import random
+from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import Any, cast
 
@@ -44,12 +46,16 @@ class Client(AsyncClient):
         super(AsyncClient, self).__init__(Confirmed)
         self._provider = cast(Any, _Transport(endpoint))
 
+    async def call(self, method: str, params: Sequence[Any]) -> Any:
+        return await cast(_Transport, self._provider).request({"method": method, "params": params}, None)
+
 
 class _Transport:
     """Stands in for solana-py's HTTP provider. Every failure is an `RpcUnavailable`."""
 
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
+        self._ids = itertools.count(1)
         try:
             # A proxy named in the environment cannot reach this machine's loopback.
             self._http = httpx.AsyncClient(timeout=None, trust_env=not endpoint.is_loopback)
@@ -63,10 +69,14 @@ class _Transport:
         await self._http.aclose()
 
     async def make_request(self, body: Body, parser: Any) -> Any:
-        pauses = iter(RETRY_PAUSES)
+        return await self.request(json.loads(body.to_json()), parser)
+
+    async def request(self, body: dict[str, Any], parser: Any) -> Any:
+        pauses = iter(() if body["method"] == "sendTransaction" else RETRY_PAUSES)
         while True:
+            body |= {"jsonrpc": "2.0", "id": next(self._ids)}
             try:
-                return self._parse(await self._post(body.to_json()), parser)
+                return self._parse(await self._post(json.dumps(body)), body["id"], parser)
             except _Passing as failure:
                 if (pause := next(pauses, None)) is None:
                     raise failure.error from None
@@ -110,16 +120,20 @@ class _Transport:
             error = self._failure(f"answered with HTTP {status}")
             raise _Passing(error) if status >= 500 or status == 408 else error
 
-    def _parse(self, content: bytes, parser: Any) -> Any:
+    def _parse(self, content: bytes, request_id: int, parser: Any) -> Any:
         try:
             text = content.decode()
             reply = json.loads(text)
+            if reply.get("id") not in (request_id, None):
+                raise _Passing(self._failure("answered another request"))
             # solders panics on error codes that it does not know, so it only sees results.
             if (error := reply.get("error")) is not None:
                 raise self._refusal(error if isinstance(error, dict) else {"message": error})
+            if parser is None:
+                return reply["result"]
             if isinstance(parsed := parser.from_json(text), parser):
                 return parsed
-        except (ValueError, AttributeError, RecursionError, SerdeJSONError):
+        except (ValueError, KeyError, AttributeError, RecursionError, SerdeJSONError):
             pass
         raise _Passing(self._failure("did not answer as a Solana RPC does"))
 

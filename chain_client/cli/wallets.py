@@ -1,6 +1,5 @@
 """The `keygen` and `airdrop` commands."""
 
-import asyncio
 from pathlib import Path
 from typing import Annotated
 
@@ -8,11 +7,11 @@ import typer
 
 from chain_client.chain import sender
 from chain_client.chain.connection import Connection
-from chain_client.chain.endpoint import Endpoint
 from chain_client.chain.funds import format_sol, parse_sol
 from chain_client.chain.wallet import create_wallet, load_wallet
-from chain_client.cli.options import DEFAULT_RPC, Json, Rpc, WalletPath, WsRpc
+from chain_client.cli.options import Json, WalletPath
 from chain_client.cli.output import note, report
+from chain_client.cli.session import chain_command
 
 
 def keygen(
@@ -25,24 +24,17 @@ def keygen(
     report(as_json, {"address": address, "path": file}, [str(address)])
 
 
-def airdrop(
+@chain_command
+async def airdrop(
+    connection: Connection,
     sol: Annotated[str, typer.Argument(help="How much, such as 2 or 0.5.")],
-    rpc: Rpc = DEFAULT_RPC,
-    ws_rpc: WsRpc = None,
     wallet: WalletPath = None,
     as_json: Json = False,
 ) -> None:
     """Get test SOL from the faucet of a local network, devnet or testnet."""
-    lamports, endpoint, address = parse_sol(sol), Endpoint.parse(rpc, ws_rpc), load_wallet(wallet).pubkey()
-
-    async def request() -> None:
-        async with Connection(endpoint) as connection:
-            signature = await sender.airdrop(connection, address, lamports)
-            balance = await connection.balance(address)
-        report(
-            as_json,
-            {"address": address, "lamports": lamports, "balance": balance, "signature": signature},
-            [f"{address} received {format_sol(lamports)} at {endpoint}, and has {format_sol(balance)}."],
-        )
-
-    asyncio.run(request())
+    lamports, address = parse_sol(sol), load_wallet(wallet).pubkey()
+    signature = await sender.airdrop(connection, address, lamports)
+    balance = await connection.balance(address)
+    received = f"{address} received {format_sol(lamports)} at {connection.endpoint}"
+    document = {"address": address, "lamports": lamports, "balance": balance, "signature": signature}
+    report(as_json, document, [f"{received}, and has {format_sol(balance)}."])

@@ -7,7 +7,7 @@ from solders.hash import Hash
 from solders.keypair import Keypair
 from solders.transaction import Transaction
 
-from chain_client.chain import sender as sending
+from chain_client.chain import delivery
 from chain_client.chain.errors import InsufficientFunds, ProgramError, RpcUnavailable, TransactionExpired
 from chain_client.chain.sender import Sender
 from chain_client.protocol import model
@@ -27,7 +27,7 @@ def tick(run, owner):
 
 @pytest.fixture
 def relayed(relay, owner, monkeypatch):
-    monkeypatch.setattr(sending, "RESEND_SECONDS", 0.02)
+    monkeypatch.setattr(delivery, "RESEND_SECONDS", 0.02)
     return Sender(relay.connection, owner.payer)
 
 
@@ -135,7 +135,7 @@ async def test_a_stale_blockhash_is_replaced(run, relay, relayed, tick):
 
 
 async def test_silence_ends_with_the_signature(relay, relayed, tick, monkeypatch):
-    monkeypatch.setattr(sending, "GIVE_UP_SECONDS", 0.1)
+    monkeypatch.setattr(delivery, "GIVE_UP_SECONDS", 0.1)
     relay.tamper["sendTransaction"] = [swallow] * 100
     with pytest.raises(RpcUnavailable, match="may have landed"):
         await relayed.send(tick)

@@ -1,0 +1,31 @@
+"""Where the four programs are deployed."""
+
+from solders.pubkey import Pubkey
+
+from idl.program import Program, load
+
+MAINNET_MINING_POOL = Pubkey.from_string("PsyMP8fXEEMo2C6C84s8eXuRUrvzQnZyquyjipDRohf")
+
+
+class Programs:
+    """Each is at Psyche's own address unless another is given."""
+
+    def __init__(
+        self,
+        *,
+        coordinator: Pubkey | None = None,
+        authorizer: Pubkey | None = None,
+        treasurer: Pubkey | None = None,
+        mining_pool: Pubkey | None = None,
+    ) -> None:
+        self.coordinator = load("coordinator").at(coordinator)
+        self.authorizer = load("authorizer").at(authorizer)
+        self.treasurer = load("treasurer").at(treasurer)
+        self._mining_pool = mining_pool
+
+    def mining_pool(self, on_mainnet: bool) -> Program:
+        return load("mining_pool").at(self._mining_pool or (MAINNET_MINING_POOL if on_mainnet else None))
+
+    def find(self, address: Pubkey) -> Program | None:
+        known = (self.coordinator, self.authorizer, self.treasurer, *map(self.mining_pool, (False, True)))
+        return next((program for program in known if program.address == address), None)

@@ -1,0 +1,145 @@
+"""The options that every chain command shares, and the connection or sender that they describe.
+
+    @chain_command
+    async def close_run(sender: Sender, run_id: RunId, as_json: Json = False) -> None: ...
+
+The first parameter's type says what the command needs, and so which options it gets:
+
+- `Connection`: the endpoints and program ids.
+- `Sender`: those, the wallet and the fees. The cluster and the payer are named before the command starts.
+- `Chain`: the same options as for a sender, with nothing opened yet. Such a command is not a coroutine.
+"""
+
+import asyncio
+import inspect
+import threading
+from collections.abc import Awaitable, Callable, Coroutine
+from dataclasses import dataclass, fields
+from functools import partial
+from typing import Annotated, Any, TypeVar
+
+import typer
+from solders.pubkey import Pubkey
+
+from chain_client.chain.connection import Connection
+from chain_client.chain.endpoint import Endpoint
+from chain_client.chain.errors import OutcomeUnknown
+from chain_client.chain.fees import DEFAULT_CAP, MOST_UNITS, Fees
+from chain_client.chain.programs import Programs
+from chain_client.chain.sender import Sender
+from chain_client.chain.wallet import load_wallet
+from chain_client.cli.options import DEFAULT_RPC, Rpc, WalletPath, WsRpc, parse_key
+from chain_client.cli.output import note
+from chain_client.cli.signals import run_until_signal
+
+T = TypeVar("T")
+
+
+def _program(name: str) -> Any:
+    help = f"The {name}'s address, if not Psyche's."
+    return typer.Option(parser=parse_key, metavar="KEY", help=help, rich_help_panel="Programs")
+
+
+def _fee(metavar: str, help: str, least: int = 0, most: int = 2**64 - 1) -> Any:
+    def parse(text: str | int) -> int:
+        if not (str(text).isascii() and str(text).isdecimal() and len(str(text)) <= 20):
+            raise typer.BadParameter("give a whole number, in digits alone")
+        if not least <= int(text) <= most:
+            raise typer.BadParameter(f"give a number from {least} to {most}")
+        return int(text)
+
+    return typer.Option(parser=parse, metavar=metavar, help=help, rich_help_panel="Fees")
+
+
+@dataclass(frozen=True, repr=False)
+class Cluster:
+    """Each field is an option."""
+
+    rpc: Rpc = DEFAULT_RPC
+    ws_rpc: WsRpc = None
+    coordinator_program_id: Annotated[Pubkey | None, _program("coordinator")] = None
+    authorizer_program_id: Annotated[Pubkey | None, _program("authorizer")] = None
+    treasurer_program_id: Annotated[Pubkey | None, _program("treasurer")] = None
+    mining_pool_program_id: Annotated[Pubkey | None, _program("mining pool")] = None
+
+    def connect(self) -> Connection:
+        programs = Programs(
+            coordinator=self.coordinator_program_id,
+            authorizer=self.authorizer_program_id,
+            treasurer=self.treasurer_program_id,
+            mining_pool=self.mining_pool_program_id,
+        )
+        return Connection(Endpoint.parse(self.rpc, self.ws_rpc), programs=programs)
+
+
+@dataclass(frozen=True, repr=False)
+class Chain(Cluster):
+    wallet: WalletPath = None
+    priority_fee: Annotated[
+        int | None, _fee("MICROLAMPORTS", "For each compute unit. Follows recent fees if not given.")
+    ] = None
+    max_priority_fee: Annotated[int, _fee("LAMPORTS", "The most for one transaction.")] = DEFAULT_CAP
+    compute_unit_limit: Annotated[
+        int | None, _fee("UNITS", "For a transaction. 200,000 an instruction if not given.", 1, MOST_UNITS)
+    ] = None
+
+    @property
+    def fees(self) -> Fees:
+        return Fees(self.priority_fee, self.max_priority_fee, self.compute_unit_limit)
+
+
+def chain_command(command: Callable[..., Any]) -> Callable[..., None]:
+    first, *own = inspect.signature(command).parameters.values()
+    settings = Cluster if first.annotation is Connection else Chain
+    shared = [
+        inspect.Parameter(f.name, inspect.Parameter.KEYWORD_ONLY, default=f.default, annotation=f.type)
+        for f in fields(settings)
+    ]
+
+    def run(**options: Any) -> None:
+        chosen = settings(**{parameter.name: options.pop(parameter.name) for parameter in shared})
+        action = partial(command, **options)
+        if not isinstance(chosen, Chain):
+            _run(_connected(chosen, action))
+        elif first.annotation is Sender:
+            _spend(chosen, action)
+        else:
+            action(chosen)
+
+    run.__name__, run.__doc__ = command.__name__, command.__doc__
+    run.__signature__ = inspect.Signature([*own, *shared])  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *shared)}
+    return run
+
+
+async def _connected(cluster: Cluster, action: Callable[[Connection], Awaitable[None]]) -> None:
+    async with cluster.connect() as connection:
+        await action(connection)
+
+
+def _spend(chain: Chain, action: Callable[[Sender], Awaitable[None]]) -> None:
+    """However the command ends, the user learns of any transaction that has landed or still may."""
+    payer = load_wallet(chain.wallet)
+    sender = Sender(chain.connect(), payer, chain.fees)
+
+    async def announced() -> None:
+        async with sender.connection as connection:
+            note(f"Using {await connection.cluster_name()} at {connection.endpoint}; {payer.pubkey()} pays.")
+            await action(sender)
+
+    try:
+        _run(announced())
+    except BaseException as error:
+        if sender.last_landed:
+            note(f"Before this command stopped, transaction {sender.last_landed} had landed.")
+        if sender.unsettled and not isinstance(error, OutcomeUnknown):
+            raise OutcomeUnknown(sender.unsettled.pop(), "the command was interrupted") from None
+        raise
+
+
+def _run(work: Coroutine[Any, Any, None]) -> None:
+    """Only the main thread receives signals."""
+    if threading.current_thread() is threading.main_thread():
+        run_until_signal(work)
+    else:
+        asyncio.run(work)
