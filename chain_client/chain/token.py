@@ -138,9 +138,12 @@ def associated_address(owner: Pubkey, mint: Pubkey) -> Pubkey:
 
 
 async def read_mint(connection: Connection, address: Pubkey) -> Mint:
-    account = (await connection.read(address)).account
+    return decode_mint(address, (await connection.read(address)).account)
+
+
+def decode_mint(address: Pubkey, account: Account | None) -> Mint:
     if account is None:
-        raise UserError(f"there is no mint {address} at {connection.endpoint}; check the address and --rpc")
+        raise UserError(f"there is no mint {address} on this cluster; check the address and --rpc")
     if account.owner == TOKEN_2022_PROGRAM_ID:
         raise UserError(
             f"{address} belongs to Token-2022, which Psyche's programs do not accept; "

@@ -1,15 +1,32 @@
-"""The `localnet` command."""
+"""The `localnet` command, and `localnet fund`."""
 
-import asyncio
-import json
-import signal
-from contextlib import suppress
-from typing import Annotated
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
+from solders.pubkey import Pubkey
+
+from chain_client.chain.amounts import format_amount, read_amount
+from chain_client.chain.connection import Connection
+from chain_client.chain.endpoint import Endpoint, unquoted
+from chain_client.chain.funds import LAMPORTS_PER_SOL, format_sol
+from chain_client.chain.sender import airdrop
+from chain_client.chain.wallet import load_wallet
+from chain_client.cli.options import DEFAULT_RPC, Json, Rpc, WalletPath
+from chain_client.cli.output import report
+from chain_client.cli.signals import run_until_signal
+
+_TOKEN = "test"
+_AMOUNT = "1000"
+_LAMPORTS = 2 * LAMPORTS_PER_SOL
+
+app = typer.Typer()
 
 
+@app.callback(invoke_without_command=True)
 def localnet(
+    context: typer.Context,
     port: Annotated[
         int, typer.Option(help="RPC port; the WebSocket takes the next. 0 picks a free pair.")
     ] = 8899,
@@ -21,39 +38,97 @@ def localnet(
             help="auto takes solana-test-validator if it is on the PATH and the speed is 1.",
         ),
     ] = "auto",
+    wallets: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--fund",
+            metavar="WALLET",
+            help=f"Give this address or wallet file {_AMOUNT} test tokens and 2 SOL. Repeatable.",
+        ),
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the URLs as one JSON document.")] = False,
 ) -> None:
     """Serve a Solana network on this machine, with Psyche's programs, until stopped."""
-    with suppress(asyncio.CancelledError):
-        asyncio.run(_serve(port, speed, backend.strip().lower(), as_json))
+    if context.invoked_subcommand is None:
+        addresses = _addresses(wallets or [])
+        run_until_signal(_serve(port, speed, backend.strip().lower(), addresses, as_json), is_normal_end=True)
+    elif (port, speed, backend, wallets or None, as_json) != (8899, 1.0, "auto", None, False):
+        raise typer.BadParameter(
+            "these options are for serving; put those of `fund`, such as --rpc, after it"
+        )
 
 
-async def _serve(port: int, speed: float, backend: str, as_json: bool) -> None:
-    task = asyncio.current_task()
-    assert task is not None
+@app.command()
+def fund(
+    wallets: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[WALLET]...", help="Addresses or wallet files. Otherwise your own wallet."),
+    ] = None,
+    amount: Annotated[str, typer.Option(metavar="TOKENS", help="How many tokens each gets.")] = _AMOUNT,
+    token: Annotated[str, typer.Option(metavar="NAME", help="Each name is a mint of its own.")] = _TOKEN,
+    decimals: Annotated[
+        int | None, typer.Option(min=0, max=18, help="The decimals of a new mint.", show_default="6")
+    ] = None,
+    rpc: Rpc = DEFAULT_RPC,
+    wallet: WalletPath = None,
+    as_json: Json = False,
+) -> None:
+    """Give wallets test tokens on a running local network, and top them up to 2 SOL."""
+    read_amount(amount)
+    addresses = _addresses(wallets) if wallets else [load_wallet(wallet).pubkey()]
+    report(as_json, *run_until_signal(_fund(Endpoint.parse(rpc), addresses, amount, token, decimals)))
 
-    def stop() -> None:
-        # A second signal must not interrupt the cleaning up.
-        if not task.cancelling():
-            task.cancel()
 
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        # Under nohup the hang-up is ignored, and stays so.
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
-            asyncio.get_running_loop().add_signal_handler(number, stop)
-
+async def _serve(port: int, speed: float, backend: str, wallets: Sequence[Pubkey], as_json: bool) -> None:
     from localnet.network import serve
 
     async with serve(port, speed, backend) as network:
-        if as_json:
-            urls = {"rpc_url": network.rpc_url, "ws_url": network.ws_url, "backend": network.backend}
-            print(json.dumps(urls), flush=True)
-        else:
-            print(
-                f"RPC        {network.rpc_url}\n"
-                f"WebSocket  {network.ws_url}\n"
-                f"Back end   {network.backend}, at {speed:g}x real time\n"
+        funded, lines = await _fund(Endpoint.parse(network.rpc_url), wallets) if wallets else ({}, [])
+        report(
+            as_json,
+            {"rpc_url": network.rpc_url, "ws_url": network.ws_url, "backend": network.backend, **funded},
+            [
+                f"RPC        {network.rpc_url}",
+                f"WebSocket  {network.ws_url}",
+                f"Back end   {network.backend}, at {speed:g}x real time",
+                *lines,
                 "Ready. Ctrl-C stops the network and forgets its state.",
-                flush=True,
-            )
+            ],
+        )
         await network.wait()
+
+
+async def _fund(
+    endpoint: Endpoint,
+    wallets: Sequence[Pubkey],
+    amount: str = _AMOUNT,
+    token: str = _TOKEN,
+    decimals: int | None = None,
+) -> tuple[dict[str, Any], list[str]]:
+    """What was done, for JSON and for people."""
+    from chain_client.chain.faucet import Faucet
+
+    async with Connection(endpoint) as connection:
+        faucet = await Faucet.open(connection, token, decimals)
+        mint, funded = faucet.mint, []
+        lines = [f"Test mint  {mint.address}, with {mint.decimals} decimals"]
+        for wallet in wallets:
+            units = (await faucet.give(wallet, amount)).units
+            if (lamports := await connection.balance(wallet)) < _LAMPORTS:
+                await airdrop(connection, wallet, _LAMPORTS - lamports)
+                lamports = _LAMPORTS
+            balance = format_amount(units, mint.decimals)
+            funded.append({"address": wallet, "balance": balance, "lamports": lamports})
+            lines.append(f"Wallet     {wallet} has {mint.format(units)} and {format_sol(lamports)}")
+    return {"mint": mint.address, "decimals": mint.decimals, "wallets": funded}, lines
+
+
+def _addresses(wallets: Sequence[str]) -> list[Pubkey]:
+    return list(dict.fromkeys(map(_address, wallets)))
+
+
+def _address(wallet: str) -> Pubkey:
+    try:
+        return Pubkey.from_string(unquoted(wallet))
+    except ValueError:
+        return load_wallet(Path(wallet)).pubkey()

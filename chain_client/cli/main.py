@@ -4,9 +4,9 @@ import sys
 
 import typer
 
-from chain_client.cli import check, runs, status, train, wallets
+from chain_client.cli import check, pool, runs, status, train, wallets
 from chain_client.cli.demo import demo
-from chain_client.cli.localnet import localnet
+from chain_client.cli.localnet import app as localnet
 from chain_client.cli.plan import plan
 from chain_client.errors import UserError
 from chain_client.text import printable
@@ -28,7 +28,8 @@ def _group() -> None: ...
 app.command()(demo)
 app.command(context_settings=train.CONTEXT)(train.train)
 app.command()(plan)
-app.command()(localnet)
+app.add_typer(localnet, name="localnet")
+app.add_typer(pool.app, name="pool")
 app.command()(wallets.keygen)
 app.command()(wallets.airdrop)
 app.command()(status.status)

@@ -25,14 +25,13 @@ async def spend(sender: Sender, proposal: Proposal, *, yes: bool, dry_run: bool,
     note(f"This will {proposal.action}.")
     if proposal.mint:
         note(f"The token's mint is {proposal.mint.address}.")
-    if rent:
-        note(f"The wallet pays {format_sol(rent)} in rent for new accounts, besides the fee.")
     for caution in proposal.cautions:
         note(f"  ! {caution}")
-    await sender.simulate(proposal.instructions)
+    fee = (await sender.simulate(proposal.instructions)).fee
+    costs = f"{format_sol(rent)} in rent for new accounts, and " if rent else ""
+    note(f"The simulation succeeded. The wallet pays {costs}a fee of at most {format_sol(fee)}.")
     if dry_run:
-        outcome = "The simulation succeeded. This was a dry run, so nothing was sent."
-        report(as_json, _document(proposal, rent, None), [outcome])
+        report(as_json, _document(proposal, rent, None), ["This was a dry run, so nothing was sent."])
         return
     if proposal.cautions and not yes:
         await _ask()
@@ -43,7 +42,7 @@ async def spend(sender: Sender, proposal: Proposal, *, yes: bool, dry_run: bool,
 async def _ask() -> None:
     if sys.stdin is None or not sys.stdin.isatty():
         raise UserError("there is no terminal to ask at, so nothing was sent; pass --yes to go ahead")
-    print("The simulation succeeded. Go ahead? [y/N] ", end="", file=sys.stderr, flush=True)
+    print("Go ahead? [y/N] ", end="", file=sys.stderr, flush=True)
     # Not input(), which would keep Ctrl-C waiting: on the event loop, or in a thread that holds stdin's lock.
     answer = await in_daemon_thread(os.read, sys.stdin.fileno(), 1024)
     if answer.strip().lower() not in (b"y", b"yes"):

@@ -1,0 +1,87 @@
+"""Who has deposited in a pool.
+
+A Lender account names neither its pool nor its wallet, so the wallets have to come from transactions. History
+only suggests them: every figure is read from a Lender, and the list is whole when they add up to the total.
+"""
+
+import asyncio
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass
+
+from solders.pubkey import Pubkey
+from solders.signature import Signature
+from solders.transaction import VersionedTransaction
+
+from chain_client.chain.errors import RpcUnavailable
+from chain_client.chain.pool import Lender, Pool
+
+PAGE_SIZE = 1000
+# Solana's public endpoints allow four requests of one kind a second.
+_PAUSE_SECONDS = 0.3
+_TRANSACTIONS_PER_CHECK = 20
+
+
+@dataclass(frozen=True)
+class Ranking:
+    # Largest deposit first.
+    lenders: Sequence[Lender]
+    # Why the search ended before the deposits added up, if it did.
+    gap: str | None
+
+
+async def rank(pool: Pool, most_transactions: int, known: Sequence[Pubkey] = ()) -> Ranking:
+    """Reads newest first, one request at a time, and no further than it must. `known` wallets come free."""
+    found = {lender.wallet: lender for lender in await pool.lenders(known)}
+    gap: str | None = "the RPC's history does not reach back to them"
+
+    def is_whole() -> bool:
+        return sum(lender.deposited for lender in found.values()) >= pool.deposited
+
+    try:
+        async with aclosing(_batches(pool)) as batches:
+            while not is_whole() and (batch := await anext(batches, None)) is not None:
+                wallets = {w for each in batch[:most_transactions] for w in await _wallets_in(pool, each)}
+                found |= {each.wallet: each for each in await pool.lenders(list(wallets - found.keys()))}
+                if (most_transactions := most_transactions - len(batch)) < 0:
+                    gap = "the search reached its limit, which --max-transactions raises"
+                    break
+    except RpcUnavailable as error:
+        gap = str(error)
+    lenders = [lender for lender in found.values() if lender.deposited]
+    lenders.sort(key=lambda lender: (-lender.deposited, str(lender.wallet)))
+    return Ranking(lenders, None if is_whole() else gap)
+
+
+async def _batches(pool: Pool) -> AsyncGenerator[list[Signature], None]:
+    """The vault's transactions: unlike the pool's, they leave out claims and updates."""
+    before: Signature | None = None
+    while True:
+        await _pause(pool)
+        reply = await pool.connection.rpc.get_signatures_for_address(
+            pool.vault.address, before, limit=PAGE_SIZE
+        )
+        if not reply.value or reply.value[-1].signature == before:
+            return
+        before = reply.value[-1].signature
+        for start in range(0, len(reply.value), _TRANSACTIONS_PER_CHECK):
+            yield [entry.signature for entry in reply.value[start : start + _TRANSACTIONS_PER_CHECK]]
+
+
+async def _wallets_in(pool: Pool, signature: Signature) -> list[Pubkey]:
+    """The keys that appear beside their own Lender. That also finds deposits made through a multisig."""
+    await _pause(pool)
+    reply = await pool.connection.rpc.get_transaction(
+        signature, "base64", max_supported_transaction_version=0
+    )
+    if reply.value is None or not isinstance(reply.value.transaction.transaction, VersionedTransaction):
+        return []
+    keys = set(reply.value.transaction.transaction.message.account_keys)
+    if (meta := reply.value.transaction.meta) and (loaded := meta.loaded_addresses):
+        keys |= {*loaded.writable, *loaded.readonly}
+    return [key for key in keys if pool.lender_address(key) in keys]
+
+
+async def _pause(pool: Pool) -> None:
+    if not pool.connection.is_loopback:
+        await asyncio.sleep(_PAUSE_SECONDS)

@@ -1,0 +1,178 @@
+"""The `pool show` and `pool list` commands."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import fields, is_dataclass
+from decimal import Decimal
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from solders.pubkey import Pubkey
+
+from chain_client.chain.amounts import format_amount
+from chain_client.chain.connection import Connection
+from chain_client.chain.pool import Lender, Pool, list_pools, read_pool
+from chain_client.chain.pool_ranking import Ranking, rank
+from chain_client.chain.pool_summary import position, summarise
+from chain_client.chain.wallet import NoWallet, load_wallet
+from chain_client.cli.options import Json, WalletPath, parse_key
+from chain_client.cli.output import aligned, note, report
+from chain_client.cli.pool.options import Index
+from chain_client.cli.session import chain_command
+
+
+@chain_command
+async def show(
+    connection: Connection,
+    index: Index,
+    wallet: WalletPath = None,
+    address: Annotated[
+        Pubkey | None,
+        typer.Option(parser=parse_key, metavar="KEY", help="Show this wallet's share, not yours."),
+    ] = None,
+    top: Annotated[int, typer.Option(min=0, help="How many depositors to print. JSON has them all.")] = 10,
+    max_transactions: Annotated[
+        int, typer.Option(min=0, help="How many to read in search of depositors. 0 skips the search.")
+    ] = 1000,
+    as_json: Json = False,
+) -> None:
+    """A pool, its largest depositors, and this wallet's share. Works without a wallet."""
+    address = address or _own_address(wallet)
+    pool = await read_pool(connection, index)
+    if pool.deposited and max_transactions and not connection.is_loopback:
+        note("Looking for depositors, at about three transactions a second; --max-transactions 0 skips this.")
+    ranking = await rank(pool, max_transactions, [address] if address else [])
+    # The search can take minutes. The pool is read last, so that the deposits found never exceed its total.
+    own = await pool.lender(address) if address else None
+    pool = await read_pool(connection, index)
+    unranked = max(pool.deposited - sum(lender.deposited for lender in ranking.lenders), 0)
+    gap = (ranking.gap or "they came in during the search") if unranked else None
+    document = _document(pool) | {
+        "wallet": own and _plain(position(pool, own)),
+        "depositors": [_depositor(pool, lender) for lender in ranking.lenders],
+        "depositors_complete": not unranked,
+        "unranked": format_amount(unranked, pool.vault.mint.decimals),
+        "unranked_reason": gap,
+    }
+    lines = [
+        *aligned(_overview(pool) | (_share(pool, own) if own else {})),
+        *_leaders(pool, ranking, top, address),
+    ]
+    if gap:
+        lines += ["", f"The ranking is incomplete, by deposits of {pool.vault.mint.format(unranked)}: {gap}."]
+    report(as_json, document, lines)
+
+
+@chain_command
+async def list_(connection: Connection, as_json: Json = False) -> None:
+    """Every pool on the cluster. Anyone can make one."""
+    pools = await list_pools(connection)
+    table = _table([("Pool", "Deposited", "Cap", "State", "Mint", "Authority"), *map(_row, pools)])
+    empty = f"There are no pools at {connection.endpoint}."
+    report(as_json, {"pools": [_document(pool) for pool in pools]}, table if pools else [empty])
+
+
+def _own_address(wallet: Path | None) -> Pubkey | None:
+    try:
+        return load_wallet(wallet).pubkey()
+    except NoWallet:
+        return None
+
+
+def _state(pool: Pool) -> str:
+    if pool.frozen:
+        return "frozen"
+    deposits = "open" if pool.room else "full" if pool.cap else "closed"
+    return f"{deposits}, claiming enabled" if pool.reward_vault else deposits
+
+
+def _row(pool: Pool) -> Sequence[object]:
+    mint = pool.vault.mint
+    amounts = mint.format(pool.deposited), mint.format(pool.cap)
+    return pool.index, *amounts, _state(pool), mint.address, pool.authority
+
+
+def _overview(pool: Pool) -> dict[str, object]:
+    shown = pool.vault.mint.format
+    rows: dict[str, object] = {
+        "Pool": f"{pool.index}, at {pool.address}",
+        "State": _state(pool),
+        "Authority": pool.authority,
+        "Metadata": f"{_text(pool.metadata)!r}, in the authority's words" if pool.metadata else None,
+        "Mint": pool.vault.mint.address,
+        "Deposited": f"{shown(pool.deposited)} of a cap of {shown(pool.cap)}; room for {shown(pool.room)}",
+        "Extracted": f"{shown(pool.extracted)}, leaving {shown(pool.vault.units)} in the vault",
+    }
+    if (vault := pool.reward_vault) is None:
+        return rows | {"Rewards": "none: claiming is not enabled"}
+    shown = vault.mint.format
+    return rows | {
+        "Reward mint": f"{vault.mint.address}{', in the same vault as the deposits' * pool.has_one_vault}",
+        "Rewards": f"{shown(pool.rewards)} paid in, {shown(pool.claimed)} claimed, {shown(vault.units)} left",
+    }
+
+
+def _share(pool: Pool, lender: Lender) -> dict[str, object]:
+    deposit = f"{pool.vault.mint.format(lender.deposited)}, a share of {_percent(pool, lender)}"
+    rows: dict[str, object] = {
+        "Wallet": lender.wallet,
+        "Its deposit": deposit if lender.deposited else "none",
+    }
+    if (vault := pool.reward_vault) is None or not lender.deposited:
+        return rows
+    shown, owed, claimable = vault.mint.format, pool.owed(lender), pool.claimable(lender)
+    obstacle = (
+        "the pool is frozen" if pool.frozen else f"the vault is {'frozen' if vault.frozen else 'short'}"
+    )
+    return rows | {
+        "Has claimed": shown(lender.claimed),
+        "Can claim": shown(claimable)
+        + (f" of the {shown(owed)} owed: {obstacle}" if claimable < owed else ""),
+    }
+
+
+def _leaders(pool: Pool, ranking: Ranking, top: int, own: Pubkey | None) -> Iterator[str]:
+    shown = pool.vault.mint.format
+    rows = [
+        (place, each.wallet, shown(each.deposited), _percent(pool, each), "<-" if each.wallet == own else "")
+        for place, each in enumerate(ranking.lenders, 1)
+        if place <= top or each.wallet == own
+    ]
+    if rows:
+        yield ""
+        yield from _table([("Rank", "Depositor", "Deposited", "Share", ""), *rows])
+    if rest := len(ranking.lenders) - len(rows):
+        yield f"... and {rest} more, which --top shows"
+
+
+def _percent(pool: Pool, lender: Lender) -> str:
+    """Rounded down, so that 100% means all."""
+    hundredths = lender.deposited * 10_000 // max(pool.deposited, lender.deposited, 1)
+    return f"{format_amount(hundredths, 2)}%" if hundredths else "under 0.01%"
+
+
+def _table(rows: Sequence[Sequence[object]]) -> list[str]:
+    cells = [list(map(str, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+
+
+def _document(pool: Pool) -> dict[str, Any]:
+    return {**_plain(summarise(pool)), "metadata": _text(pool.metadata), "metadata_hex": pool.metadata.hex()}
+
+
+def _depositor(pool: Pool, lender: Lender) -> dict[str, Any]:
+    """Without its rewards, which may have moved while the search went on."""
+    found = _plain(position(pool, lender))
+    return {key: found[key] for key in ("wallet", "deposited", "share")}
+
+
+def _text(metadata: bytes) -> str:
+    return metadata.decode(errors="replace")
+
+
+def _plain(value: Any) -> Any:
+    """Amounts become text, since a JSON reader would round a number."""
+    if is_dataclass(value):
+        return {field.name: _plain(getattr(value, field.name)) for field in fields(value)}
+    return f"{value:f}" if isinstance(value, Decimal) else value
