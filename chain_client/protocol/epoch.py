@@ -101,6 +101,21 @@ class Epoch:
         if ledger := self.rounds.get(announcement.height):
             ledger.refuse(announcement)
 
+    def found_twins(self, one: Announcement, other: Announcement) -> Announcement:
+        """Two results for different data have the same content. Returns the copy.
+
+        Nobody can announce a result before knowing it, so that is the one that we heard of last.
+        """
+
+        def order_heard(result: Announcement) -> tuple[int, int]:
+            ledger = self.rounds.get(result.height)
+            return result.height, list(ledger.candidates).index(result.sender) if ledger else 0
+
+        copy = max(one, other, key=order_heard)
+        if ledger := self.rounds.get(copy.height):
+            ledger.copies.add(copy)
+        return copy
+
     def did_apply(self, duty: duties.Apply) -> None:
         if self.out_of_step:
             return

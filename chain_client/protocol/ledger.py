@@ -34,6 +34,7 @@ class RoundLedger:
     candidates: dict[bytes, dict[bytes, Announcement]] = field(default_factory=dict)  # by wallet, commitment
     held: dict[Announcement, int] = field(default_factory=dict)  # checked results, with their trainer nonces
     refused: set[Announcement] = field(default_factory=set)
+    copies: set[Announcement] = field(default_factory=set)  # held, in case they are elected, but not attested
     delivered: set[bytes] = field(default_factory=set)
     abstained: set[bytes] = field(default_factory=set)
     finished: set[bytes] = field(default_factory=set)
@@ -98,7 +99,8 @@ class RoundLedger:
         first: dict[bytes, bytes] = {}
         for result in self.held:
             assert result.result
-            first.setdefault(result.sender, result.result.commitment)
+            if result not in self.copies:
+                first.setdefault(result.sender, result.result.commitment)
         idle = self.finished - self.batches.keys()  # with no batch, they would look absent
         return [participant_key(signer) for signer in (*first, *sorted(idle))], sorted(first.values())
 

@@ -303,6 +303,18 @@ def test_a_malformed_result_is_not_witnessed_or_waited_for():
     assert epoch.witness(KEYS, KEYS).participant_bloom == Bloom(KEYS)
 
 
+def test_of_two_results_with_one_content_the_later_announced_is_not_witnessed():
+    state = states.next_round(states.warmup(3))
+    original, copy = (Epoch(wallet(n), state).announcement(0, Kind.RESULT, claim(n)) for n in (2, 1))
+    epoch = Epoch(wallet(0), state)
+    for result in (original, copy):
+        epoch.hear(result)
+    for result in (copy, original):
+        epoch.received(result, 0)
+    assert epoch.found_twins(copy, original) == epoch.found_twins(original, copy) == copy
+    assert epoch.rounds[0].attestation() == ([participant_key(wallet(2))], [original.result.commitment])
+
+
 def test_strangers_and_other_epochs_are_not_heard():
     state = states.next_round(states.warmup(2))
     epoch, genuine = Epoch(wallet(0), state), Epoch(wallet(1), state).announcement(0, Kind.RESULT, claim())
