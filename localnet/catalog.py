@@ -8,6 +8,8 @@ from localnet.errors import LocalnetError
 PROGRAM_IDS: dict[str, str] = {
     "coordinator": "4SHugWqSXwKE5fqDchkJcPEqnoZE22VYKtSTVm7axbT7",
     "authorizer": "PsyAUmhpmiUouWsnJdNGFSX8vZ6rWjXjgDPHsgqPGyw",
+    "mining_pool": "CQy5JKR2Lrm16pqSY5nkMaMYSazRk2aYx99pJDNGupR7",
+    "treasurer": "EnU7DRx5az5YWxaxgqEGbXSYtudcfnjXewyBRRZCjJPw",
 }
 
 BINARIES = Path(__file__).parent / "binaries"

@@ -5,8 +5,6 @@
 #include "coordinator/state/run.h"
 #include "runtime/arithmetic.h"
 
-static const AccountType COORDINATOR_ACCOUNT = {&COORDINATOR_ID, DISCRIMINATOR(0xef21b1372c9b562b)};
-
 typedef struct {
     Account *instance_account;
     Account *coordinator_account;

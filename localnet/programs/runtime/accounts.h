@@ -51,10 +51,25 @@ static inline Status check_type(const Account *account, const AccountType *type)
     return OK;
 }
 
-// Checks that a Borsh account exists and has this type, and points `fields` after its discriminator.
-static inline Status open_for_reading(const Account *account, const AccountType *type, Reader *fields) {
+static inline Status check_exists(const Account *account) {
     bool is_absent = same_key(account->owner, &SYSTEM_PROGRAM_ID) && *account->lamports == 0;
     REQUIRE_OF(account, !is_absent, AccountNotInitialized);
+    return OK;
+}
+
+// Takes a Borsh account whose encoding is always `size` bytes, for a packed struct to be laid over.
+static inline Status take_fixed(Call *call, const char *name, const AccountType *type, u64 size,
+                                Account **account) {
+    TRY(take_account(call, name, account));
+    TRY(check_exists(*account));
+    TRY(check_type(*account, type));
+    REQUIRE_OF(*account, *(*account)->size >= size, AccountDidNotDeserialize);
+    return OK;
+}
+
+// Checks that a Borsh account exists and has this type, and points `fields` after its discriminator.
+static inline Status open_for_reading(const Account *account, const AccountType *type, Reader *fields) {
+    TRY(check_exists(account));
     TRY(check_type(account, type));
     *fields = (Reader){.at = account->data, .left = *account->size};
     take(fields, sizeof type->discriminator);

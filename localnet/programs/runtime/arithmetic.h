@@ -34,3 +34,25 @@ static inline u64 divide(u64 a, u64 b) {
     if (b == 0) panic("a division by zero");
     return a / b;
 }
+
+// a * b / divisor, rounded down, through a 128-bit product.
+static inline u64 multiply_divide(u64 a, u64 b, u64 divisor) {
+    u64 a_low = a & U32_MAX, a_high = a >> 32, b_low = b & U32_MAX, b_high = b >> 32;
+    u64 middle = a_high * b_low + (a_low * b_low >> 32);
+    u64 other_middle = a_low * b_high + (middle & U32_MAX);
+    u64 upper = a_high * b_high + (middle >> 32) + (other_middle >> 32);
+    u64 lower = a * b;
+    if (upper >= divisor) panic("a quotient overflowed");
+
+    // Long division. `upper` is the remainder, and the quotient enters `lower` as the dividend leaves it.
+    for (u32 bit = 0; bit < 64; bit++) {
+        bool carries = upper >> 63;
+        upper = upper << 1 | lower >> 63;
+        lower <<= 1;
+        if (carries || upper >= divisor) {
+            upper -= divisor;
+            lower |= 1;
+        }
+    }
+    return lower;
+}

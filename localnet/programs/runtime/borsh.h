@@ -53,6 +53,9 @@ static inline bool read_bool(Reader *reader) { return read_variant(reader, true)
 // Whether an option's value follows.
 static inline bool read_option(Reader *reader) { return read_bool(reader); }
 
+// Reads an option of a value that READ can fill, and says whether it was there.
+#define READ_OPTION(reader, value) (read_option(reader) && (READ((reader), (value)), true))
+
 // Borsh refuses NaN, and allows infinity.
 static inline f32 read_f32(Reader *reader) {
     f32 bits;

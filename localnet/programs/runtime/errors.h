@@ -40,7 +40,8 @@ static inline Status fail(const Error *error) {
 }
 
 static inline Status fail_for_account(const char *name, const Error *error) {
-    LOG("AnchorError caused by account: ", name, ". ", error->description);
+    const char *kind = error->number > U32_MAX ? "ProgramError" : "AnchorError";
+    LOG(kind, " caused by account: ", name, ". ", error->description);
     return (Status)error->number;
 }
 
@@ -51,6 +52,8 @@ DEFINE_ERROR(2000, ConstraintMut, "The account must be writable");
 DEFINE_ERROR(2003, ConstraintRaw, "The account does not go with the signer or the other accounts");
 DEFINE_ERROR(2004, ConstraintOwner, "The account must be owned by this program");
 DEFINE_ERROR(2006, ConstraintSeeds, "The address is not the one that its seeds derive");
+DEFINE_ERROR(2009, ConstraintAssociated, "This is not the associated token account for the owner and mint");
+DEFINE_ERROR(2015, ConstraintTokenOwner, "The token account has another owner");
 DEFINE_ERROR(3000, AccountDiscriminatorAlreadySet, "The account is already in use");
 DEFINE_ERROR(3001, AccountDiscriminatorNotFound, "The account is too short to name its type");
 DEFINE_ERROR(3002, AccountDiscriminatorMismatch, "The account is of another type");
@@ -64,3 +67,7 @@ DEFINE_ERROR(3011, AccountNotSystemOwned, "The account must be owned by the Syst
 DEFINE_ERROR(3012, AccountNotInitialized, "The account does not exist");
 DEFINE_ERROR(3016, AccountReallocExceedsLimit, "An account can grow by at most 10240 bytes at once");
 DEFINE_ERROR(4100, DeclaredProgramIdMismatch, "The program is deployed at the wrong address");
+
+// Solana's own errors, which fill a status's upper half.
+DEFINE_ERROR(17179869184, InvalidAccountData, "The account's data is not of the kind expected");
+DEFINE_ERROR(42949672960, UninitializedAccount, "The account has not been initialized");

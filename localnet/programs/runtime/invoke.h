@@ -3,6 +3,11 @@
 
 #include "runtime/pda.h"
 
+#define READ_ONLY(account) {.key = (account)->key}
+#define SIGNER(account) {.key = (account)->key, .is_signer = true}
+#define WRITABLE(account) {.key = (account)->key, .is_writable = true}
+#define WRITABLE_SIGNER(account) {.key = (account)->key, .is_writable = true, .is_signer = true}
+
 // The callee may use any of the call's accounts, and what it changes shows in their views afterwards.
 // `signer` is a PDA of this program that signs, or null. If the callee fails, this does not return.
 [[gnu::noinline]] static void invoke(const Call *call, const SolInstruction *instruction, const Pda *signer) {

@@ -3,6 +3,10 @@
 
 #include "runtime/syscalls.h"
 
+// Nothing allocates, so a program may use the whole heap as one buffer.
+#define HEAP ((u8 *)0x300000000)
+constexpr u64 HEAP_SIZE = 32 * 1024;
+
 // The two ranges may overlap.
 static inline void copy_bytes(void *to, Slice from) { sol_memmove_(to, from.start, from.length); }
 

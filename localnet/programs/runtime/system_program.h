@@ -7,9 +7,6 @@
 
 enum : u32 { SYSTEM_CREATE_ACCOUNT = 0, SYSTEM_ASSIGN = 1, SYSTEM_TRANSFER = 2, SYSTEM_ALLOCATE = 8 };
 
-#define WRITABLE(account) {.key = (account)->key, .is_writable = true}
-#define WRITABLE_SIGNER(account) {.key = (account)->key, .is_writable = true, .is_signer = true}
-
 // Creates a rent-exempt account that this program owns.
 static inline void system_create_account(const Call *call, const Account *payer, const Account *account,
                                          u32 size, const Pda *pda) {

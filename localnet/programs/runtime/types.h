@@ -32,7 +32,7 @@ typedef struct {
 } Slice;
 
 #define COUNT(array) (sizeof(array) / sizeof((array)[0]))
-#define BYTES_OF(value) ((Slice){&(value), sizeof(value)})
+#define BYTES_OF(value) ((Slice){(const void *)&(value), sizeof(value)})
 #define TEXT(literal) ((Slice){"" literal, sizeof(literal) - 1})
 
 // Anchor's eight-byte tag of an instruction or account type, written in the order of its bytes.

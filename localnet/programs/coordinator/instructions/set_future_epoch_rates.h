@@ -7,10 +7,8 @@
 
 static Status handle_set_future_epoch_rates(Call *call) {
     u64 earning, slashing;
-    bool has_earning = read_option(&call->arguments);
-    if (has_earning) READ(&call->arguments, earning);
-    bool has_slashing = read_option(&call->arguments);
-    if (has_slashing) READ(&call->arguments, slashing);
+    bool has_earning = READ_OPTION(&call->arguments, earning);
+    bool has_slashing = READ_OPTION(&call->arguments, slashing);
     TRY(check_arguments(call));
 
     Run *run;

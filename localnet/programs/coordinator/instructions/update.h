@@ -4,36 +4,10 @@
 #pragma once
 
 #include "coordinator/accounts.h"
-#include "coordinator/arguments/model.h"
+#include "coordinator/arguments/update.h"
 #include "coordinator/errors.h"
 #include "coordinator/rules/phase.h"
 #include "coordinator/rules/sanity.h"
-
-typedef struct {
-    bool has_metadata, has_config, has_model, has_progress;
-    Metadata metadata;
-    Config config;
-    Model model;
-    Progress progress;
-} Update;
-
-static inline void read_progress(Reader *reader, Progress *progress) {
-    ZERO(*progress);
-    READ(reader, progress->epoch);
-    READ(reader, progress->step);
-    READ(reader, progress->epoch_start_data_index);
-}
-
-static inline void read_update(Reader *reader, Update *update) {
-    update->has_metadata = read_option(reader);
-    if (update->has_metadata) READ(reader, update->metadata);
-    update->has_config = read_option(reader);
-    if (update->has_config) READ(reader, update->config);
-    update->has_model = read_option(reader);
-    if (update->has_model) read_model(reader, &update->model);
-    update->has_progress = read_option(reader);
-    if (update->has_progress) read_progress(reader, &update->progress);
-}
 
 static Status handle_update(Call *call) {
     Update update;

@@ -4,7 +4,11 @@
 // past a list's length. So equal states are equal bytes.
 #pragma once
 
+#include "coordinator/id.h"
 #include "coordinator/state/model.h"
+#include "runtime/accounts.h"
+
+static const AccountType COORDINATOR_ACCOUNT = {&COORDINATOR_ID, DISCRIMINATOR(0xef21b1372c9b562b)};
 
 constexpr u64 ACCOUNT_VERSION = 1;
 constexpr u64 MAX_CLIENTS = 256;

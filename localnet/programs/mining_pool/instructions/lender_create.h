@@ -1,0 +1,26 @@
+// lender_create: opens a user's record in a pool, even a frozen one. Its rent is never returned.
+//
+// Accounts: payer (signer, writable), user (signer), pool, lender (writable), system_program
+#pragma once
+
+#include "mining_pool/lender.h"
+#include "mining_pool/pool.h"
+#include "runtime/lifecycle.h"
+
+static Status handle_lender_create(Call *call) {
+    Account *payer, *user, *pool_account, *account;
+    Pool *pool;
+    TRY(take_signer(call, "payer", &payer));
+    TRY(take_signer(call, "user", &user));
+    TRY(take_pool(call, &pool_account, &pool));
+    TRY(take_account(call, "lender", &account));
+    TRY(take_system_program(call));
+
+    u8 bump;
+    TRY(create_pda(call, payer, account, LENDER_SIZE, &LENDER_PDA(bump, pool_account, user)));
+
+    Lender *lender = (Lender *)account->data;
+    lender->discriminator = LENDER.discriminator;
+    lender->bump = bump;
+    return OK;
+}

@@ -1,0 +1,36 @@
+// The Lender account: one user's part in one pool. Only its address names the two. It is edited in place.
+#pragma once
+
+#include "mining_pool/id.h"
+#include "runtime/accounts.h"
+#include "runtime/pda.h"
+
+static const AccountType LENDER = {&MINING_POOL_ID, DISCRIMINATOR(0x6b1eaf1fe852b47c)};
+
+constexpr u32 LENDER_SIZE = 32;  // the struct, then zeros
+
+typedef struct [[gnu::packed]] {
+    u64 discriminator;
+    u8 bump;
+    u64 deposited_collateral_amount;
+    u64 claimed_redeemable_amount;
+} Lender;
+
+ASSERT_SIZE(Lender, 25);
+
+#define LENDER_PDA(bump, pool, user) \
+    PDA(&(bump), TEXT("Lender"), BYTES_OF(*(pool)->key), BYTES_OF(*(user)->key))
+
+static inline Status take_lender(Call *call, Account **account, Lender **lender) {
+    TRY(take_fixed(call, "lender", &LENDER, sizeof(Lender), account));
+    *lender = (Lender *)(*account)->data;
+    return OK;
+}
+
+// It must be writable too.
+static inline Status check_lender(const Call *call, const Account *account, const Account *pool,
+                                  const Account *user) {
+    Lender *lender = (Lender *)account->data;
+    TRY(check_address(call, account, &LENDER_PDA(lender->bump, pool, user)));
+    return check_writable(account);
+}
