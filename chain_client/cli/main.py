@@ -6,6 +6,7 @@ import typer
 
 from chain_client.cli import check, pool, runs, status, train, wallets
 from chain_client.cli.demo import demo
+from chain_client.cli.fetch import fetch
 from chain_client.cli.localnet import app as localnet
 from chain_client.cli.plan import plan
 from chain_client.errors import UserError
@@ -28,6 +29,7 @@ def _group() -> None: ...
 app.command()(demo)
 app.command(context_settings=train.CONTEXT)(train.train)
 app.command()(plan)
+app.command()(fetch)
 app.add_typer(localnet, name="localnet")
 app.add_typer(pool.app, name="pool")
 app.command()(wallets.keygen)
