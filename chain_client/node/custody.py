@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from chain_client.concurrency import in_daemon_thread
-from chain_client.errors import UserError
 from chain_client.node import events, job
 from chain_client.node.ballot import Ballot
 from chain_client.node.checkpoints import MANIFEST, Checkpoints, Snapshot
@@ -98,16 +97,9 @@ class Custody:
             passed_over.clear()
             await asyncio.sleep(_SECONDS_BETWEEN_SEARCHES)
 
-    async def final_snapshot(self, state: InstanceState) -> Snapshot:
-        boundary = self._boundary(state)
-        leader = await self._ballot.elect(boundary)
-        snapshot = await self._obtain(leader) if leader and not boundary.loses_training(leader) else None
-        if snapshot is None:
-            raise UserError(
-                f"run {state.coordinator.run_id!r} has finished, and nobody in reach has its final weights; "
-                "try again while a client that has them is running"
-            )
-        return snapshot
+    async def latest_snapshot(self, state: InstanceState) -> Snapshot | None:
+        leader = await self._ballot.elect(self._boundary(state))
+        return await self._obtain(leader) if leader else None
 
     async def answer(self, request: GetFileList | GetPiece) -> bytes:
         for snapshot in self._stored:

@@ -76,6 +76,13 @@ class Applied:
 
 
 @dataclass(frozen=True)
+class Refused:
+    step: int
+    wallet: str
+    reason: str
+
+
+@dataclass(frozen=True)
 class Witnessed:
     step: int
 
@@ -101,6 +108,12 @@ class Finished:
 
 
 @dataclass(frozen=True)
+class HealthChanged:
+    healthy: bool
+    reason: str
+
+
+@dataclass(frozen=True)
 class Notice:
     message: str
 
@@ -122,10 +135,12 @@ Event = (
     | PhaseChanged
     | Trained
     | Applied
+    | Refused
     | Witnessed
     | Accused
     | Saved
     | Finished
+    | HealthChanged
     | Notice
     | Trouble
 )

@@ -15,21 +15,21 @@ from chain_client.node import events, job
 from chain_client.node.ballot import Ballot
 from chain_client.node.checkpoints import Checkpoints
 from chain_client.node.custody import Custody, Weights
+from chain_client.node.desk import Desk
 from chain_client.node.meter import Meter
 from chain_client.node.postman import Postman
 from chain_client.node.preflight import Admission, admit
 from chain_client.node.presence import keep_joining, keep_ticking
+from chain_client.node.purse import watch_balance
 from chain_client.node.settings import Settings
 from chain_client.node.shift import Shift
 from chain_client.node.view import View
 from chain_client.node.workbench import Workbench
-from chain_client.protocol.epoch import Epoch
+from chain_client.protocol.epoch import RETAINED_ROUNDS, Epoch
 from chain_client.protocol.schedule import is_cold_start
 from chain_client.protocol.state import InstanceState, NodeIdentity, RunState
 from chain_client.protocol.succession import Boundary
-from chain_client.swarm import messages
 from chain_client.swarm.peers import Peers
-from chain_client.swarm.transport import PeerError
 from trainer.engine import EngineCrashed
 from trainer.errors import TrainerError
 from trainer.models.folder import CONFIG
@@ -59,9 +59,8 @@ class Node:
         self._me = NodeIdentity(bytes(sender.payer.pubkey()), bytes(identity.pubkey()))
         self._view = View(admission.state)
         self._postman = Postman(run, sender, admission.authorization, report)
-        self._peers = Peers(
-            identity, bytes(run.account_address), settings.network, self._admits, self._answer
-        )
+        self._desk = desk = Desk(self._view, bytes(run.main_authority))
+        self._peers = Peers(identity, bytes(run.account_address), settings.network, desk.admits, desk.answer)
         self._store = Checkpoints(
             settings.checkpoint_dir,
             run.run_id,
@@ -70,9 +69,8 @@ class Node:
             settings.keep_steps,
         )
         self._waiting: deque[Shift] = deque()  # epochs of ours that we have yet to conclude, oldest first
-        self._serving: deque[Shift] = deque(maxlen=2)  # a slower peer may still be in the one before
-        self._ballot = Ballot(self._me.signer, self._view, self._peers, self._next_vote_epoch)
-        self._custody = Custody(self._store, self._ballot, self._peers, settings, report)
+        self._ballot = desk.ballot = Ballot(self._me.signer, self._view, self._peers, self._next_vote_epoch)
+        self._custody = desk.custody = Custody(self._store, self._ballot, self._peers, settings, report)
         self._bench = Workbench(self._me.signer, settings, report)
         self._meter = Meter()
         self._prepared: tuple[object, Weights] | None = None
@@ -97,6 +95,7 @@ class Node:
                 tasks.start(self._follow(tasks))
                 tasks.start(keep_ticking(self._view, self._me.signer, clock, self._postman, self._is_busy))
                 tasks.start(keep_joining(self._view, self._me, self._postman, self._is_willing))
+                tasks.start(watch_balance(run.connection, Pubkey(self._me.signer), self._report))
                 await self._work()
                 await self._bench.close()
                 await self._finish()
@@ -106,17 +105,23 @@ class Node:
     # Following the chain
 
     async def _follow(self, tasks: Tasks) -> None:
-        async with aclosing(self._run.follow()) as accounts:
-            async for account in accounts:
-                self._observe(account.state, tasks)
+        try:
+            async with aclosing(self._run.follow()) as accounts:
+                while self._view.state.coordinator.run_state is not RunState.Finished:
+                    state = (await anext(accounts)).state
+                    self._observe(state, tasks)
+                    job.require_our_version(state)
+        except UserError:
+            # The owner closed the run or changed its version, perhaps while we were still saving.
+            await self._view.changed.until(lambda: not any(shift.epoch.over for shift in self._waiting))
+            raise
 
     def _observe(self, state: InstanceState, tasks: Tasks) -> None:
-        job.require_our_version(state)
         coordinator, epoch = state.coordinator, state.coordinator.epoch_state
         for shift in self._waiting:
             shift.observe(state)
         under_way = coordinator.run_state.in_round or coordinator.run_state is RunState.Warmup
-        is_new = not self._serving or self._serving[-1].epoch.id != epoch.start_timestamp
+        is_new = all(exchange.epoch_id != epoch.start_timestamp for exchange in self._desk.exchanges)
         if under_way and is_new and any(client.id == self._me for client in epoch.clients):
             restarted = self._phase is None and coordinator.run_state.in_round
             shift = Shift(
@@ -128,8 +133,10 @@ class Node:
                 self._report,
             )
             self._waiting.append(shift)
-            self._serving.append(shift)
+            self._desk.exchanges.append(shift.exchange)
             tasks.start(shift.run())
+        if len(self._desk.exchanges) > 1 and epoch.current_round.height >= RETAINED_ROUNDS:
+            self._desk.exchanges.popleft()
         self._custody.observe(state)
         self._view.update(state)
 
@@ -150,29 +157,8 @@ class Node:
             return False
         return self._has_loaded or not self._can_prepare()
 
-    # Serving peers
-
-    def _admits(self, peer: bytes) -> bool:
-        return peer in self._view.roster.values()
-
     def _next_vote_epoch(self) -> int:
         return self._waiting[0].epoch.number if self._waiting else Boundary.of(self._view.state).epochs_done
-
-    async def _answer(self, peer: bytes, request: messages.Request) -> bytes:
-        match request:
-            case messages.GetNews() | messages.GetResults():
-                for shift in self._serving:
-                    if shift.epoch.id == request.epoch:
-                        return await shift.exchange.answer(request)
-            case messages.GetPayload():
-                for shift in reversed(self._serving):
-                    if payload := shift.exchange.find_payload(request.digest):
-                        return payload
-            case messages.Holdings():
-                return self._ballot.answer(peer, request)
-            case messages.GetFileList() | messages.GetPiece():
-                return await self._custody.answer(request)
-        raise PeerError("asked for something that we do not have")
 
     # Working
 
@@ -249,6 +235,7 @@ class Node:
             )
         self._waiting.popleft()
         self._prepared = None
+        self._view.changed.notify()
         self._crashes = self._crashes + 1 if failure else 0
         if isinstance(failure, EngineCrashed) and self._crashes < _CRASHES_IN_A_ROW:
             await self._bench.close()
@@ -257,7 +244,12 @@ class Node:
 
     async def _finish(self) -> None:
         state = self._view.state
-        snapshot = await self._custody.final_snapshot(state)
+        snapshot = await self._custody.latest_snapshot(state)
+        if snapshot is None or Boundary.of(state).loses_training(snapshot.id):
+            raise UserError(
+                f"run {self._run.run_id!r} has finished, and nobody in reach has its final weights; "
+                "try again while a client that has them is running"
+            )
         self._report(events.Finished(snapshot.id.step, str(snapshot.folder), snapshot.id.weights_hash.hex()))
         epoch = state.coordinator.epoch_state
         owed = {client.id.signer for client in (*epoch.clients, *epoch.exited_clients)}

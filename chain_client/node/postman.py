@@ -6,6 +6,7 @@ from collections.abc import Collection
 
 from solders.instruction import Instruction
 from solders.pubkey import Pubkey
+from solders.signature import Signature
 
 from chain_client.chain.coordinator import Run
 from chain_client.chain.errors import InsufficientFunds, ProgramError, RpcUnavailable, TransactionExpired
@@ -16,6 +17,8 @@ from chain_client.protocol.duties import Accuse
 from chain_client.protocol.state import NodeIdentity, Witness, WitnessMetadata
 
 _RETRY_SECONDS = 1.0
+_SLOW_SECONDS = 10.0
+_UNHEALTHY_AFTER = 5
 _SECONDS_BETWEEN_COMPLAINTS = 30.0
 # The run moved on between our decision and the transaction.
 _OVERTAKEN = ("CoordinatorErrorHalted", "CoordinatorErrorInvalidRunState")
@@ -28,16 +31,12 @@ class Postman:
         self._run, self._sender, self._authorization, self._report = run, sender, authorization, report
         self._wallet = sender.payer.pubkey()
         self._complained: dict[str, float] = {}
+        self._failures = 0  # in a row
 
     async def join(self, identity: NodeIdentity) -> None:
-        """Raises what keeps this wallet out."""
-        while True:
-            try:
-                signature = await self._sender.send([self._run.join(identity, self._authorization)])
-            except (RpcUnavailable, TransactionExpired) as error:
-                await self._wait_out("join", error)
-            else:
-                return self._report(events.Joined(str(signature)))
+        """Raises the program's refusal, if it keeps this wallet out."""
+        signature = await self._land("join", self._run.join(identity, self._authorization))
+        self._report(events.Joined(str(signature)))
 
     async def tick(self) -> None:
         await self._post("tick", self._run.tick(self._wallet), _OVERTAKEN)
@@ -63,24 +62,37 @@ class Postman:
         return await self._post("health check", check, excusable)
 
     async def _post(self, what: str, instruction: Instruction, excusable: Collection[str | None]) -> bool:
+        try:
+            await self._land(what, instruction)
+        except ProgramError as error:
+            if error.name not in excusable:
+                self._failed(what, str(error))
+            return False
+        return True
+
+    async def _land(self, what: str, instruction: Instruction) -> Signature:
         while True:
+            began = time.monotonic()
             try:
-                await self._sender.send([instruction])
-            except ProgramError as error:
-                if error.name not in excusable:
-                    self._complain(what, error)
-                return False
+                signature = await self._sender.send([instruction])
             except (RpcUnavailable, TransactionExpired, InsufficientFunds) as error:
-                await self._wait_out(what, error)
+                self._failed(what, str(error))
+                await asyncio.sleep(_RETRY_SECONDS)
+            except asyncio.CancelledError:
+                if time.monotonic() - began > _SLOW_SECONDS:
+                    self._failed(what, "it was too slow; try a higher --priority-fee or another --rpc")
+                raise
             else:
-                return True
+                if self._failures >= _UNHEALTHY_AFTER:
+                    self._report(events.HealthChanged(True, f"a {what} has landed"))
+                self._failures = 0
+                return signature
 
-    async def _wait_out(self, what: str, error: Exception) -> None:
-        self._complain(what, error)
-        await asyncio.sleep(_RETRY_SECONDS)
-
-    def _complain(self, what: str, error: Exception) -> None:
+    def _failed(self, what: str, reason: str) -> None:
         now = time.monotonic()
         if what not in self._complained or now - self._complained[what] > _SECONDS_BETWEEN_COMPLAINTS:
             self._complained[what] = now
-            self._report(events.Trouble(f"a {what} did not land: {error}"))
+            self._report(events.Trouble(f"a {what} did not land: {reason}"))
+        self._failures += 1
+        if self._failures == _UNHEALTHY_AFTER:
+            self._report(events.HealthChanged(False, f"transactions keep failing: {reason}"))

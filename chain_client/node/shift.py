@@ -9,6 +9,7 @@ from solders.pubkey import Pubkey
 from chain_client.concurrency import Signal, Tasks, background
 from chain_client.node import events
 from chain_client.node.custody import Weights
+from chain_client.node.intake import Intake
 from chain_client.node.meter import Meter
 from chain_client.node.postman import Postman
 from chain_client.node.workbench import Workbench
@@ -19,7 +20,6 @@ from chain_client.protocol.epoch import Epoch
 from chain_client.protocol.state import InstanceState, Witness
 from chain_client.swarm.exchange import Exchange
 from chain_client.swarm.peers import Peers
-from trainer.distro.payload import PayloadError
 from trainer.engine import EngineCrashed, NonFinite
 from trainer.errors import TrainerError
 
@@ -39,6 +39,7 @@ class Shift:
         self.epoch = epoch
         self.changed = Signal()
         self.exchange = Exchange(epoch, peers, self.changed, meter.downloaded)
+        self._intake = Intake(epoch, self.exchange, bench, report)
         self.weights: Weights | None = None  # those that it started from
         self.failure: TrainerError | None = None
         self.ended = False
@@ -62,6 +63,7 @@ class Shift:
         if epoch.height > height:
             self._meter.begin_round(epoch.height)
             self.exchange.forget_old_rounds()
+            self._intake.forget_old_rounds()
         for ledger in epoch.rounds.values():
             if ledger.has_witness(epoch.me):
                 self._witnessed(ledger.step)
@@ -158,8 +160,7 @@ class Shift:
         if trained is None:
             self.exchange.announce(duty.height, Kind.ABSTAIN)
             return
-        header = self._bench.schema.check(trained.payload)
-        self.exchange.publish(duty.height, trained.payload, header.commitment, header.trainer_nonce)
+        await self._intake.publish(duty.height, trained.payload)
         self._meter.trained(trained.loss, trained.seconds)
         self._meter.held_result(trained.tokens)
         timing = trained.seconds, trained.compute_seconds
@@ -176,28 +177,10 @@ class Shift:
         )
 
     async def _fetch(self, announcement: Announcement) -> None:
-        claim, ledger, schema = (
-            announcement.result,
-            self.epoch.rounds.get(announcement.height),
-            self._bench.schema,
-        )
-        if claim is None or ledger is None:
-            return
-        batch = ledger.batches[announcement.sender]
-        try:
-            if claim.size > schema.max_size:
-                raise PayloadError(f"{claim.size} bytes are more than this model's results can take")
-            payload = await self.exchange.download(announcement)
-            header = await asyncio.to_thread(schema.check, payload)
-            if (header.step, header.batch, header.commitment) != (ledger.step, batch, claim.commitment):
-                raise PayloadError("it is not for the step, batch and commitment announced")
-        except PayloadError as error:
-            self.epoch.refused(announcement)
-            author = Pubkey(announcement.sender)
-            self._report(events.Trouble(f"refused the result of {author} for step {ledger.step}: {error}"))
-            return
-        self.exchange.keep(announcement, payload, header.trainer_nonce)
-        self._meter.held_result(batch.size * self.epoch.coordinator.llm.max_seq_len)
+        ledger = self.epoch.rounds.get(announcement.height)
+        if ledger and await self._intake.fetch(announcement):
+            samples = ledger.batches[announcement.sender].size
+            self._meter.held_result(samples * self.epoch.coordinator.llm.max_seq_len)
 
     async def _apply(self, duty: duties.Apply) -> None:
         began = time.monotonic()

@@ -9,7 +9,7 @@ from chain_client.node import events, job
 from chain_client.node.custody import Weights
 from chain_client.node.settings import Settings
 from chain_client.protocol import duties
-from chain_client.protocol.assignment import data_index_for_step
+from chain_client.protocol.assignment import BatchId, data_index_for_step
 from chain_client.protocol.state import InstanceState
 from trainer.data import Samples
 from trainer.distro.payload import PayloadSchema
@@ -100,6 +100,14 @@ class Workbench:
             lookahead_lr=duty.lookahead_rate,
             follows_last_result=duty.follows_last_result,
         )
+
+    async def same_samples(self, *batches: BatchId) -> bool:
+        """Whether the batches hold the same tokens, in any order and number."""
+
+        def distinct(batch: BatchId) -> frozenset[bytes]:
+            return frozenset(sample.tobytes() for sample in self._samples.read(*batch).input_ids)
+
+        return len({await asyncio.to_thread(distinct, batch) for batch in batches}) == 1
 
     async def apply(self, payloads: Sequence[bytes], rate: float) -> None:
         self._loaded = None

@@ -72,6 +72,8 @@ def _lines(event: events.Event) -> Iterator[str]:
         case events.Applied() if event.untrained:
             batches = ", ".join(f"{first}-{last}" for first, last in event.untrained)
             yield f"step {event.step}: no result counted for samples {batches}"
+        case events.Refused():
+            yield f"step {event.step}: refused the result of {event.wallet}: {event.reason}"
         case events.Witnessed():
             yield f"step {event.step}: witness landed"
         case events.Accused():
@@ -80,6 +82,8 @@ def _lines(event: events.Event) -> Iterator[str]:
             yield f"saved {event.folder} (weights {event.weights_hash[:16]})"
         case events.Finished():
             yield f"the run has finished; its model is in {event.folder} (weights {event.weights_hash[:16]})"
+        case events.HealthChanged():
+            yield f"{'healthy again' if event.healthy else 'warning: unhealthy'}: {event.reason}"
         case events.Notice():
             yield event.message
         case events.Trouble():

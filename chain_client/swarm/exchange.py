@@ -29,6 +29,7 @@ class Exchange:
         self, epoch: Epoch, peers: Peers, changed: Signal, on_download: Callable[[int], None]
     ) -> None:
         self._epoch, self._peers, self._changed, self._on_download = epoch, peers, changed, on_download
+        self.epoch_id = epoch.id
         self._said: list[Announcement] = []
         self._spoke = Signal()
         self._payloads: dict[Announcement, bytes] = {}
@@ -36,9 +37,11 @@ class Exchange:
     def announce(self, height: int, kind: Kind) -> None:
         self._say(self._epoch.announcement(height, kind))
 
-    def publish(self, height: int, payload: bytes, commitment: bytes, trainer_nonce: int) -> None:
+    def publish(self, height: int, payload: bytes, commitment: bytes, trainer_nonce: int) -> Announcement:
         claim = ResultClaim(commitment, sha256(payload).digest(), len(payload))
-        self.keep(self._say(self._epoch.announcement(height, Kind.RESULT, claim)), payload, trainer_nonce)
+        announcement = self._say(self._epoch.announcement(height, Kind.RESULT, claim))
+        self.keep(announcement, payload, trainer_nonce)
+        return announcement
 
     def keep(self, announcement: Announcement, payload: bytes, trainer_nonce: int) -> None:
         """Hold a checked result, for ourselves and for whoever asks."""

@@ -16,8 +16,8 @@ from chain_client.swarm.messages import GetFileList, GetPiece
 from chain_client.swarm.peers import Peers
 from chain_client.swarm.transport import PeerError
 
-PIECE_SIZE = 16 << 20
-MAX_LIST_SIZE = 16 << 20  # of the list of hashes: enough for nearly 4 TB of weights
+PIECE_SIZE = 4 << 20
+MAX_LIST_SIZE = 16 << 20  # of the list of hashes: enough for 1 TB of weights
 _STRIKES = 3
 _SAFE_NAME = re.compile(r"\w[\w.-]{0,99}\.(safetensors|json|txt|model|jinja)", re.ASCII)
 

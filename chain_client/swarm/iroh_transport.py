@@ -19,6 +19,7 @@ CONNECT_SECONDS = 5.0
 STALL_SECONDS = 15.0  # allowed for a transfer to begin
 SLOWEST_RATE = 32 * 1024  # bytes a second that it must average after that
 STREAMS_PER_CONNECTION = 16
+REQUESTS_PER_SECOND = 200  # on one connection; a second's worth may come at once
 _HANDSHAKES = 64
 _BLOCK = 1 << 20
 _SIMULTANEOUS_SECONDS = 2.0  # two connections this close in time are both sides dialling at once
@@ -118,12 +119,14 @@ class IrohTransport:
         _spawn(self._listeners, self._listen(peer, connection))
 
     async def _listen(self, peer: bytes, connection: iroh.Connection) -> None:
-        slots = asyncio.Semaphore(STREAMS_PER_CONNECTION)
+        slots, loop, paid_until = asyncio.Semaphore(STREAMS_PER_CONNECTION), asyncio.get_running_loop(), 0.0
         try:
             with suppress(iroh.IrohError):
                 while await slots.acquire():
                     answer = _spawn(self._answers, self._answer(peer, await connection.accept_bi()))
                     answer.add_done_callback(lambda _: slots.release())
+                    paid_until = max(paid_until, loop.time() - 1) + 1 / REQUESTS_PER_SECOND
+                    await asyncio.sleep(paid_until - loop.time())
         finally:
             del self._connections[peer][connection]
             if not self._connections[peer]:

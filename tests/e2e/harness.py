@@ -7,20 +7,24 @@ import re
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import aclosing, suppress
+from dataclasses import replace
 
 import psutil
 
 from chain_client.chain.connection import Connection
 from chain_client.chain.coordinator import Run
 from chain_client.chain.endpoint import Endpoint
-from chain_client.chain.sender import airdrop
+from chain_client.chain.history import witnesses
+from chain_client.chain.sender import Sender, airdrop
 from chain_client.chain.wallet import create_wallet
 from chain_client.cli.demo import materials
+from chain_client.protocol.state import RunState
 
 COMMAND = [sys.executable, "-m", "chain_client"]
 SPEED = 20
 PATIENCE = 240  # real seconds, for a loaded machine
+ENDLESS = 3000  # steps
 # In chain seconds. A round takes at least one, so 70 steps always span two epochs.
 CONFIG = {"epoch_time": 61, "warmup_time": 60, "max_round_train_time": 60}
 
@@ -80,6 +84,12 @@ class Client:
 
         return wait_until(found, f"{kind} {fields} from {self.name}")
 
+    def loaded(self):
+        return [event["weights_hash"] for event in self.events("Loaded")]
+
+    def saved(self):
+        return {event["step"]: event["weights_hash"] for event in self.events("Saved")}
+
     def workers(self):
         return psutil.Process(self.process.pid).children(recursive=True)
 
@@ -137,7 +147,7 @@ class Stage:
 
     def write_run(self, clients, steps, **keys):
         """The demo's model, text and run file, with any of the file's keys changed."""
-        self.text, self.steps = materials.write(self.folder, clients, max(steps, 1000)), steps
+        self.text, self.steps = materials.write(self.folder, clients, steps), steps
         self.edit_run(**CONFIG | {"total_steps": steps + 1} | keys)
 
     def edit_run(self, **keys):
@@ -164,6 +174,61 @@ class Stage:
 
         return self.on_chain(read)
 
+    def witnesses(self):
+        async def read(connection):
+            return [witness async for witness in witnesses(await Run.find(connection, self.run_id))]
+
+        return self.on_chain(read)
+
+    def wait_for(self, condition, what):
+        """The first state seen for which `condition(state)` holds."""
+
+        async def follow(connection):
+            run = await Run.find(connection, self.run_id)
+            async with asyncio.timeout(PATIENCE), aclosing(run.follow()) as accounts:
+                while not condition(state := (await anext(accounts)).state):
+                    pass
+                return state
+
+        print("waiting for", what)
+        return self.on_chain(follow)
+
+    def wait_for_phase(self, run_state):
+        return self.wait_for(lambda state: state.coordinator.run_state is run_state, run_state)
+
+    def wait_for_epoch_of(self, *clients):
+        """Until they are an epoch's only members, and each has trained in it."""
+        keys = {bytes(client.key) for client in clients}
+
+        def has_them(state):
+            members = {client.id.signer for client in state.coordinator.epoch_state.clients}
+            return state.coordinator.run_state.in_round and members == keys
+
+        state = self.wait_for(has_them, f"an epoch of {[client.name for client in clients]}")
+        for client in clients:
+            client.wait_for("Trained", lambda event: event["step"] >= state.coordinator.progress.step)
+        return state
+
+    def as_owner(self, build):
+        async def send(connection):
+            await Sender(connection, self.owner).send(build(await Run.find(connection, self.run_id)))
+
+        self.on_chain(send)
+
+    def pause(self):
+        self.as_owner(lambda run: [run.set_paused(True)])
+        return self.wait_for_phase(RunState.Paused)
+
+    def wind_up(self, *clients):
+        """End an endless run in a few steps, and `finish`."""
+        coordinator = (state := self.state()).coordinator
+        coordinator = (state if coordinator.run_state is RunState.Paused else self.pause()).coordinator
+        self.steps = coordinator.progress.step + 4
+        needed = {"min_clients": len(clients), "init_min_clients": len(clients)}
+        config = replace(coordinator.config, total_steps=self.steps + 1, **needed)
+        self.as_owner(lambda run: [run.update(config=config), run.set_paused(False)])
+        return self.finish(*clients)
+
     def finish(self, *clients):
         """They all exit with 0 and the same bytes. Returns one of their final checkpoints."""
         first, *others = (contents(client.finish().checkpoint(self.steps)) for client in clients)
@@ -177,4 +242,8 @@ class Stage:
                 with suppress(ProcessLookupError):
                     client.kill()
                 # Shown only if the test failed.
-                print(f"--- {client.name}\n{client.log.read_text()[-6000:]}{client.errors.read_text()}")
+                lines = client.log.read_text().splitlines()[-25:]
+                short = (
+                    re.sub(r'"\w+": |[{}"]|\d+-\d+-\d+T|(?<=\.\d{3})\d+|\+00:00', "", line) for line in lines
+                )
+                print(f"--- {client.name}", *short, client.errors.read_text(), sep="\n")

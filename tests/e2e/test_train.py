@@ -11,33 +11,27 @@ from statistics import fmean
 import psutil
 import pytest
 
-from chain_client.chain.coordinator import Run
-from chain_client.chain.history import witnesses
 from chain_client.protocol.state import RunState
 from tests.e2e.harness import COMMAND, PATIENCE, wait_until
-
-
-async def landed(connection, run_id):
-    return [witness async for witness in witnesses(await Run.find(connection, run_id))]
 
 
 def test_two_bare_clients_train_one_model_over_several_epochs(stage):
     import torch
     from transformers import AutoModelForCausalLM
 
-    stage.create_run(clients=2, steps=90)
+    stage.create_run(clients=2, steps=130)
     clients = [stage.client().start(bare=True) for _ in range(2)]
     checkpoint = stage.finish(*clients)
 
     coordinator = stage.state().coordinator
     assert coordinator.run_state is RunState.Finished
-    assert coordinator.progress.epoch >= 2
+    assert coordinator.progress.epoch >= 3
     model = AutoModelForCausalLM.from_pretrained(checkpoint)
     held_out = torch.tensor(stage.text.held_out.input_ids).long()
     assert model.dtype == torch.float32
     assert model(held_out, labels=held_out).loss < stage.text.frequency_loss
 
-    reports = stage.on_chain(lambda connection: landed(connection, stage.run_id))
+    reports = stage.witnesses()
     for client in clients:
         log = client.log.read_text()
         assert f"checkpoints go to {client.checkpoint_dir}" in log

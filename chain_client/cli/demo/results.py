@@ -1,5 +1,6 @@
 """What the demo ends with."""
 
+import os
 import sys
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -18,6 +19,7 @@ _SAMPLE_BYTES = 200
 
 def show(outcome: Outcome, text: Text, *, kept: bool, as_json: bool) -> None:
     note("The run has finished. Trying the model.")
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # on so small a model, more only wait for each other
     from trainer.models.generate import mean_loss, sample_tokens
 
     checkpoint = outcome.clients[0].checkpoint

@@ -1,0 +1,44 @@
+"""The owner's way to the model: the latest snapshot that the members signed."""
+
+from solders.keypair import Keypair
+
+from chain_client.chain.coordinator import Run
+from chain_client.errors import UserError
+from chain_client.node import events
+from chain_client.node.ballot import Ballot
+from chain_client.node.checkpoints import Checkpoints, Snapshot
+from chain_client.node.custody import Custody
+from chain_client.node.desk import Desk
+from chain_client.node.settings import Settings
+from chain_client.node.view import View
+from chain_client.protocol.succession import Boundary
+from chain_client.swarm.peers import Peers
+
+
+async def fetch(run: Run, wallet: Keypair, settings: Settings, report: events.Report) -> Snapshot:
+    if wallet.pubkey() != run.main_authority:
+        raise UserError(
+            f"the clients of run {run.run_id!r} serve only each other and its owner, {run.main_authority}; "
+            "name that wallet with -w"
+        )
+    me, view = bytes(wallet.pubkey()), View((await run.read()).state)
+    boundary = Boundary.of(view.state)
+    if boundary.epochs_done == 0:
+        raise UserError(f"run {run.run_id!r} has no snapshot yet; try again when its first epoch has ended")
+
+    desk = Desk(view, me)
+    peers = Peers(wallet, bytes(run.account_address), settings.network, desk.admits, desk.answer)
+    store = Checkpoints(settings.checkpoint_dir, run.run_id, str(run.account_address), "owner", keep=None)
+    desk.ballot = Ballot(me, view, peers, lambda: boundary.epochs_done)
+    desk.custody = Custody(store, desk.ballot, peers, settings, report)
+    desk.custody.observe(view.state)
+    async with peers.listening():
+        snapshot = await desk.custody.latest_snapshot(view.state)
+    if snapshot is None:
+        raise UserError(
+            f"no client of run {run.run_id!r} that has its weights is in reach; try again while one is "
+            "running, or give its address with --peer"
+        )
+    if boundary.loses_training(snapshot.id):
+        report(events.Trouble(f"nobody in reach has the weights of step {boundary.steps_done}"))
+    return snapshot
