@@ -19,6 +19,8 @@ from localnet.catalog import PROGRAM_IDS
 
 COORDINATOR = Pubkey.from_string(PROGRAM_IDS["coordinator"])
 AUTHORIZER = Pubkey.from_string(PROGRAM_IDS["authorizer"])
+MINING_POOL = Pubkey.from_string(PROGRAM_IDS["mining_pool"])
+TREASURER = Pubkey.from_string(PROGRAM_IDS["treasurer"])
 COMPUTE_LIMIT = 200_000
 SOL = 10**9
 
@@ -32,6 +34,10 @@ def discriminator(name):
 
 def vector(data, item_size=1):
     return struct.pack("<I", len(data) // item_size) + data
+
+
+def u64(number):
+    return None if number is None else struct.pack("<Q", number)
 
 
 def option(data):
@@ -66,16 +72,18 @@ def with_accounts(call, accounts):
 
 @dataclass(frozen=True)
 class Outcome:
-    result: object  # OK, ABORT, a custom error number, or the runtime's own error
+    result: object  # OK, ABORT, a custom error number, an instruction error's name, or a transaction error
     logs: list[str]
     compute_units: int
 
 
 class Chain:
+    clock_runs = False
+
     def __init__(self, verify_signatures=True):
         self.svm = LiteSVM().with_sigverify(verify_signatures)
-        self.svm.add_program_from_file(COORDINATOR, program_path("coordinator"))
-        self.svm.add_program_from_file(AUTHORIZER, program_path("authorizer"))
+        for name, address in PROGRAM_IDS.items():
+            self.svm.add_program_from_file(Pubkey.from_string(address), program_path(name))
         self.keypairs = {}
         self.fee_payer = self.wallet()
         self.set_clock(1_700_000_000, slot=1)
@@ -93,6 +101,16 @@ class Chain:
 
     def put(self, address, data, owner, lamports=None):
         self.svm.set_account(address, Account(lamports or self.rent(len(data)), bytes(data), owner))
+
+    def plant(self, data, owner):
+        """An account at a new address, as no instruction would leave it."""
+        address = self.signer().pubkey()
+        self.put(address, data, owner)
+        return address
+
+    def patch(self, address, offset, data):
+        account = self.svm.get_account(address)
+        self.put(address, account.data[:offset] + data + account.data[offset + len(data) :], account.owner)
 
     def data(self, address):
         """None once the account is gone."""
@@ -128,6 +146,8 @@ class Chain:
                 error = error.err.code
             elif any(line.startswith("Program log: Aborted: ") for line in logs):
                 error = ABORT
+            else:
+                error = str(error.err).removeprefix("InstructionErrorFieldless.")
         return Outcome(error, logs, reply.meta().compute_units_consumed())
 
     def do(self, *calls):

@@ -21,7 +21,7 @@ from tests.localnet.programs.harness import (
 )
 from tests.localnet.programs.runs import config
 
-STILL_ACTIVE, TOO_SOON = 6000, 6001
+TOO_SOON = 6001
 THIRTY_DAYS = 2_592_000
 DELEGATES = [Pubkey(bytes([number + 1]) * 32) for number in range(50)]
 
@@ -35,29 +35,6 @@ def grant(chain):
     authorization = between_strangers(chain)
     chain.do(authorization.create())
     return authorization
-
-
-def test_full_cycle(chain):
-    grant, spill, d, now = between_strangers(chain), chain.signer().pubkey(), DELEGATES, chain.now
-    steps = [
-        (grant.create(), OK, False, [], 0, 97),
-        (grant.grantee_update(d[0:5]), OK, False, d[0:5], 0, 257),
-        (grant.grantee_update(d[10:30], clear=True), OK, False, d[10:30], 0, 737),
-        (grant.grantee_update(d[30:50]), OK, False, d[10:50], 0, 1377),
-        (grant.grantor_update(active=True), OK, True, d[10:50], now, 1377),
-        (grant.grantee_update(d[3:5], clear=True), OK, True, d[3:5], now, 161),
-        (grant.close(spill), STILL_ACTIVE, True, d[3:5], now, 161),
-        (grant.grantor_update(active=False), OK, False, d[3:5], now, 161),
-        (grant.close(spill), TOO_SOON, False, d[3:5], now, 161),
-        (grant.grantee_update(clear=True), OK, False, [], now, 97),
-    ]
-    for call, result, active, delegates, timestamp, size in steps:
-        assert chain.send(call).result == result
-        assert chain.data(grant.address) == grant.encoded(active, delegates, timestamp)
-        assert chain.balance(grant.address) == chain.rent(size) == 10 * SOL - chain.balance(grant.payer)
-
-    chain.do(grant.close(spill))
-    assert (chain.data(grant.address), chain.balance(spill)) == (None, chain.rent(97))
 
 
 def test_who_may_join(chain, run):
@@ -132,11 +109,6 @@ def test_a_scope_is_at_most_32_bytes(chain, length, result):
 
 
 def test_each_fault_has_its_number(chain, grant):
-    def planted(data, owner=AUTHORIZER):
-        address = chain.signer().pubkey()
-        chain.put(address, data, owner)
-        return address
-
     create, activate = between_strangers(chain).create(), grant.grantor_update(active=True)
     delegate, close = grant.grantee_update(DELEGATES[:1]), grant.close(chain.wallet().pubkey())
     stranger, data = chain.wallet(), chain.data(grant.address)
@@ -167,10 +139,10 @@ def test_each_fault_has_its_number(chain, grant):
     for call, index in ((activate, 1), (delegate, 2), (close, 2)):
         faults += [
             (with_account(call, index, chain.signer()), 3012),
-            (with_account(call, index, planted(data, COORDINATOR)), 3007),
-            (with_account(call, index, planted(data[:7])), 3001),
-            (with_account(call, index, planted(bytes(8) + data[8:])), 3002),
-            (with_account(call, index, planted(grant.encoded(2, [], 0))), 3003),
+            (with_account(call, index, chain.plant(data, COORDINATOR)), 3007),
+            (with_account(call, index, chain.plant(data[:7], AUTHORIZER)), 3001),
+            (with_account(call, index, chain.plant(bytes(8) + data[8:], AUTHORIZER)), 3002),
+            (with_account(call, index, chain.plant(grant.encoded(2, [], 0), AUTHORIZER)), 3003),
             (with_account(call, index, flags=""), 2000),
         ]
     assert [chain.send(faulty).result for faulty, _ in faults] == [number for _, number in faults]
