@@ -33,19 +33,19 @@ class Ranking:
 async def rank(pool: Pool, most_transactions: int, known: Sequence[Pubkey] = ()) -> Ranking:
     """Reads newest first, one request at a time, and no further than it must. `known` wallets come free."""
     found = {lender.wallet: lender for lender in await pool.lenders(known)}
-    gap: str | None = "the RPC's history does not reach back to them"
+    unread = most_transactions
 
     def is_whole() -> bool:
         return sum(lender.deposited for lender in found.values()) >= pool.deposited
 
     try:
         async with aclosing(_batches(pool)) as batches:
-            while not is_whole() and (batch := await anext(batches, None)) is not None:
-                wallets = {w for each in batch[:most_transactions] for w in await _wallets_in(pool, each)}
+            while unread > 0 and not is_whole() and (batch := await anext(batches, None)):
+                wallets = {w for each in batch[:unread] for w in await _wallets_in(pool, each)}
                 found |= {each.wallet: each for each in await pool.lenders(list(wallets - found.keys()))}
-                if (most_transactions := most_transactions - len(batch)) < 0:
-                    gap = "the search reached its limit, which --max-transactions raises"
-                    break
+                unread -= len(batch)
+        limit = "the search reached its limit, which --max-transactions raises"
+        gap = "the RPC's history does not reach back to them" if unread > 0 else limit
     except RpcUnavailable as error:
         gap = str(error)
     lenders = [lender for lender in found.values() if lender.deposited]

@@ -1,0 +1,193 @@
+import asyncio
+from dataclasses import replace
+
+import pytest
+from solders.keypair import Keypair
+
+from chain_client.chain import pool_ranking
+from chain_client.chain.pool import Lender, pool_address, read_pool
+from chain_client.chain.pool_authority import create, extract, fund, update
+from chain_client.chain.pool_lending import claim, deposit
+from chain_client.chain.pool_ranking import rank
+from chain_client.chain.token import USDC, associated_address
+from chain_client.errors import UserError
+from tests.chain.pools import OpenPool, Token
+from tests.chain.support import funded, refusal, result
+
+
+@pytest.fixture
+async def pool(owner):
+    return await OpenPool.create(owner)
+
+
+@pytest.fixture
+def refused(pool):
+    async def check(message, *arguments, **options):
+        with pytest.raises(UserError, match=message):
+            await pool.propose(*arguments, **options)
+
+    return check
+
+
+def mentions(proposal, words):
+    return any(words in caution for caution in proposal.cautions)
+
+
+async def test_the_real_pool_is_found_by_mainnets_genesis_hash(relay):
+    relay.tamper["getGenesisHash"] = [result("5eykt4UsFv8P8NJdTREpY1vzqKqZKvdpKuc147dw2N9d")]
+    address = pool_address(await relay.connection.mining_pool_program(), 0)
+    assert str(address) == "8sWsVPJpjcBrmmuAQCk1Tp6BgAmEc8A5UM8RhJn1qzED"
+    assert str(associated_address(address, USDC)) == "BLv19rpwzGkZoJndnR3FXMhkdpqaWiW2i2PvgGzh7kRD"
+
+
+async def test_a_pool_without_room_gives_its_figures(pool, owner, refused):
+    await pool.depositor("990")
+    late = await pool.token.holder("50")
+    figures = "990 tokens deposited against a cap of 1000 tokens, so it cannot take 10.000001 tokens"
+    await refused(
+        f"room for only 10 tokens, with {figures}; deposit that or less", deposit, late, "10.000001"
+    )
+    await pool.do(deposit, late, "10")
+    await refused(f"is full, .* ask its authority, {owner.payer.pubkey()}, to raise", deposit, late, "1")
+    await pool.do(update, owner, cap="0")
+    await refused("is closed, with 1000 tokens deposited", deposit, late, "1")
+
+
+async def test_a_frozen_pool_stops_everything_but_funding(pool, owner, refused):
+    lender = await pool.depositor("10")
+    rewards = await pool.reward(70)
+    await pool.do(update, owner, frozen=True)
+    await refused("frozen, which stops the deposit of 1 token; .* --unfreeze", deposit, lender, "1")
+    await refused("frozen, which stops claims: 70 tokens owed, and 70 tokens in", claim, lender)
+    await refused("frozen, which stops extraction from the 10 tokens", extract, owner)
+    assert mentions(await pool.do(fund, await rewards.holder(7), 7), "is frozen")
+    await pool.do(update, owner, frozen=False)
+    assert (await pool.do(claim, lender)).units == await rewards.units(lender.payer.pubkey()) == 77
+
+
+async def test_a_late_depositor_is_owed_what_the_vault_no_longer_holds(pool, owner, refused):
+    early = await pool.depositor("100")
+    await refused("pays no rewards yet", claim, early)
+    rewards = await pool.reward(1000)
+    await refused("cannot pay 1001 tokens: it owes this wallet 1000 tokens", claim, early, 1001)
+    await pool.do(claim, early)
+    late = await pool.token.holder("100")
+    await refused("has no deposit", claim, late)
+    assert mentions(await pool.do(deposit, late, "100"), "already claimed 1000 tokens")
+
+    await refused("owes this wallet 500 tokens, and its reward vault holds 0 tokens; wait", claim, late)
+    await refused("owes this wallet nothing now: of 1000 tokens paid in, it has claimed 1000", claim, early)
+    await pool.reward(200, rewards)
+    await refused("holds 200 tokens; leave out the amount to claim 200 tokens", claim, late, 201)
+    assert (await pool.do(claim, late)).action.endswith("leaving 400 tokens owed")
+    assert await rewards.units(late.payer.pubkey()) == 200
+
+
+async def test_shares_of_the_largest_amounts_are_exact(owner):
+    pool = await OpenPool.create(owner, cap="18446744073709.551615")
+    large, small = await pool.depositor("18446744073709.551614"), await pool.depositor("0.000001")
+    await pool.reward(2**64 - 1)
+    assert [(await pool.do(claim, lender)).units for lender in (large, small)] == [2**64 - 2, 1]
+
+
+async def test_one_vault_for_both_is_pointed_out_to_everyone(pool, owner):
+    lender = await pool.token.holder("20")
+    assert not mentions(await pool.do(deposit, lender, "10"), "one vault")
+    enabling = await pool.do(update, owner, reward_mint=pool.token.address)
+    assert mentions(enabling, "cannot be undone")
+    assert mentions(enabling, "depositors can claim the 10 tokens")
+    assert mentions(await pool.propose(deposit, lender, "1"), "from one vault")
+    assert mentions(await pool.propose(fund, lender, "1"), "can extract them")
+    assert mentions(await pool.propose(extract, owner), "share this vault")
+    assert (await pool.do(claim, lender)).units == 10_000_000
+
+
+async def test_only_the_authority_chooses_the_reward_token_and_only_once(pool, owner, refused):
+    rewards = await Token.create(owner)
+    patron = await rewards.holder(5)
+    for attempt in ([fund, patron, 5, rewards.address], [extract, patron], [update, patron]):
+        await refused(f"only the authority .* this wallet is {patron.payer.pubkey()}", *attempt)
+    await refused("no reward token yet; choose one, for good, with --mint", fund, owner, 5)
+    await refused("nothing to change", update, owner)
+    await pool.do(update, owner, frozen=True, reward_mint=rewards.address)
+    await refused("can never change", update, owner, reward_mint=rewards.address)
+    await refused("can never change", fund, patron, 5, pool.token.address)
+
+    await rewards.approve(patron, Keypair().pubkey())
+    assert mentions(await pool.do(fund, patron, 5), "Nobody has deposited yet")
+    assert (await pool.read()).rewards == 5_000_000
+
+
+async def test_claiming_can_be_enabled_while_unfreezing(pool, owner, refused):
+    await pool.do(update, owner, frozen=True)
+    await refused("frozen, which stops enabling claims", update, owner, reward_mint=pool.token.address)
+    await pool.do(update, owner, frozen=False, reward_mint=pool.token.address, metadata="x" * 400)
+    assert (await pool.read()).has_one_vault
+
+
+async def test_extraction_is_limited_by_the_vault(pool, owner, refused):
+    await refused("cannot pay anything: its vault holds 0 tokens", extract, owner)
+    await pool.depositor("10")
+    await pool.do(extract, owner, "4")
+    await refused("holds 6 tokens, after 10 tokens deposited and 4 tokens extracted", extract, owner, "7")
+    await pool.do(extract, owner)
+    assert await pool.token.units(owner.payer.pubkey()) == 10_000_000
+
+
+async def test_unusable_token_accounts_are_caught_before_the_program_sees_them(pool, owner, refused):
+    lender = await pool.depositor("10")
+    rewards = await pool.reward(9)
+    await rewards.give(lender.payer.pubkey(), 1)
+    for token in (pool.token, rewards):
+        await token.approve(lender, Keypair().pubkey())
+    await refused("the deposit of 1 token .* revoke", deposit, lender, "1")
+    await refused("the claim of 9 tokens .* revoke", claim, lender)
+    await rewards.freeze((await pool.read()).address)
+    await refused("the claim of 9 tokens .* is frozen", claim, lender)
+
+
+async def test_too_little_sol_counts_the_rent_of_a_first_deposit(pool):
+    poor = await pool.token.holder("1", sol=0.002)
+    with pytest.raises(UserError, match=r"has 0.002 SOL, and .* needs 0.00200948 SOL; send it SOL"):
+        await (await pool.propose(deposit, poor, "1")).require_sol(poor)
+
+
+async def test_an_index_that_cannot_be_had_is_refused(pool, owner, connection):
+    blocked = pool.index ^ 1
+    await pool.token.give(pool_address(await connection.mining_pool_program(), blocked), 1)
+    for index, metadata, message in [
+        (pool.index, "", "already exists"),
+        (blocked, "", "already made the vault"),
+        (pool.index ^ 2, "\u00e9" * 201, "402 bytes"),
+        (2**64, "", "whole number from 0"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            await create(connection, owner.payer.pubkey(), index, pool.token.address, 0, metadata)
+
+
+async def test_the_ranking_pages_through_history_and_admits_gaps(pool, owner, relay, monkeypatch):
+    monkeypatch.setattr(pool_ranking, "PAGE_SIZE", 2)
+    oldest = (await pool.depositor("3")).payer.pubkey()
+    others = await asyncio.gather(*map(pool.depositor, "1524"))
+    await pool.do(extract, owner)
+    seen = await read_pool(relay.connection, pool.index)
+
+    whole = await rank(seen, 100)
+    assert [(each.deposited // 10**6) for each in whole.lenders] == [5, 4, 3, 2, 1]
+    assert {each.wallet for each in whole.lenders} == {oldest, *(each.payer.pubkey() for each in others)}
+    # The pool's creation is never fetched: the deposits had added up by then.
+    assert (whole.gap, relay.calls["getTransaction"]) == (None, 6)
+
+    limited = await rank(seen, 3)
+    assert (len(limited.lenders), "--max-transactions" in limited.gap) == (2, True)
+    relay.tamper["getSignaturesForAddress"] = [relay.forward, result([])]
+    forgotten = await rank(seen, 100, [oldest, (await funded(relay.connection)).payer.pubkey()])
+    assert (len(forgotten.lenders), "history" in forgotten.gap) == (2, True)
+    assert Lender(oldest, True, 3_000_000) in forgotten.lenders
+    relay.tamper["getSignaturesForAddress"] = [refusal(-32011, "Transaction history is not available")]
+    assert "history is not available" in (await rank(seen, 100)).gap
+
+    relay.calls.clear()
+    assert (await rank(seen, 0)).gap == limited.gap
+    assert (await rank(replace(seen, deposited=0), 100)).gap is None
+    assert not relay.calls
