@@ -52,13 +52,13 @@ class Client:
         self.log, self.errors = stage.folder / f"{name}.log", stage.folder / f"{name}.err"
         self.process, self._events, self._read = None, [], 0
 
-    def start(self, *flags, bare=False, rpc=None):
+    def start(self, *flags, bare=False, rpc=None, command=COMMAND):
         arguments = ["train", "--rpc", rpc or self.stage.network.rpc_url, "--run-id", self.stage.run_id]
         arguments += ["-w", self.wallet_file, "--checkpoint-dir", self.checkpoint_dir]
         arguments += flags if bare else ["--logs", "json", "--device", "cpu", "--linger", PATIENCE, *flags]
         with self.log.open("ab") as out, self.errors.open("ab") as err:
             self.process = subprocess.Popen(
-                [*COMMAND, *map(str, arguments)],
+                [*command, *map(str, arguments)],
                 cwd=self.stage.folder,
                 env=os.environ | {"OMP_NUM_THREADS": "1"},
                 stdout=out,

@@ -1,0 +1,51 @@
+import io
+import json
+import math
+
+import pytest
+
+from chain_client.node import events
+from chain_client.observe.chart import chart
+from chain_client.observe.log import JsonLog, TextLog
+
+
+def logged(log, *happenings):
+    stream = io.StringIO()
+    sink = log(stream)
+    for event in happenings:
+        sink(event)
+    return stream.getvalue().splitlines()
+
+
+def test_a_strangers_text_stays_on_one_harmless_line():
+    (line,) = logged(TextLog, events.Trouble("a\x1b[2J\nb\u202e"))
+    assert line.endswith(r"warning: a\x1b[2J\nb\u202e")
+
+
+def test_the_two_phases_of_each_round_are_not_repeated():
+    rounds = [
+        events.PhaseChanged(s, 0, step, 2, 0, 2) for step in (1, 2) for s in ("RoundTrain", "RoundWitness")
+    ]
+    (line,) = logged(TextLog, *rounds)
+    assert line.endswith("epoch 0: training with 2 clients")
+    assert len(logged(JsonLog, *rounds)) == 4
+
+
+def test_json_lines_are_strict_json_with_a_version():
+    (line,) = logged(JsonLog, events.Probed(4, math.inf, 7, 2))
+    fields = json.loads(line, parse_constant=pytest.fail)
+    assert fields.pop("time").endswith("+00:00")
+    assert fields == {
+        "version": 1,
+        "event": "Probed",
+        "samples": 4,
+        "seconds": None,
+        "peak_bytes": 7,
+        "micro_batch": 2,
+    }
+
+
+def test_a_chart_averages_steps_into_columns():
+    values = {1: 5.0, 2: 3.0, 3: 3.0, 4: 3.0, 5: 2.0, 6: 2.0}
+    assert chart(values, width=3, height=2) == ["  4.00 |█▁", "  2.00 |██▁", "        step 1 6"]
+    assert chart({}) == []
