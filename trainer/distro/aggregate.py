@@ -13,7 +13,7 @@ A change to any of this is a change of the swarm protocol.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -23,7 +23,7 @@ from trainer.distro.chunking import Chunking
 from trainer.distro.means import means_times_basis
 from trainer.distro.payload import Result
 from trainer.distro.settings import MAX_RESULTS, DistroSettings, as_float32
-from trainer.distro.strips import as_bands, scratch, strips, upload
+from trainer.distro.strips import Strip, scratch, strips, upload
 from trainer.distro.transform import along_height, cosines, true_float32
 from trainer.errors import TrainerError
 
@@ -41,34 +41,48 @@ def integer_basis(length: int, device: torch.device) -> Tensor:
     return upload(torch.from_numpy(np.rint(2**BASIS_BITS * cosines(length)).astype(np.float32)), device)
 
 
-def apply_results(
-    weights: Tensor, results: Sequence[Result], chunking: Chunking, settings: DistroSettings, lr: float
+def apply_all(
+    weights: Mapping[str, Tensor],
+    results_of: Callable[[str], Sequence[Result]],
+    chunkings: Mapping[str, Chunking],
+    settings: DistroSettings,
+    lr: float,
 ) -> None:
-    """Decay the weights, then move each by `lr` against the sign of the results' mean.
+    """Decay the weights, then move each by `lr` against the sign of the mean of its tensor's results.
 
-    `weights` is contiguous float32 on any device: the whole tensor or a piece made of whole chunks, with
-    `results`, from checked payloads, cut to match. With no results there is no step, and no decay.
+    Weights are contiguous float32 on any device: whole tensors or parts made of whole chunks, with results,
+    from checked payloads, cut to match. Each has as many results. With none there is no step, and no decay.
     """
     lr = as_float32(lr)
     shrink = _shrink_factor(lr, settings.weight_decay)
-    if len(results) > MAX_RESULTS:
-        raise TrainerError(f"{len(results)} results in one step are too many: apply at most {MAX_RESULTS}")
-    if weights.dtype != torch.float32:
-        raise ValueError(f"DisTrO's weights are float32, not {weights.dtype}")
-    if any(len(result.indices) * chunking.size != weights.numel() for result in results):
-        raise ValueError("the results do not cover the same chunks as the weights")
-    if not results:
+    results_of = functools.lru_cache(maxsize=1)(results_of)  # unpacked once, and one tensor's at a time
+    count = len(results_of(next(iter(weights))))
+    if count > MAX_RESULTS:
+        raise TrainerError(f"{count} results in one step are too many: apply at most {MAX_RESULTS}")
+    for tensor in weights.values():
+        if tensor.dtype != torch.float32:
+            raise ValueError(f"DisTrO's weights are float32, not {tensor.dtype}")
+    if not count:
         return
-    bits = value_bits(chunking)
-    with true_float32(weights.device):
-        bands = as_bands(weights, chunking)
-        for rows, chunks in strips(bands, extra=2 * len(results) * chunking.kept):
-            strip = bands[rows]
-            indices, values = _entries(results, chunks, settings.one_bit, bits, strip.device)
+    with true_float32(weights.values()):
+        for strip in strips(weights, chunkings, count):
+            bits = value_bits(strip.chunking)
+            joined = _side_by_side(strip, results_of)
+            indices, values = _entries(joined, settings.one_bit, bits, strip.device)
             signs = _inverse(indices, values, strip.shape, bits).sign_()
             if shrink != 1:
-                strip.mul_(shrink)
-            strip.add_(signs, alpha=-lr)  # lr * sign is exact, so fused or not there is one rounding
+                torch._foreach_mul_(strip.views, shrink)
+            # lr * sign is exact, so fused or not there is one rounding.
+            torch._foreach_add_(strip.views, strip.split(signs), alpha=-lr)
+
+
+def apply_results(
+    weights: Tensor, results: Sequence[Result], chunking: Chunking, settings: DistroSettings, lr: float
+) -> None:
+    """`apply_all` for one tensor."""
+    if any(len(result.indices) * chunking.size != weights.numel() for result in results):
+        raise ValueError("the results do not cover the same chunks as the weights")
+    apply_all({"": weights}, lambda _: results, {"": chunking}, settings, lr)
 
 
 def _shrink_factor(lr: float, weight_decay: float) -> float:
@@ -81,12 +95,19 @@ def _shrink_factor(lr: float, weight_decay: float) -> float:
     return as_float32(1 - loss)
 
 
-def _entries(
-    results: Sequence[Result], chunks: slice, one_bit: bool, bits: int, device: torch.device
-) -> tuple[Tensor, Tensor]:
-    """Everyone's indices and integer values side by side: [chunks, results * kept]."""
-    indices = np.concatenate([result.indices[chunks] for result in results], axis=1).astype(np.int32)
-    values = np.concatenate([result.values[chunks] for result in results], axis=1)
+def _side_by_side(strip: Strip, results_of: Callable[[str], Sequence[Result]]) -> Result:
+    """Everyone's indices and values for a strip: [chunks, results * kept]."""
+    indices, values = [], []
+    for name, _, chunks in strip.pieces:
+        results = results_of(name)
+        indices.append(np.concatenate([result.indices[chunks] for result in results], axis=1))
+        values.append(np.concatenate([result.values[chunks] for result in results], axis=1))
+    return Result(np.concatenate(indices, dtype=np.int32), np.concatenate(values))
+
+
+def _entries(joined: Result, one_bit: bool, bits: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Indices and integer values, on the device."""
+    indices, values = joined.indices, joined.values
     if one_bit:
         signs = upload(torch.from_numpy(1 - 2 * np.signbit(values).view(np.int8)), device)
         integers = signs.int() << bits

@@ -1,10 +1,10 @@
-"""From a gradient to a result, one tensor at a time. All of this is private to a client.
+"""From gradients to results. All of this is private to a client.
 
-`momentum` is contiguous float32 on any device: the whole tensor that `chunking` describes, or a piece
+A momentum is contiguous float32 on any device: the whole tensor that its chunking describes, or a part
 of it made of whole chunks. Nothing here waits for the device, except `check_gradients` and `to_host`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor
 from trainer.distro.chunking import Chunking
 from trainer.distro.payload import Result
 from trainer.distro.settings import as_float32
-from trainer.distro.strips import as_bands, scratch, strip_size, strips, upload
+from trainer.distro.strips import Strip, as_bands, is_accelerator, scratch, strip_size, strips, upload
 from trainer.distro.topk import top_k
 from trainer.distro.transform import basis, dct, true_float32
 from trainer.errors import TrainerError
@@ -31,12 +31,28 @@ class Coefficients(NamedTuple):
         return Result(self.indices.cpu().numpy(), self.values.cpu().numpy())
 
 
+def to_host(chosen: Mapping[str, Coefficients]) -> dict[str, Result]:
+    """In two copies, however many tensors there are."""
+    parts = list(chosen.values())
+    device, sizes = parts[0].indices.device, [part.indices.numel() for part in parts]
+    indices = torch.cat([part.indices.flatten().to(device) for part in parts]).cpu().split_with_sizes(sizes)
+    values = torch.cat([part.values.flatten().to(device) for part in parts]).cpu().split_with_sizes(sizes)
+    return {
+        name: Result(where.numpy().reshape(part.indices.shape), what.numpy().reshape(part.values.shape))
+        for name, part, where, what in zip(chosen, parts, indices, values, strict=True)
+    }
+
+
 def check_gradients(gradients: Mapping[str, Tensor], lr: float) -> None:
     """Raise if a gradient would ruin the momentum, which could never recover from a NaN."""
     limit = _MAX_GRADIENT / max(as_float32(lr), 1.0)
-    peaks = [torch.stack(gradient.detach().aminmax()).abs().max().float() for gradient in gradients.values()]
-    if not peaks:
+    tensors = [gradient.detach() for gradient in gradients.values()]
+    if not tensors:
         return
+    if is_accelerator(tensors[0].device):
+        peaks = torch._foreach_norm(tensors, torch.inf)
+    else:  # where that norm is not vectorised
+        peaks = tuple(torch.stack(tensor.aminmax()).abs().max() for tensor in tensors)
     on_host = torch.stack([peak.to(peaks[0].device) for peak in peaks]).tolist()
     for name, peak in zip(gradients, on_host, strict=True):
         if not peak <= limit:
@@ -44,6 +60,41 @@ def check_gradients(gradients: Mapping[str, Tensor], lr: float) -> None:
                 f"the gradient of {name} is not finite, or nearly so ({peak:.3g}): "
                 "skip this batch, or lower the learning rate"
             )
+
+
+def encode_all(
+    momenta: Mapping[str, Tensor],
+    gradients: Mapping[str, Tensor],
+    chunkings: Mapping[str, Chunking],
+    *,
+    lr: float,
+    decay: float,
+    previous: Mapping[str, Coefficients],
+) -> dict[str, Coefficients]:
+    """Set each momentum to decay * (momentum - previous) + lr * gradient, and pick its largest coefficients.
+
+    A gradient may have any float type, strides and device, and a missing one is zero. What is picked stays
+    in the momentum until it comes back in `previous`, which has every tensor or none.
+    """
+    lr, decay = as_float32(lr), as_float32(decay, "decay")
+    gradients = {
+        name: gradient.detach().reshape(as_bands(momenta[name], chunkings[name]).shape)
+        for name, gradient in gradients.items()
+    }
+    chosen: dict[str, list[Coefficients]] = {name: [] for name in momenta}
+    with true_float32(momenta.values()):
+        for strip in strips(momenta, chunkings, results=1):
+            if previous:
+                _subtract(strip, previous)
+            torch._foreach_mul_(strip.views, decay)
+            _accumulate(strip, gradients, lr)
+            joined = torch.cat(strip.views, out=scratch("second", strip.shape, strip.device))
+            indices, values = _largest(dct(joined), strip.chunking.kept)
+            counts = [piece.chunks.stop - piece.chunks.start for piece in strip.pieces]
+            parts = map(Coefficients, indices.split_with_sizes(counts), values.split_with_sizes(counts))
+            for piece, part in zip(strip.pieces, parts, strict=True):
+                chosen[piece.name].append(part)
+    return {name: _join(parts) if parts else _nothing(chunkings[name]) for name, parts in chosen.items()}
 
 
 def encode(
@@ -55,36 +106,17 @@ def encode(
     decay: float,
     previous: Coefficients | None = None,
 ) -> Coefficients:
-    """Set momentum to decay * (momentum - previous) + lr * gradient, and pick its largest coefficients.
-
-    The gradient may have any float type, strides and device. What is picked stays in the momentum until
-    it comes back as `previous`.
-    """
-    lr, decay = as_float32(lr), as_float32(decay, "decay")
-    device = momentum.device
-    bands = as_bands(momentum, chunking)
-    shape = (momentum.numel() // chunking.size, chunking.kept)
-    indices = torch.empty(shape, dtype=torch.int64, device=device)
-    values = torch.empty(shape, dtype=torch.float32, device=device)
-    with true_float32(device):
-        gradient = None if gradient is None else gradient.reshape(bands.shape)
-        for rows, chunks in strips(bands, extra=2 * chunking.kept):
-            strip = bands[rows]
-            if previous is not None:
-                _subtract(strip, previous.indices[chunks], previous.values[chunks])
-            strip.mul_(decay)
-            if gradient is not None:
-                strip.add_(gradient[rows].to(device), alpha=lr)
-            indices[chunks], values[chunks] = _largest(dct(strip), chunking.kept)
-    return Coefficients(indices, values)
+    """`encode_all` for one tensor."""
+    gradients = {} if gradient is None else {"": gradient}
+    sent = {} if previous is None else {"": previous}
+    return encode_all({"": momentum}, gradients, {"": chunking}, lr=lr, decay=decay, previous=sent)[""]
 
 
 def subtract(momentum: Tensor, sent: Coefficients, chunking: Chunking) -> None:
     """Error feedback alone. Passing `previous` to `encode` does the same in one pass less."""
-    bands = as_bands(momentum, chunking)
-    with true_float32(momentum.device):
-        for rows, chunks in strips(bands, extra=2 * chunking.kept):
-            _subtract(bands[rows], sent.indices[chunks], sent.values[chunks])
+    with true_float32([momentum]):
+        for strip in strips({"": momentum}, {"": chunking}, results=1):
+            _subtract(strip, {"": sent})
 
 
 def look_ahead(master: Tensor, momentum: Tensor, lr: float, out: Tensor) -> None:
@@ -109,20 +141,44 @@ def _largest(coefficients: Tensor, kept: int) -> tuple[Tensor, Tensor]:
     return indices, coefficients.take(_positions(indices, coefficients.shape))
 
 
-def _subtract(strip: Tensor, indices: Tensor, values: Tensor) -> None:
-    bands, height, across, width = strip.shape
-    device = strip.device
-    indices, values = upload(indices, device), upload(values, device)
+def _subtract(strip: Strip, previous: Mapping[str, Coefficients]) -> None:
+    shape, device = strip.shape, strip.device
+    bands, height, across, width = shape
+    parts = [
+        Coefficients(*(upload(part[chunks], device) for part in previous[name]))
+        for name, _, chunks in strip.pieces
+    ]
+    indices, values = _join(parts)
     if indices.shape[1] > min(height, width):
-        dense = scratch("second", strip.shape, device).zero_()
-        dense.view(-1).scatter_(0, _positions(indices, strip.shape).view(-1), values.reshape(-1))
-        strip.sub_(dct(dense, inverse=True))
-        return
-    # With few coefficients, a sum of their outer products is cheaper than the inverse transform.
-    down = torch.embedding(basis(height, device), indices // width)  # [chunks, kept, height]
-    along = torch.embedding(basis(width, device), indices % width).mul_(values[..., None])
-    sent = torch.bmm(down.mT, along, out=scratch("first", (bands * across, height, width), device))
-    strip.sub_(sent.view(bands, across, height, width).transpose(1, 2))
+        dense = scratch("second", shape, device).zero_()
+        dense.view(-1).scatter_(0, _positions(indices, shape).view(-1), values.reshape(-1))
+        sent = dct(dense, inverse=True)
+    else:  # with few coefficients, a sum of their outer products is cheaper than the inverse transform
+        down = torch.embedding(basis(height, device), indices // width)  # [chunks, kept, height]
+        along = torch.embedding(basis(width, device), indices % width).mul_(values[..., None])
+        sent = torch.bmm(down.mT, along, out=scratch("first", (bands * across, height, width), device))
+        sent = sent.view(bands, across, height, width).transpose(1, 2)
+    # An accelerator takes many tensors in one launch only if they are contiguous.
+    torch._foreach_sub_(strip.views, strip.split(sent.contiguous() if is_accelerator(device) else sent))
+
+
+def _accumulate(strip: Strip, gradients: Mapping[str, Tensor], lr: float) -> None:
+    views, slopes = [], []
+    for (name, bands, _), view in zip(strip.pieces, strip.views, strict=True):
+        if name in gradients:
+            views.append(view)
+            slopes.append(gradients[name][bands].to(strip.device))
+    if views:
+        torch._foreach_add_(views, slopes, alpha=lr)
+
+
+def _join(parts: Sequence[Coefficients]) -> Coefficients:
+    return parts[0] if len(parts) == 1 else Coefficients(*map(torch.cat, zip(*parts, strict=True)))
+
+
+def _nothing(chunking: Chunking) -> Coefficients:
+    indices = torch.empty(0, chunking.kept, dtype=torch.int64)
+    return Coefficients(indices, indices.float())
 
 
 def _positions(indices: Tensor, shape: torch.Size) -> Tensor:

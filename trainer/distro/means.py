@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 from trainer.distro.settings import MAX_RESULTS
-from trainer.distro.strips import scratch
+from trainer.distro.strips import is_accelerator, scratch
 
 _COUNT_BITS = MAX_RESULTS.bit_length()
 _VALUE_BITS = 12  # in a sort key, below the 16 of the index
@@ -17,7 +17,7 @@ _VALUE_BITS = 12  # in a sort key, below the 16 of the index
 
 def means_times_basis(indices: Tensor, values: Tensor, height: int, basis: Tensor) -> Tensor:
     # An accelerator does the full product in less time than the sparse one takes to launch.
-    sparse = indices.is_cpu and 32 * indices.shape[1] <= height * len(basis)
+    sparse = not is_accelerator(basis.device) and 32 * indices.shape[1] <= height * len(basis)
     return (_sparse if sparse else _dense)(indices, values, height, basis)
 
 

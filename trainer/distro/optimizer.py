@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from trainer.distro import compress
-from trainer.distro.aggregate import apply_results
-from trainer.distro.payload import Payload, PayloadError, PayloadSchema, write_header
+from trainer.distro.aggregate import apply_all
+from trainer.distro.payload import Payload, PayloadError, PayloadSchema, Result, write_header
 from trainer.distro.settings import DistroSettings
 from trainer.errors import TrainerError
 
@@ -65,16 +65,15 @@ class Distro:
         self._check_parameters()
         gradients = {name: p.grad.to_dense() for name, p in self._parameters.items() if p.grad is not None}
         compress.check_gradients(gradients, lr)
-        for name, chunking in self._schema.chunkings.items():
-            self._last_result[name] = compress.encode(
-                self._momentum_of(name),
-                gradients.get(name),
-                chunking,
-                lr=lr,
-                decay=self._settings.decay,
-                previous=self._last_result.get(name),
-            )
-        results = {name: sent.to_host() for name, sent in self._last_result.items()}
+        self._last_result = compress.encode_all(
+            {name: self._momentum_of(name) for name in self._parameters},
+            gradients,
+            self._schema.chunkings,
+            lr=lr,
+            decay=self._settings.decay,
+            previous=self._last_result,
+        )
+        results = compress.to_host(self._last_result)
         return self._schema.write(results, step=step, batch=batch, trainer_nonce=trainer_nonce)
 
     def apply(self, payloads: Iterable[bytes], lr: float) -> None:
@@ -88,13 +87,15 @@ class Distro:
             raise TrainerError("apply takes a list of payloads: pass [payload]")
         self._check_parameters()
         checked = [self._read(number, data) for number, data in enumerate(payloads)]
-        for name, chunking in self._schema.chunkings.items():
-            parameter = self._parameters[name].detach()
-            weights = parameter.contiguous()
-            results = [payload.result(name) for payload in checked]
-            apply_results(weights, results, chunking, self._settings, lr)
-            if weights is not parameter:
-                parameter.copy_(weights)
+        weights = {name: parameter.detach().contiguous() for name, parameter in self._parameters.items()}
+
+        def results_of(name: str) -> list[Result]:
+            return [payload.result(name) for payload in checked]
+
+        apply_all(weights, results_of, self._schema.chunkings, self._settings, lr)
+        for name, parameter in self._parameters.items():
+            if not parameter.is_contiguous():
+                parameter.detach().copy_(weights[name])
 
     @contextmanager
     def lookahead(self, lr: float) -> Iterator[None]:

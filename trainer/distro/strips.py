@@ -1,8 +1,15 @@
-"""Working through a tensor piece by piece: in the cache on a CPU, in large launches on an accelerator."""
+"""Working through tensors strip by strip: in the cache on a CPU, in large launches on an accelerator.
+
+A band is one row of chunks. A strip is a run of bands of one shape, from one tensor or several, so the
+number of operations follows the model's size and not its number of tensors.
+"""
 
 import math
 import threading
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,12 +18,44 @@ from trainer.distro.chunking import Chunking
 
 CPU_STRIP = 2**19  # elements for each thread
 ACCELERATOR_STRIP = 2**25
+HOST_TYPES = ("cpu",)
 
 _buffers = threading.local()
 
 
+class Piece(NamedTuple):
+    """What one tensor gives to a strip."""
+
+    name: str
+    bands: slice
+    chunks: slice
+
+
+@dataclass(frozen=True)
+class Strip:
+    pieces: list[Piece]
+    views: list[Tensor]  # of each piece, as [bands, height, across, width]
+    chunking: Chunking  # of one of the tensors: they agree on all but its `shape`
+
+    @property
+    def device(self) -> torch.device:
+        return self.views[0].device
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size([sum(view.shape[0] for view in self.views), *self.views[0].shape[1:]])
+
+    def split(self, joined: Tensor) -> list[Tensor]:
+        """Views, one for each piece, of a tensor with a row for each band."""
+        return list(joined.split_with_sizes([view.shape[0] for view in self.views]))
+
+
+def is_accelerator(device: torch.device) -> bool:
+    return device.type not in HOST_TYPES
+
+
 def strip_size(device: torch.device) -> int:
-    return CPU_STRIP * min(torch.get_num_threads(), 8) if device.type == "cpu" else ACCELERATOR_STRIP
+    return ACCELERATOR_STRIP if is_accelerator(device) else CPU_STRIP * min(torch.get_num_threads(), 8)
 
 
 def as_bands(tensor: Tensor, chunking: Chunking) -> Tensor:
@@ -27,21 +66,34 @@ def as_bands(tensor: Tensor, chunking: Chunking) -> Tensor:
     return tensor.view(tensor.numel() // (chunking.size * across), chunking.height, across, chunking.width)
 
 
-def strips(bands: Tensor, extra: int) -> Iterator[tuple[slice, slice]]:
-    """Ranges of bands, each with its range of chunks. A chunk needs `extra` elements of working space."""
-    count, height, across, width = bands.shape
-    step = max(1, strip_size(bands.device) // (across * max(height * width, extra)))
-    for start in range(0, count, step):
-        yield slice(start, start + step), slice(start * across, (start + step) * across)
+def strips(tensors: Mapping[str, Tensor], chunkings: Mapping[str, Chunking], results: int) -> Iterator[Strip]:
+    """Every band once, each tensor's in order. Many `results` need space of their own, and shorten strips."""
+    alike: dict[tuple[torch.device, torch.Size, int], dict[str, Tensor]] = defaultdict(dict)
+    for name, tensor in tensors.items():
+        bands = as_bands(tensor, chunkings[name])
+        alike[bands.device, bands.shape[1:], chunkings[name].kept][name] = bands
+    for (device, (height, across, width), kept), group in alike.items():
+        length = max(1, strip_size(device) // (across * max(height * width, 2 * results * kept)))
+        numbered: dict[int, list[Piece]] = defaultdict(list)
+        position = 0  # in all of the group's bands, laid end to end
+        for name, bands in group.items():
+            start = 0
+            while start < len(bands):
+                stop = min(len(bands), start + length - position % length)
+                piece = Piece(name, slice(start, stop), slice(start * across, stop * across))
+                numbered[position // length].append(piece)
+                position, start = position + stop - start, stop
+        for pieces in numbered.values():
+            yield Strip(pieces, [group[name][bands] for name, bands, _ in pieces], chunkings[pieces[0].name])
 
 
 def scratch(slot: str, shape: Sequence[int], device: torch.device) -> Tensor:
     """Uninitialised float32, valid until this thread next asks for the same slot."""
-    if device.type != "cpu":  # its allocator already reuses memory
+    if is_accelerator(device):  # its allocator already reuses memory
         return torch.empty(shape, dtype=torch.float32, device=device)
     size = math.prod(shape)
     buffer: Tensor | None = getattr(_buffers, slot, None)
-    if buffer is None or len(buffer) < size:
+    if buffer is None or buffer.numel() < size:
         with torch.inference_mode(False):  # or it could not be written outside that mode
             buffer = torch.empty(size, dtype=torch.float32, device=device)
         setattr(_buffers, slot, buffer)

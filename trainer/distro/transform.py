@@ -2,8 +2,8 @@
 
 import functools
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import torch
@@ -43,12 +43,14 @@ def dct(strip: Tensor, *, inverse: bool = False) -> Tensor:
 
 
 @contextmanager
-def true_float32(device: torch.device) -> Iterator[None]:
+def true_float32(tensors: Iterable[Tensor]) -> Iterator[None]:
     """No autograd, no autocast, and no TF32 or bfloat16 inside float32 products.
 
     Torch keeps the last setting for the whole process, so threads take turns.
     """
-    with _precision_lock, torch.no_grad(), torch.autocast(device.type, enabled=False):
+    with _precision_lock, torch.no_grad(), ExitStack() as stack:
+        for device_type in {tensor.device.type for tensor in tensors}:
+            stack.enter_context(torch.autocast(device_type, enabled=False))
         # Torch 2.9 added a switch for each back end, beside the overall one.
         backends = (torch.backends.cuda, torch.backends.mkldnn)
         switches = [getattr(backend, "matmul", None) for backend in backends]
