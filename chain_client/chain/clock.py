@@ -16,6 +16,7 @@ from chain_client.chain.errors import RpcUnavailable
 
 _CLOCK_LAYOUT = struct.Struct("<32xq")  # slot, epoch start, epoch and leader epoch, then the timestamp
 _SETTLED_PAUSE = 5.3  # not a whole number, so that readings fall at every phase of the chain's second
+_REAL_TIME_PAUSE = 20.3  # a clock that keeps our pace holds no surprises, and its RPC counts our requests
 _PAUSE_GROWTH = 1.4
 _SLOWEST_RATE = 0.05
 # The sysvar moves once a slot. On a fast network even a short slot is many chain seconds.
@@ -80,11 +81,11 @@ class Estimate:
 
 
 class ChainClock:
-    """Reads often at first and then every five seconds. Through an outage it runs on at the last rate."""
+    """Reads often at first and then seldom. Through an outage it runs on at the last rate."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
-        local = connection.endpoint.is_loopback
+        local = connection.is_loopback
         self._estimate = Estimate(lag=1.0 if local else 2.0)
         self._first_pause = self._pause = 0.05 if local else 0.7
         # Only a local network runs faster than real time, which takes a few readings to see.
@@ -124,7 +125,8 @@ class ChainClock:
 
     async def _read_after_pause(self) -> None:
         await asyncio.sleep(self._pause)
-        self._pause = min(self._pause * _PAUSE_GROWTH, _SETTLED_PAUSE)
+        longest = _REAL_TIME_PAUSE if self.rate == 1 else _SETTLED_PAUSE
+        self._pause = min(self._pause * _PAUSE_GROWTH, longest)
         await self._read()
 
     async def _read(self) -> None:

@@ -1,14 +1,17 @@
 """A connection to a Solana cluster."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, Self
 
-from solders.account import Account
 from solders.hash import Hash
 from solders.pubkey import Pubkey
 
 from chain_client.chain.endpoint import Endpoint
+from chain_client.chain.errors import RpcRefusal, RpcUnavailable
 from chain_client.chain.programs import Programs
+from chain_client.chain.readings import COMPRESSED, PLAIN, Reading, decode_readings
+from chain_client.chain.routes import Routes, Traffic
 from idl.program import Program
 
 MAINNET = "mainnet-beta"
@@ -17,45 +20,65 @@ _CLUSTERS_BY_GENESIS = {
     "EtWTRABZaYq6iMfeYKouRu166VU2xqa1wcaWoxPkrZBG": "devnet",
     "4uhcVJyU9pJkvQyS88uRDiswHXSCkY3zQawwpjk2NsNY": "testnet",
 }
-
-
-@dataclass(frozen=True)
-class Reading:
-    """An account as it was at a slot. It is None if it did not exist."""
-
-    slot: int
-    account: Account | None
+_ACCOUNTS_A_REQUEST = 50  # so that as many runs fit in one reply, even uncompressed
 
 
 class Connection:
-    """`rpc` is solana-py's client at `confirmed` commitment. Its every failure is an `RpcUnavailable`."""
+    """`rpc` is solana-py's client at `confirmed` commitment. Its every failure is an `RpcUnavailable`.
 
-    def __init__(self, endpoint: Endpoint, *, programs: Programs | None = None) -> None:
+    The fallbacks stand in, in their order, for as long as the endpoints before them fail.
+    """
+
+    def __init__(self, endpoint: Endpoint, *fallbacks: Endpoint, programs: Programs | None = None) -> None:
         # solana-py and httpx are slow to import, and offline commands need neither.
-        from chain_client.chain.transport import Client
+        from chain_client.chain.transport import Client, Transport
 
-        self.endpoint = endpoint
-        self.is_loopback = endpoint.is_loopback
+        endpoints = list(dict.fromkeys((endpoint, *fallbacks)))
+        self.is_loopback = all(each.is_loopback for each in endpoints)
         self.programs = programs or Programs()
-        self.rpc = Client(endpoint)
+        self.routes = Routes(endpoints)
+        self.traffic = Traffic()
+        self._transport = Transport(self.routes, self.traffic)
+        self._rents: dict[int, int] = {}
+        self.rpc = Client(self._transport)
 
     async def __aenter__(self) -> Self:
+        try:
+            await self._transport.require_one_cluster()
+        except BaseException:
+            await self._transport.close()
+            raise
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self.rpc.close()
+        await self._transport.close()
+
+    @property
+    def endpoint(self) -> Endpoint:
+        """The one in use."""
+        return self.routes.current.endpoint
+
+    def require_slot(self, slot: int) -> None:
+        """From now on, ask again when a node answers from before `slot`."""
+        self._transport.floor = max(self._transport.floor, slot)
 
     async def call(self, method: str, *params: Any) -> Any:
         """A method's result as plain JSON, which may have any shape."""
-        return await self.rpc.call(method, params)
+        return await self._transport.request({"method": method, "params": params})
 
-    async def mining_pool_program(self) -> Program:
-        """It has another address on mainnet."""
-        return self.programs.mining_pool(await self.cluster_name() == MAINNET)
+    async def read(self, address: Pubkey, *, compressed: bool = False) -> Reading:
+        return (await self._read("getAccountInfo", str(address), 1, compressed))[0]
 
-    async def read(self, address: Pubkey) -> Reading:
-        reply = await self.rpc.get_account_info(address)
-        return Reading(reply.context.slot, reply.value)
+    async def read_part(self, address: Pubkey, offset: int, length: int) -> Reading:
+        part = {"offset": offset, "length": length}
+        return (await self._read("getAccountInfo", str(address), 1, False, dataSlice=part))[0]
+
+    async def read_many(self, addresses: Sequence[Pubkey], *, compressed: bool = False) -> list[Reading]:
+        readings = []
+        for start in range(0, len(addresses), _ACCOUNTS_A_REQUEST):
+            some = [str(address) for address in addresses[start : start + _ACCOUNTS_A_REQUEST]]
+            readings += await self._read("getMultipleAccounts", some, len(some), compressed)
+        return readings
 
     async def balance(self, address: Pubkey) -> int:
         """In lamports."""
@@ -63,12 +86,38 @@ class Connection:
 
     async def rent(self, size: int) -> int:
         """The lamports that an account of `size` bytes must hold."""
-        return (await self.rpc.get_minimum_balance_for_rent_exemption(size)).value
+        if size not in self._rents:
+            self._rents[size] = (await self.rpc.get_minimum_balance_for_rent_exemption(size)).value
+        return self._rents[size]
 
     async def genesis_hash(self) -> Hash:
         return (await self.rpc.get_genesis_hash()).value
 
     async def cluster_name(self) -> str:
         """Told by the genesis hash, because a loopback address can be a tunnel to a public cluster."""
-        private = "a local network" if self.endpoint.is_loopback else "a private cluster"
+        private = "a local network" if self.is_loopback else "a private cluster"
         return _CLUSTERS_BY_GENESIS.get(str(await self.genesis_hash()), private)
+
+    async def mining_pool_program(self) -> Program:
+        """It has another address on mainnet."""
+        return self.programs.mining_pool(await self.cluster_name() == MAINNET)
+
+    async def _read(self, method: str, keys: Any, count: int, compressed: bool, **more: Any) -> list[Reading]:
+        async def ask(encoding: str) -> list[Reading]:
+            options = {"encoding": encoding, "commitment": "confirmed", **more}
+            if len(readings := decode_readings(await self.call(method, keys, options))) != count:
+                raise ValueError("not the accounts that were asked for")
+            return readings
+
+        if trying := compressed and self.routes.current.compresses:
+            with suppress(RpcRefusal, ValueError):
+                return await ask(COMPRESSED)
+        try:
+            readings = await ask(PLAIN)
+        except ValueError as error:
+            failure = RpcUnavailable(f"the RPC at {self.endpoint} sent a reply that is {error}; check --rpc")
+            self.routes.failed(self.routes.current, failure)
+            raise failure from None
+        if trying:
+            self.routes.current.compresses = False
+        return readings

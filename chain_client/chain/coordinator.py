@@ -27,13 +27,15 @@ from chain_client.protocol.state import (
     WitnessMetadata,
 )
 from chain_client.protocol.variant import to_plain
-from idl.program import DecodeError, load
+from idl.program import DecodeError, Program, load
 
 PROGRAM = load("coordinator")
 INSTANCE_SIZE = 173
 RUN_ID_BYTES = 32
 # One RPC node behind a load balancer may be too far behind to have the account. All of them will not be.
 _ABSENCES_TO_BELIEVE = 10
+# The account ends with the client version and the nonce, which counts every other change.
+_TELLTALE_BYTES = 128
 
 
 def check_text(what: str, text: str, limit: int) -> None:
@@ -48,9 +50,9 @@ def check_text(what: str, text: str, limit: int) -> None:
         raise UserError(f"{what} has a zero byte, where the chain would end it; remove it")
 
 
-def instance_address(run_id: str) -> Pubkey:
+def instance_address(run_id: str, program: Program = PROGRAM) -> Pubkey:
     check_text("the run id", run_id, RUN_ID_BYTES)
-    return Pubkey.find_program_address([b"coordinator", run_id.encode()], PROGRAM.address)[0]
+    return Pubkey.find_program_address([b"coordinator", run_id.encode()], program.address)[0]
 
 
 @dataclass(frozen=True)
@@ -67,15 +69,16 @@ class Run:
     @classmethod
     async def find(cls, connection: Connection, run_id: str) -> "Run":
         """Also reads the run's account, so that one which we cannot decode is refused here."""
-        address = instance_address(run_id)
+        program = connection.programs.coordinator
+        address = instance_address(run_id, program)
         instance = (await connection.read(address)).account
-        if instance is None or instance.owner != PROGRAM.address:
+        if instance is None or instance.owner != program.address:
             raise RunNotFound(
                 f"there is no run {run_id!r} at {connection.endpoint}; check --run-id and --rpc, "
                 "or make it with `chain-client create-run`"
             )
         try:
-            fields = PROGRAM.decode_account("CoordinatorInstance", instance.data)
+            fields = program.decode_account("CoordinatorInstance", instance.data)
         except DecodeError as error:
             raise AccountError(f"run {run_id!r} cannot be read: {error}; check --rpc") from None
         authorities = fields["main_authority"], fields["join_authority"]
@@ -83,11 +86,15 @@ class Run:
         await run.read()
         return run
 
+    @property
+    def program(self) -> Program:
+        return self.connection.programs.coordinator
+
     async def read(self) -> CoordinatorAccount:
-        account = (await self.connection.read(self.account_address)).account
+        account = (await self.connection.read(self.account_address, compressed=True)).account
         if account is None:
             raise self._closed()
-        return self._decode(account)
+        return self.decode(account)
 
     async def follow(self) -> AsyncGenerator[CoordinatorAccount, None]:
         """The current state, then each newer one seen. States can be skipped, but never repeat or go back.
@@ -96,7 +103,7 @@ class Run:
         `contextlib.aclosing`, to close its socket.
         """
         nonce, slot, data, absences = -1, -1, b"", 0
-        async with aclosing(watch(self.connection, self.account_address)) as readings:
+        async with aclosing(watch(self.connection, self.account_address, _TELLTALE_BYTES)) as readings:
             async for reading in readings:
                 if reading.account is None:
                     absences += 1
@@ -107,14 +114,14 @@ class Run:
                 if reading.account.data == data:
                     slot = max(slot, reading.slot)
                     continue
-                state = self._decode(reading.account)
+                state = self.decode(reading.account)
                 # A new client version leaves the nonce as it was, so the slot breaks ties.
                 if (state.nonce, reading.slot) >= (nonce, slot):
                     nonce, slot, data = state.nonce, reading.slot, reading.account.data
                     yield state
 
-    def _decode(self, account: Account) -> CoordinatorAccount:
-        if account.owner != PROGRAM.address:
+    def decode(self, account: Account) -> CoordinatorAccount:
+        if account.owner != self.program.address:
             raise AccountError(
                 f"the account of run {self.run_id!r} belongs to {account.owner}, not to the coordinator "
                 "program; check --rpc"
@@ -192,4 +199,4 @@ class Run:
             "coordinator_instance": self.instance_address,
             "coordinator_account": self.account_address,
         }
-        return PROGRAM.instruction(name, own | accounts, **arguments)
+        return self.program.instruction(name, own | accounts, **arguments)

@@ -62,6 +62,7 @@ async def deliver(
         with suppress(RpcUnavailable):
             slot, status = await read_status(connection, signature, search_history=expired_by is not None)
             if status and is_confirmed(status):
+                connection.require_slot(status.slot)
                 return Outcome() if status.err is None else await _failure(connection, signature, status)
             if status:
                 continue

@@ -27,18 +27,19 @@ class Endpoint:
     ws_url: str
 
     @classmethod
-    def parse(cls, rpc: str, ws_rpc: str | None = None) -> "Endpoint":
+    def parse(cls, rpc: str, ws_rpc: str | None = None, suffix: str = "") -> "Endpoint":
+        """`suffix` tells which pair of flags the URLs came from, as in "-2"."""
         rpc, ws_rpc = unquoted(rpc), unquoted(ws_rpc or "")
         rpc = MONIKERS.get(rpc.lower(), rpc)
         http = _split(rpc, ("http", "https"))
         if http is None:
             raise UserError(
-                "--rpc is not an HTTP URL; give one such as http://127.0.0.1:8899, "
+                f"--rpc{suffix} is not an HTTP URL; give one such as http://127.0.0.1:8899, "
                 f"or one of {', '.join(_CLUSTERS)}"
             )
         ws = _split(ws_rpc, ("ws", "wss")) if ws_rpc else _websocket_beside(http)
         if ws is None:
-            raise UserError("--ws-rpc is not a WebSocket URL; give one such as ws://127.0.0.1:8900")
+            raise UserError(f"--ws-rpc{suffix} is not a WebSocket URL; give one such as ws://127.0.0.1:8900")
         return cls(http.geturl(), ws.geturl())
 
     @property

@@ -9,7 +9,7 @@ from solders.signature import Signature
 from solders.transaction import VersionedTransaction
 from solders.transaction_status import EncodedConfirmedTransactionWithStatusMeta
 
-from chain_client.chain.coordinator import PROGRAM, Run
+from chain_client.chain.coordinator import Run
 from chain_client.chain.metadata import decode_metadata
 from chain_client.protocol.state import WitnessMetadata
 from idl.program import DecodeError
@@ -60,13 +60,13 @@ def _witnesses_in(landed: EncodedConfirmedTransactionWithStatusMeta, run: Run) -
     if meta and (loaded := meta.loaded_addresses):
         keys += [*loaded.writable, *loaded.readonly]
     for instruction in reversed(transaction.message.instructions):
-        if PROGRAM.instruction_name(instruction.data) != "witness":
+        if run.program.instruction_name(instruction.data) != "witness":
             continue
         try:
             signer, _, account = (keys[instruction.accounts[place]] for place in range(3))
-            if (keys[instruction.program_id_index], account) != (PROGRAM.address, run.account_address):
+            if (keys[instruction.program_id_index], account) != (run.program.address, run.account_address):
                 continue
-            metadata = decode_metadata(PROGRAM.decode_arguments(instruction.data)["metadata"])
+            metadata = decode_metadata(run.program.decode_arguments(instruction.data)["metadata"])
             signature = transaction.signatures[0]
         except (IndexError, DecodeError):
             continue

@@ -170,5 +170,6 @@ async def airdrop(connection: Connection, address: Pubkey, lamports: int) -> Sig
         if status and is_confirmed(status):
             if status.err is not None:
                 raise UserError(f"the faucet's transfer failed; {remedy}")
+            connection.require_slot(status.slot)
             return signature
     raise OutcomeUnknown(signature, "the faucet's transfer was not confirmed")

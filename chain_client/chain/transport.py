@@ -1,150 +1,153 @@
-"""The one place where an HTTP request is made: timeouts, a size limit, retries and safe messages."""
+"""Getting an answer from one of several endpoints: retries, fail-over, rate limits and lagging nodes."""
 
 import asyncio
-import itertools
 import json
-import logging
 import random
-from collections.abc import Sequence
-from contextvars import ContextVar
+import time
+from contextlib import suppress
 from typing import Any, cast
 
-import httpx
 from solana.rpc.async_api import AsyncClient
 from solana.rpc.commitment import Confirmed
-from solders.errors import SerdeJSONError
 from solders.rpc.requests import Body
 
-from chain_client.chain.endpoint import Endpoint
-from chain_client.chain.errors import RpcRefusal, RpcUnavailable
-from chain_client.text import printable
+from chain_client.chain.errors import RpcRefusal
+from chain_client.chain.routes import Route, Routes, Traffic
+from chain_client.chain.wire import Fault, Wire
+from chain_client.errors import UserError
 
-TIMEOUT = 10.0
-MAX_REPLY_BYTES = 16 << 20
 RETRY_PAUSES = (0.25, 1.0)
-LONGEST_RETRY_AFTER = 10.0
-
-# Internal error, node behind, slot not reached yet, and the codes that providers use for a rate limit.
-_PASSING_CODES = (-32603, -32005, -32016, -32429, 429)
-
-# httpx logs each request's whole URL, API key included. Drop those lines for our requests only.
-_requesting = ContextVar("requesting", default=False)
-logging.getLogger("httpx").addFilter(lambda _: not _requesting.get())
+LONGEST_WAIT = 10.0
+# Nodes in good health are a few slots apart.
+LAGGING_SLOTS = 64
 
 
-class _Passing(Exception):
-    """A failure worth another try."""
-
-    def __init__(self, error: RpcUnavailable, retry_after: float = 0.0) -> None:
-        self.error = error
-        self.retry_after = retry_after
-
-
-class Client(AsyncClient):
-    def __init__(self, endpoint: Endpoint) -> None:
-        # Skips AsyncClient's own constructor, which would only open an HTTP session for us to discard.
-        super(AsyncClient, self).__init__(Confirmed)
-        self._provider = cast(Any, _Transport(endpoint))
-
-    async def call(self, method: str, params: Sequence[Any]) -> Any:
-        return await cast(_Transport, self._provider).request({"method": method, "params": params}, None)
-
-
-class _Transport:
+class Transport:
     """Stands in for solana-py's HTTP provider. Every failure is an `RpcUnavailable`."""
 
-    def __init__(self, endpoint: Endpoint) -> None:
-        self._endpoint = endpoint
-        self._ids = itertools.count(1)
-        try:
-            # A proxy named in the environment cannot reach this machine's loopback.
-            self._http = httpx.AsyncClient(timeout=None, trust_env=not endpoint.is_loopback)
-        except (ImportError, OSError, ValueError, httpx.InvalidURL):
-            raise RpcUnavailable(
-                "the environment's proxy or certificates cannot be used; check HTTPS_PROXY, ALL_PROXY "
-                "(SOCKS needs `pip install socksio`) and SSL_CERT_FILE"
-            ) from None
+    def __init__(self, routes: Routes, traffic: Traffic) -> None:
+        self._routes = routes
+        self._wires = {route: Wire(route.endpoint, traffic) for route in routes.all}
+        self._probes: dict[Route, asyncio.Task[None]] = {}
+        self._cluster: tuple[Route, Any] | None = None  # the first to answer, and its genesis hash
+        self.floor = 0  # a reply from before this slot is out of date
 
     async def close(self) -> None:
-        await self._http.aclose()
+        for probe in self._probes.values():
+            probe.cancel()
+        await asyncio.gather(*self._probes.values(), return_exceptions=True)
+        for wire in self._wires.values():
+            await wire.close()
+
+    async def require_one_cluster(self) -> None:
+        """Endpoints that do not answer now are checked before their first use."""
+        routes = [route for route in self._routes.all if not route.verified]
+        for route, genesis in zip(routes, await asyncio.gather(*map(self._genesis, routes)), strict=True):
+            if isinstance(genesis, Fault):
+                self._failed(route, genesis)
+            elif mismatch := self._admit(route, genesis):
+                raise UserError(mismatch)
 
     async def make_request(self, body: Body, parser: Any) -> Any:
         return await self.request(json.loads(body.to_json()), parser)
 
-    async def request(self, body: dict[str, Any], parser: Any) -> Any:
-        pauses = iter(() if body["method"] == "sendTransaction" else RETRY_PAUSES)
-        while True:
-            body |= {"jsonrpc": "2.0", "id": next(self._ids)}
-            try:
-                return self._parse(await self._post(json.dumps(body)), body["id"], parser)
-            except _Passing as failure:
-                if (pause := next(pauses, None)) is None:
-                    raise failure.error from None
-                await asyncio.sleep(max(failure.retry_after, pause * random.uniform(0.75, 1.25)))
+    async def request(self, body: dict[str, Any], parser: Any = None) -> Any:
+        self._start_probes()
+        if body["method"] == "sendTransaction":
+            # The caller must know how many copies have left, so it does its own resending.
+            return await self._ask_in_turn(self._routes.in_order()[:1], body, parser, ())
+        return await self._ask_in_turn(self._routes.in_order(), body, parser, RETRY_PAUSES)
 
-    async def _post(self, request: str) -> bytes:
-        mark = _requesting.set(True)
-        headers = {"Content-Type": "application/json"}
-        try:
-            async with (
-                asyncio.timeout(TIMEOUT),
-                self._http.stream("POST", self._endpoint.http_url, content=request, headers=headers) as reply,
+    async def _ask_in_turn(
+        self, routes: list[Route], body: dict[str, Any], parser: Any, pauses: tuple[float, ...]
+    ) -> Any:
+        faults: dict[Route, Fault] = {}
+        stale: list[tuple[int, Any]] = []
+        for pause in (0.0, *pauses):
+            if not (
+                routes := [route for route in routes if route not in faults or not faults[route].lasting]
             ):
-                self._check_status(reply)
-                content = bytearray()
-                async for chunk in reply.aiter_bytes():
-                    content += chunk
-                    if len(content) > MAX_REPLY_BYTES:
-                        raise self._failure(f"sent a reply of over {MAX_REPLY_BYTES >> 20} MiB")
-                return bytes(content)
-        except TimeoutError:
-            raise _Passing(self._failure(f"did not answer within {TIMEOUT:g} s")) from None
-        except (httpx.HTTPError, httpx.InvalidURL, OSError) as error:
-            cause = self._quote(str(error) or type(error).__name__)
-            remedy = "check --rpc and your network"
-            if self._endpoint.is_loopback:
-                remedy = "start a local network with `chain-client localnet`, or name a cluster with --rpc"
-            raise _Passing(self._failure(f"cannot be reached ({cause})", remedy)) from None
-        finally:
-            _requesting.reset(mark)
+                break
+            limited = min(route.limited_until for route in routes) - time.monotonic()
+            if 0 < (wait := max(limited, pause * random.uniform(0.75, 1.25))) <= LONGEST_WAIT:
+                await asyncio.sleep(wait + 0.001)
+            for route in routes:
+                floor = self.floor
+                try:
+                    answer, slot = await self._ask(route, body, parser)
+                except Fault as fault:
+                    faults[route] = fault
+                    self._failed(route, fault)
+                    continue
+                if slot is None or slot >= floor:
+                    self.floor = max(self.floor, (slot or 0) - LAGGING_SLOTS)
+                    self._routes.answered(route)
+                    return answer
+                stale.append((slot, answer))
+                if slot < floor - LAGGING_SLOTS:
+                    self._failed(route, Fault(self._wires[route].failure("has fallen behind the chain")))
+        if not stale:
+            raise next(iter(faults.values())).error from None
+        # Nobody has anything newer: the network was reset, or the floor came from a false reply.
+        self.floor, answer = max(stale, key=lambda reply: reply[0])
+        return answer
 
-    def _check_status(self, reply: httpx.Response) -> None:
-        status = reply.status_code
-        if status == 429:
-            asked = reply.headers.get("Retry-After", "")
-            wait = min(float(asked), LONGEST_RETRY_AFTER) if asked.isdecimal() else 0.0
-            raise _Passing(self._failure("is limiting our requests", "wait, or use another --rpc"), wait)
-        if status in (401, 403):
-            raise self._failure(f"denied access (HTTP {status})", "check the API key in --rpc")
-        if status != 200:
-            error = self._failure(f"answered with HTTP {status}")
-            raise _Passing(error) if status >= 500 or status == 408 else error
+    async def _ask(self, route: Route, body: dict[str, Any], parser: Any) -> tuple[Any, int | None]:
+        wire = self._wires[route]
+        if (limited := route.limited_until - time.monotonic()) > 0:
+            remedy = "wait, or use another --rpc"
+            raise Fault(wire.failure(f"is limiting our requests for {limited:.0f} s more", remedy))
+        if not route.verified:
+            if isinstance(genesis := await self._genesis(route), Fault):
+                raise genesis
+            if mismatch := self._admit(route, genesis):
+                raise Fault(wire.failure("cannot stand in", mismatch), lasting=True)
+        return await wire.ask(body, parser)
 
-    def _parse(self, content: bytes, request_id: int, parser: Any) -> Any:
+    async def _genesis(self, route: Route) -> Any:
         try:
-            text = content.decode()
-            reply = json.loads(text)
-            if reply.get("id") not in (request_id, None):
-                raise _Passing(self._failure("answered another request"))
-            # solders panics on error codes that it does not know, so it only sees results.
-            if (error := reply.get("error")) is not None:
-                raise self._refusal(error if isinstance(error, dict) else {"message": error})
-            if parser is None:
-                return reply["result"]
-            if isinstance(parsed := parser.from_json(text), parser):
-                return parsed
-        except (ValueError, KeyError, AttributeError, RecursionError, SerdeJSONError):
-            pass
-        raise _Passing(self._failure("did not answer as a Solana RPC does"))
+            return (await self._wires[route].ask({"method": "getGenesisHash"}))[0]
+        except Fault as fault:
+            return fault
+        except RpcRefusal as refusal:
+            return Fault(refusal, lasting=True)
 
-    def _refusal(self, error: dict[str, Any]) -> Exception:
-        code = error["code"] if isinstance(error.get("code"), int) else None
-        cause = f"the RPC at {self._endpoint} refused a request ({self._quote(str(error.get('message')))})"
-        refusal = RpcRefusal(cause, code, error.get("data"))
-        return _Passing(refusal) if code in _PASSING_CODES else refusal
+    def _admit(self, route: Route, genesis: Any) -> str | None:
+        """Returns why not, if the route is on another cluster."""
+        first, expected = self._cluster = self._cluster or (route, genesis)
+        route.verified = genesis == expected
+        if route.verified:
+            return None
+        return (
+            f"{first.endpoint} and {route.endpoint} are on different clusters; "
+            "give --rpc, --rpc-2 and --rpc-3 for one cluster"
+        )
 
-    def _quote(self, text: str) -> str:
-        return printable(self._endpoint.redact(text), 200)
+    def _failed(self, route: Route, fault: Fault) -> None:
+        route.limited_until = max(route.limited_until, time.monotonic() + fault.retry_after)
+        # What answers at that address next may be another network.
+        route.verified = len(self._routes.all) == 1
+        self._routes.failed(route, fault.error)
 
-    def _failure(self, what: str, remedy: str = "check --rpc, or try again later") -> RpcUnavailable:
-        return RpcUnavailable(f"the RPC at {self._endpoint} {what}; {remedy}")
+    def _start_probes(self) -> None:
+        for route in self._routes.due_a_probe():
+            if route not in self._probes or self._probes[route].done():
+                self._probes[route] = asyncio.create_task(self._probe(route))
+
+    async def _probe(self, route: Route) -> None:
+        """In the background, so that no real request waits for an endpoint that still hangs."""
+        options = {"commitment": "confirmed", "minContextSlot": self.floor}
+        try:
+            with suppress(RpcRefusal):
+                await self._ask(route, {"method": "getSlot", "params": [options]}, None)
+        except Fault as fault:
+            self._failed(route, fault)
+        else:
+            self._routes.answered(route)
+
+
+class Client(AsyncClient):
+    def __init__(self, transport: Transport) -> None:
+        # Skips AsyncClient's own constructor, which would only open an HTTP session for us to discard.
+        super(AsyncClient, self).__init__(Confirmed)
+        self._provider = cast(Any, transport)

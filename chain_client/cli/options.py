@@ -28,12 +28,22 @@ def parse_run_id(text: str) -> str:
 Rpc = Annotated[
     str,
     typer.Option(
-        "--rpc", envvar="RPC", metavar="URL", help="Solana RPC, or localhost, devnet, testnet, mainnet-beta."
+        "--rpc",
+        envvar="RPC",
+        metavar="URL",
+        help="Solana RPC, or localhost, devnet, testnet, mainnet-beta.",
+        rich_help_panel="Cluster",
     ),
 ]
 WsRpc = Annotated[
     str | None,
-    typer.Option("--ws-rpc", envvar="WS_RPC", metavar="URL", help="Its WebSocket, if not at the next port."),
+    typer.Option(
+        "--ws-rpc",
+        envvar="WS_RPC",
+        metavar="URL",
+        help="Its WebSocket, if not at the next port.",
+        rich_help_panel="Cluster",
+    ),
 ]
 WalletPath = Annotated[
     Path | None,

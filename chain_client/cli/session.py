@@ -22,7 +22,7 @@ import typer
 from solders.pubkey import Pubkey
 
 from chain_client.chain.connection import Connection
-from chain_client.chain.endpoint import Endpoint
+from chain_client.chain.endpoint import Endpoint, unquoted
 from chain_client.chain.errors import OutcomeUnknown
 from chain_client.chain.fees import DEFAULT_CAP, MOST_UNITS, Fees
 from chain_client.chain.programs import Programs
@@ -31,8 +31,13 @@ from chain_client.chain.wallet import load_wallet
 from chain_client.cli.options import DEFAULT_RPC, Rpc, WalletPath, WsRpc, parse_key
 from chain_client.cli.output import note
 from chain_client.cli.signals import run_until_signal
+from chain_client.errors import UserError
 
 T = TypeVar("T")
+
+
+def _fallback(variable: str, help: str) -> Any:
+    return typer.Option(envvar=variable, metavar="URL", help=help, rich_help_panel="Cluster")
 
 
 def _program(name: str) -> Any:
@@ -57,6 +62,10 @@ class Cluster:
 
     rpc: Rpc = DEFAULT_RPC
     ws_rpc: WsRpc = None
+    rpc_2: Annotated[str | None, _fallback("RPC_2", "Stands in while --rpc fails.")] = None
+    ws_rpc_2: Annotated[str | None, _fallback("WS_RPC_2", "Its WebSocket, if not at the next port.")] = None
+    rpc_3: Annotated[str | None, _fallback("RPC_3", "Stands in while both fail.")] = None
+    ws_rpc_3: Annotated[str | None, _fallback("WS_RPC_3", "Its WebSocket, if not at the next port.")] = None
     coordinator_program_id: Annotated[Pubkey | None, _program("coordinator")] = None
     authorizer_program_id: Annotated[Pubkey | None, _program("authorizer")] = None
     treasurer_program_id: Annotated[Pubkey | None, _program("treasurer")] = None
@@ -69,7 +78,13 @@ class Cluster:
             treasurer=self.treasurer_program_id,
             mining_pool=self.mining_pool_program_id,
         )
-        return Connection(Endpoint.parse(self.rpc, self.ws_rpc), programs=programs)
+        endpoints = [Endpoint.parse(self.rpc, self.ws_rpc)]
+        for suffix, rpc, ws_rpc in (("-2", self.rpc_2, self.ws_rpc_2), ("-3", self.rpc_3, self.ws_rpc_3)):
+            if rpc := unquoted(rpc or ""):
+                endpoints.append(Endpoint.parse(rpc, ws_rpc, suffix))
+            elif unquoted(ws_rpc or ""):
+                raise UserError(f"--ws-rpc{suffix} is of no use alone; give --rpc{suffix} too, or neither")
+        return Connection(*endpoints, programs=programs)
 
 
 @dataclass(frozen=True, repr=False)

@@ -16,7 +16,6 @@ _REFUSED = dict.fromkeys(
 _WITHOUT_EFFECT = {
     flag: reason
     for flags, reason in [
-        ("rpc-2 ws-rpc-2 rpc-3 ws-rpc-3", "only --rpc is used"),
         ("grad-accum-in-fp32", "the engine chooses the gradients' type"),
         ("sidecar-port", "workers choose their own ports"),
         ("dummy-training-delay-secs", "there is no dummy model"),

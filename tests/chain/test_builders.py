@@ -5,7 +5,9 @@ import pytest
 from solders.pubkey import Pubkey
 
 from chain_client.chain import authorizer
+from chain_client.chain.connection import Connection
 from chain_client.chain.coordinator import PROGRAM, Run, instance_address
+from chain_client.chain.endpoint import Endpoint
 from chain_client.chain.metadata import decode_metadata
 from chain_client.protocol import state
 from chain_client.protocol.committee import Committee
@@ -19,7 +21,8 @@ AUTHORIZER = ABI["programs"]["authorizer"]
 key = Pubkey.from_string
 
 USER, AUTHORIZATION, INSTANCE, ACCOUNT, OWNER = (Pubkey.new_unique() for _ in range(5))
-RUN = Run(None, "run", INSTANCE, ACCOUNT, OWNER, OWNER)
+OFFLINE = Connection(Endpoint.parse("localhost"))
+RUN = Run(OFFLINE, "run", INSTANCE, ACCOUNT, OWNER, OWNER)
 UPDATE_PARTS = {
     "metadata": state.RunMetadata,
     "config": state.CoordinatorConfig,
@@ -33,7 +36,7 @@ def build(name, args):
         case "init_coordinator":
             params = args["params"]
             owners = key(params["main_authority"]), key(params["join_authority"])
-            return Run(None, params["run_id"], INSTANCE, ACCOUNT, *owners).init(
+            return Run(OFFLINE, params["run_id"], INSTANCE, ACCOUNT, *owners).init(
                 USER, params["client_version"]
             )
         case "free_coordinator":

@@ -5,7 +5,7 @@ import socket
 import pytest
 from solders.pubkey import Pubkey
 
-from chain_client.chain import transport
+from chain_client.chain import transport, wire
 from chain_client.chain.connection import Connection
 from chain_client.chain.endpoint import Endpoint
 from chain_client.chain.errors import RpcUnavailable
@@ -45,7 +45,7 @@ async def test_retry_after_is_obeyed(relay):
     ],
 )
 async def test_every_failure_is_one_safe_line(relay, monkeypatch, caplog, answer, message, tries):
-    monkeypatch.setattr(transport, "MAX_REPLY_BYTES", 2 << 20)
+    monkeypatch.setattr(wire, "MAX_REPLY_BYTES", 2 << 20)
     caplog.set_level(logging.DEBUG)
     relay.tamper["getBalance"] = [answer] * 3
     with pytest.raises(RpcUnavailable, match=message) as caught:
@@ -60,7 +60,7 @@ async def test_a_dead_rpc(monkeypatch, listens, message):
     with socket.socket() as server:
         server.bind(("127.0.0.1", 0))
         if listens:
-            monkeypatch.setattr(transport, "TIMEOUT", 0.05)
+            monkeypatch.setattr(wire, "TIMEOUT", 0.05)
             server.listen()
         async with Connection(Endpoint.parse(f"http://127.0.0.1:{server.getsockname()[1]}")) as connection:
             with pytest.raises(RpcUnavailable, match=message):

@@ -1,0 +1,149 @@
+"""The one place where an HTTP request is made: a timeout, a size limit and safe messages."""
+
+import asyncio
+import itertools
+import json
+import logging
+import time
+from contextlib import suppress
+from contextvars import ContextVar
+from email.utils import parsedate_to_datetime
+from typing import Any
+
+import httpx
+from solders.errors import SerdeJSONError
+
+from chain_client.chain.endpoint import Endpoint
+from chain_client.chain.errors import RpcRefusal, RpcUnavailable
+from chain_client.chain.routes import Traffic
+from chain_client.text import printable
+
+TIMEOUT = 10.0
+MAX_REPLY_BYTES = 16 << 20
+_LONGEST_RETRY_AFTER = 600.0
+
+# Internal error, node behind, slot not reached yet, and the codes that providers use for a rate limit.
+_PASSING_CODES = (-32603, -32005, -32016, -32429, 429)
+
+# httpx logs each request's whole URL, API key included. Drop those lines for our requests only.
+_requesting = ContextVar("requesting", default=False)
+logging.getLogger("httpx").addFilter(lambda _: not _requesting.get())
+
+
+class Fault(Exception):
+    """The endpoint failed, where another might not. A `lasting` fault is not worth a second try there."""
+
+    def __init__(self, error: RpcUnavailable, *, lasting: bool = False, retry_after: float = 0.0) -> None:
+        self.error = error
+        self.lasting = lasting
+        self.retry_after = retry_after
+
+
+class Wire:
+    """One endpoint. Raises a `Fault`, or an `RpcRefusal` if the request itself was refused."""
+
+    def __init__(self, endpoint: Endpoint, traffic: Traffic) -> None:
+        self._endpoint, self._traffic = endpoint, traffic
+        self._ids = itertools.count(1)
+        try:
+            # A proxy named in the environment cannot reach this machine's loopback.
+            self._http = httpx.AsyncClient(timeout=None, trust_env=not endpoint.is_loopback)
+        except (ImportError, OSError, ValueError, httpx.InvalidURL):
+            raise RpcUnavailable(
+                "the environment's proxy or certificates cannot be used; check HTTPS_PROXY, ALL_PROXY "
+                "(SOCKS needs `pip install socksio`) and SSL_CERT_FILE"
+            ) from None
+
+    async def close(self) -> None:
+        await self._http.aclose()
+
+    async def ask(self, body: dict[str, Any], parser: Any = None) -> tuple[Any, int | None]:
+        """The reply as solders' `parser` reads it, or else its plain result, and its slot if it has one."""
+        request_id = next(self._ids)
+        content = await self._post(json.dumps(body | {"jsonrpc": "2.0", "id": request_id}))
+        with suppress(ValueError, KeyError, AttributeError, RecursionError, SerdeJSONError):
+            text = content.decode()
+            reply = json.loads(text)
+            # solders panics on error codes that it does not know, so it only sees results.
+            if (error := reply.get("error")) is not None and reply.get("id") in (request_id, None):
+                raise self._refusal(error if isinstance(error, dict) else {"message": error})
+            if reply["id"] != request_id:
+                raise Fault(self.failure("answered another request"))
+            if parser is None:
+                return reply["result"], _slot_of(reply["result"])
+            if isinstance(parsed := parser.from_json(text), parser):
+                return parsed, _slot_of(reply["result"])
+        raise Fault(self.failure("did not answer as a Solana RPC does"))
+
+    def failure(self, what: str, remedy: str = "check --rpc, or try again later") -> RpcUnavailable:
+        return RpcUnavailable(f"the RPC at {self._endpoint} {what}; {remedy}")
+
+    async def _post(self, request: str) -> bytes:
+        mark = _requesting.set(True)
+        headers = {"Content-Type": "application/json"}
+        self._traffic.requests += 1
+        self._traffic.bytes_out += len(request)
+        try:
+            async with (
+                asyncio.timeout(TIMEOUT),
+                self._http.stream("POST", self._endpoint.http_url, content=request, headers=headers) as reply,
+            ):
+                self._check_status(reply)
+                content = bytearray()
+                async for chunk in reply.aiter_bytes():
+                    content += chunk
+                    if len(content) > MAX_REPLY_BYTES:
+                        too_long = self.failure(f"sent a reply of over {MAX_REPLY_BYTES >> 20} MiB")
+                        raise Fault(too_long, lasting=True)
+                self._traffic.bytes_in += reply.num_bytes_downloaded
+                return bytes(content)
+        except TimeoutError:
+            raise Fault(self.failure(f"did not answer within {TIMEOUT:g} s")) from None
+        except (httpx.HTTPError, httpx.InvalidURL, OSError) as error:
+            cause = self._quote(str(error) or type(error).__name__)
+            remedy = "check --rpc and your network"
+            if self._endpoint.is_loopback:
+                remedy = "start a local network with `chain-client localnet`, or name a cluster with --rpc"
+            raise Fault(self.failure(f"cannot be reached ({cause})", remedy)) from None
+        finally:
+            _requesting.reset(mark)
+
+    def _check_status(self, reply: httpx.Response) -> None:
+        status, wait = reply.status_code, _seconds(reply.headers.get("Retry-After", ""))
+        if status == 429:
+            limited = self.failure("is limiting our requests", "wait, or use another --rpc")
+            raise Fault(limited, retry_after=wait)
+        if status in (401, 403):
+            denied = self.failure(f"denied access (HTTP {status})", "check the API key in --rpc")
+            raise Fault(denied, lasting=True)
+        if status != 200:
+            lasting = status < 500 and status != 408
+            raise Fault(self.failure(f"answered with HTTP {status}"), lasting=lasting, retry_after=wait)
+
+    def _refusal(self, error: dict[str, Any]) -> Exception:
+        code = error["code"] if isinstance(error.get("code"), int) else None
+        cause = f"the RPC at {self._endpoint} refused a request ({self._quote(str(error.get('message')))})"
+        refusal = RpcRefusal(cause, code, error.get("data"))
+        return Fault(refusal) if code in _PASSING_CODES else refusal
+
+    def _quote(self, text: str) -> str:
+        return printable(self._endpoint.redact(text), 200)
+
+
+def _slot_of(result: Any) -> int | None:
+    match result:
+        case {"context": {"slot": int(slot)}}:
+            return slot
+    return None
+
+
+def _seconds(retry_after: str) -> float:
+    """The header holds either seconds or a date."""
+    try:
+        seconds = float(retry_after)
+    except ValueError:
+        try:
+            seconds = parsedate_to_datetime(retry_after).timestamp() - time.time()
+        except (ValueError, OverflowError):
+            return 0.0
+    return min(seconds, _LONGEST_RETRY_AFTER) if seconds > 0 else 0.0
