@@ -9,7 +9,7 @@ from solders.pubkey import Pubkey
 
 from chain_client.chain.connection import Connection
 from chain_client.errors import UserError
-from idl.program import DecodeError, load
+from idl.program import DecodeError, Program, load
 
 PROGRAM = load("authorizer")
 JOIN_SCOPE = b"CoordinatorJoinRun"
@@ -36,9 +36,11 @@ class Authorization:
         return self.grantee in (EVERYONE, user) or user in self.delegates
 
 
-def authorization_address(grantor: Pubkey, grantee: Pubkey, scope: bytes = JOIN_SCOPE) -> Pubkey:
+def authorization_address(
+    grantor: Pubkey, grantee: Pubkey, scope: bytes = JOIN_SCOPE, *, program: Program = PROGRAM
+) -> Pubkey:
     seeds = [b"Authorization", bytes(grantor), bytes(grantee), scope]
-    return Pubkey.find_program_address(seeds, PROGRAM.address)[0]
+    return Pubkey.find_program_address(seeds, program.address)[0]
 
 
 def decode_authorization(data: bytes) -> Authorization:
@@ -46,35 +48,58 @@ def decode_authorization(data: bytes) -> Authorization:
     return Authorization(**{**fields, "delegates": tuple(fields["delegates"])})
 
 
-def create(payer: Pubkey, grantor: Pubkey, grantee: Pubkey, scope: bytes = JOIN_SCOPE) -> Instruction:
+def create(
+    payer: Pubkey, grantor: Pubkey, grantee: Pubkey, scope: bytes = JOIN_SCOPE, *, program: Program = PROGRAM
+) -> Instruction:
     """The new authorization is inactive."""
-    address = authorization_address(grantor, grantee, scope)
+    address = authorization_address(grantor, grantee, scope, program=program)
     accounts = {"payer": payer, "grantor": grantor, "authorization": address}
-    return PROGRAM.instruction("authorization_create", accounts, params={"grantee": grantee, "scope": scope})
+    return program.instruction("authorization_create", accounts, params={"grantee": grantee, "scope": scope})
 
 
-def set_active(grantor: Pubkey, authorization: Pubkey, active: bool) -> Instruction:
+def set_active(
+    grantor: Pubkey, authorization: Pubkey, active: bool, *, program: Program = PROGRAM
+) -> Instruction:
     accounts = {"grantor": grantor, "authorization": authorization}
-    return PROGRAM.instruction("authorization_grantor_update", accounts, params={"active": active})
+    return program.instruction("authorization_grantor_update", accounts, params={"active": active})
 
 
 def delegate(
-    payer: Pubkey, grantee: Pubkey, authorization: Pubkey, added: Sequence[Pubkey], clear: bool = False
+    payer: Pubkey,
+    grantee: Pubkey,
+    authorization: Pubkey,
+    added: Sequence[Pubkey],
+    clear: bool = False,
+    *,
+    program: Program = PROGRAM,
 ) -> Instruction:
     accounts = {"payer": payer, "grantee": grantee, "authorization": authorization}
     params = {"delegates_clear": clear, "delegates_added": added}
-    return PROGRAM.instruction("authorization_grantee_update", accounts, params=params)
+    return program.instruction("authorization_grantee_update", accounts, params=params)
 
 
-def close(grantor: Pubkey, authorization: Pubkey, spill: Pubkey) -> Instruction:
+def close(
+    grantor: Pubkey, authorization: Pubkey, spill: Pubkey, *, program: Program = PROGRAM
+) -> Instruction:
     accounts = {"grantor": grantor, "spill": spill, "authorization": authorization}
-    return PROGRAM.instruction("authorization_close", accounts, params={})
+    return program.instruction("authorization_close", accounts, params={})
 
 
 async def read_authorization(
     connection: Connection, grantor: Pubkey, grantee: Pubkey
 ) -> Authorization | None:
-    return _decode((await connection.read(authorization_address(grantor, grantee))).account)
+    program = connection.programs.authorizer
+    reading = await connection.read(authorization_address(grantor, grantee, program=program))
+    return _decode(reading.account, program)
+
+
+async def require_authorization(connection: Connection, grantor: Pubkey, grantee: Pubkey) -> Authorization:
+    if found := await read_authorization(connection, grantor, grantee):
+        return found
+    raise NotAuthorized(
+        f"{grantor} has never authorized {'everyone' if grantee == EVERYONE else grantee}; check both keys, "
+        f"or have its holder run `chain-client join-authorization-create --authorizer {grantee}`"
+    )
 
 
 async def find_authorization(
@@ -85,7 +110,7 @@ async def find_authorization(
     for candidate in dict.fromkeys([EVERYONE, user, grantee or user]):
         found = await read_authorization(connection, join_authority, candidate)
         if found and found.active and found.covers(user):
-            return authorization_address(join_authority, candidate)
+            return authorization_address(join_authority, candidate, program=connection.programs.authorizer)
         if found and found.covers(user) and candidate != EVERYONE:
             obstacle = f" (the authorization of {candidate} is switched off)"
         elif candidate not in (EVERYONE, user):
@@ -97,9 +122,9 @@ async def find_authorization(
     )
 
 
-def _decode(account: Account | None) -> Authorization | None:
+def _decode(account: Account | None, program: Program) -> Authorization | None:
     # Anyone can send lamports to the address, which leaves an empty System account there.
-    if account is None or account.owner != PROGRAM.address:
+    if account is None or account.owner != program.address:
         return None
     try:
         return decode_authorization(account.data)

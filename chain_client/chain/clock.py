@@ -131,11 +131,15 @@ class ChainClock:
 
     async def _read(self) -> None:
         asked = time.monotonic() - _STALE_SECONDS
-        account = (await self._connection.read(CLOCK)).account
-        if account is None or len(account.data) != _CLOCK_LAYOUT.size:
-            raise RpcUnavailable(f"the RPC at {self._connection.endpoint} has no Clock sysvar; check --rpc")
-        (timestamp,) = _CLOCK_LAYOUT.unpack(account.data)
+        timestamp = await read_timestamp(self._connection)
         if not self._estimate.add(Sample(asked, time.monotonic(), timestamp)):
             self._pause = self._first_pause
         self._revised.set()
         self._revised = asyncio.Event()
+
+
+async def read_timestamp(connection: Connection) -> int:
+    account = (await connection.read(CLOCK)).account
+    if account is None or len(account.data) != _CLOCK_LAYOUT.size:
+        raise RpcUnavailable(f"the RPC at {connection.endpoint} has no Clock sysvar; check --rpc")
+    return int(_CLOCK_LAYOUT.unpack(account.data)[0])

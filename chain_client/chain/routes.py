@@ -38,7 +38,7 @@ class Route:
 
 
 class Routes:
-    """The first endpoint that is well is in use. One that failed is left alone until a probe finds it well."""
+    """The first that is well is in use. One that failed is left alone until a probe finds it well."""
 
     def __init__(self, endpoints: Sequence[Endpoint]) -> None:
         self.all = [Route(endpoint, verified=len(endpoints) == 1) for endpoint in endpoints]

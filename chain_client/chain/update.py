@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 
 from solders.instruction import Instruction
 
-from chain_client.chain.coordinator import Run, check_text
-from chain_client.chain.owner import CLIENT_VERSION_BYTES
+from chain_client.chain.coordinator import check_text
+from chain_client.chain.owner import CLIENT_VERSION_BYTES, Controls
 from chain_client.errors import UserError
 from chain_client.protocol.assignment import data_index_for_step
 from chain_client.protocol.model import DummyCheckpoint, HubCheckpoint, Model, P2PCheckpoint
@@ -42,7 +42,7 @@ class Changes:
         check_text("the description", self.description or "", _DESCRIPTION_BYTES)
 
 
-def plan_update(run: Run, state: InstanceState, changes: Changes) -> dict[str, list[Instruction]]:
+def plan_update(controls: Controls, state: InstanceState, changes: Changes) -> dict[str, list[Instruction]]:
     """The transactions to send, in order, by what each changes. Raises if the chain would refuse one."""
     coordinator = state.coordinator
     model = _on_hub(changes.model or coordinator.model) if changes.switch_to_hub else changes.model
@@ -51,18 +51,23 @@ def plan_update(run: Run, state: InstanceState, changes: Changes) -> dict[str, l
 
     settings = []
     if changes.config or model or progress:
-        settings.append(run.update(config=changes.config, model=model, progress=progress))
+        settings.append(controls.update(config=changes.config, model=model, progress=progress))
     if coordinator.run_state is RunState.Finished and (settings or metadata):
-        raise UserError(f"run {run.run_id!r} has finished and can no longer be changed; create a new run")
+        raise UserError(
+            f"run {coordinator.run_id!r} has finished and can no longer be changed; create a new run"
+        )
     if changes.client_version not in (None, state.client_version):
-        settings.append(run.update_client_version(changes.client_version or ""))
+        settings.append(controls.update_client_version(changes.client_version or ""))
     if settings and not coordinator.run_state.halted:
         raise UserError(
-            f"run {run.run_id!r} is in {coordinator.run_state}, when only its metadata can change; "
+            f"run {coordinator.run_id!r} is in {coordinator.run_state}, when only its metadata can change; "
             "run `chain-client set-paused` and wait until it is Paused"
         )
     # Together they can exceed a transaction's size.
-    transactions = {"settings": settings, "metadata": [run.update(metadata=metadata)] if metadata else []}
+    transactions = {
+        "settings": settings,
+        "metadata": [controls.update(metadata=metadata)] if metadata else [],
+    }
     if not any(transactions.values()):
         raise UserError("this would change nothing; give --config-path, or another option with a new value")
     return {part: instructions for part, instructions in transactions.items() if instructions}

@@ -35,26 +35,30 @@ def load_wallet(path: Path | None) -> Keypair:
 
 
 def create_wallet(path: Path) -> Keypair:
-    """Write a new wallet that only its owner can read. An existing file is never replaced."""
     wallet = Keypair()
+    write_secret(path, wallet.to_json().encode(), "may hold funds")
+    return wallet
+
+
+def write_secret(path: Path, secret: bytes, at_stake: str) -> None:
+    """Write a file that only its owner can read. An existing one is never replaced."""
     path = Path(os.path.expanduser(path))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
     try:
         if not path.parent.exists():
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
     except FileExistsError:
-        raise UserError(f"{path} already exists and may hold funds; choose another file") from None
+        raise UserError(f"{path} already exists and {at_stake}; choose another file") from None
     except OSError as error:
         raise UserError(f"cannot create {path}: {error.strerror}; choose another place") from None
     try:
-        with os.fdopen(descriptor, "w") as file:
-            file.write(wallet.to_json())
+        with os.fdopen(descriptor, "wb") as file:
+            file.write(secret)
             file.flush()
             os.fsync(descriptor)
     except OSError as error:
         path.unlink()
         raise UserError(f"cannot write {path}: {error.strerror}; choose another place") from None
-    return wallet
 
 
 def _solana_cli_wallet() -> Path:

@@ -1,10 +1,24 @@
 """The `chain-client` command."""
 
 import sys
+from collections.abc import Callable
 
 import typer
 
-from chain_client.cli import check, pool, runs, status, train, wallets
+from chain_client.cli import (
+    access,
+    check,
+    dumps,
+    identities,
+    listing,
+    pool,
+    rewards,
+    runs,
+    status,
+    train,
+    upkeep,
+    wallets,
+)
 from chain_client.cli.demo import demo
 from chain_client.cli.fetch import fetch
 from chain_client.cli.localnet import app as localnet
@@ -26,20 +40,45 @@ app = typer.Typer(
 def _group() -> None: ...
 
 
-app.command()(demo)
-app.command(context_settings=train.CONTEXT)(train.train)
-app.command()(plan)
-app.command()(fetch)
-app.add_typer(localnet, name="localnet")
-app.add_typer(pool.app, name="pool")
-app.command()(wallets.keygen)
-app.command()(wallets.airdrop)
-app.command()(status.status)
-app.command()(check.check_config)
-app.command()(runs.create_run)
-app.command()(runs.update_config)
-app.command()(runs.set_paused)
-app.command()(runs.join_authorization_create)
+def _panel(title: str, *commands: Callable[..., None]) -> None:
+    for command in commands:
+        app.command(rich_help_panel=title)(command)
+
+
+app.command(rich_help_panel="Train", context_settings=train.CONTEXT)(train.train)
+_panel("Train", demo, plan, status.status, listing.list_runs, access.can_join)
+_panel(
+    "Wallets and keys",
+    wallets.keygen,
+    wallets.airdrop,
+    identities.create_static_p2p_identity,
+    identities.show_static_p2p_identity,
+)
+_panel(
+    "Own a run",
+    check.check_config,
+    runs.create_run,
+    runs.update_config,
+    runs.set_paused,
+    fetch,
+    runs.close_run,
+)
+_panel(
+    "Admit clients",
+    access.join_authorization_create,
+    access.join_authorization_delete,
+    access.join_authorization_read,
+    access.join_authorization_delegate,
+)
+_panel(
+    "Tokens",
+    rewards.set_future_epoch_rates,
+    rewards.treasurer_top_up_rewards,
+    rewards.treasurer_claim_rewards,
+)
+app.add_typer(pool.app, name="pool", rich_help_panel="Tokens")
+_panel("Tools", upkeep.tick, upkeep.checkpoint, dumps.json_dump_run, dumps.json_dump_user)
+app.add_typer(localnet, name="localnet", rich_help_panel="Tools")
 
 
 def main() -> None:

@@ -1,7 +1,7 @@
 """Options that several commands share, with upstream's names and environment variables."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from solders.pubkey import Pubkey
@@ -23,6 +23,10 @@ def parse_run_id(text: str) -> str:
     if not text.strip('"'):
         raise typer.BadParameter("the run id is empty")
     return text.strip('"')
+
+
+def key_option(help: str, *names: str, envvar: str | None = None) -> Any:
+    return typer.Option(*names, envvar=envvar, parser=parse_key, metavar="KEY", help=help)
 
 
 Rpc = Annotated[
@@ -61,12 +65,22 @@ RunId = Annotated[
 ]
 Authorizer = Annotated[
     Pubkey | None,
-    typer.Option(
-        "--authorizer",
-        envvar="AUTHORIZER",
-        parser=parse_key,
-        metavar="KEY",
-        help="The key that made this wallet its delegate, if one did.",
+    key_option(
+        "The key that made this wallet its delegate, if one did.", "--authorizer", envvar="AUTHORIZER"
     ),
 ]
+Address = Annotated[
+    Pubkey | None,
+    key_option("The wallet to look at, if not yours.", "--address", "--wallet", "--user", envvar="ADDRESS"),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, and everything else on standard error.")]
+TreasurerIndex = Annotated[
+    int | None,
+    typer.Option(
+        envvar="TREASURER_INDEX",
+        min=0,
+        max=2**64 - 1,
+        metavar="N",
+        help="The run's number at the treasurer. Found, or derived from the run id, if not given.",
+    ),
+]

@@ -6,10 +6,6 @@ import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from solders.keypair import Keypair
-
-from chain_client.chain.connection import Connection
-from chain_client.chain.sender import Sender
 from chain_client.text import printable
 
 _LONGEST_LINE = 2000
@@ -46,12 +42,6 @@ def aligned(rows: Mapping[str, object]) -> list[str]:
     """Labels and values in two columns. A row whose value is None is left out."""
     width = max(map(len, rows))
     return [f"{label:<{width}}  {value}" for label, value in rows.items() if value is not None]
-
-
-async def announced_sender(connection: Connection, payer: Keypair) -> Sender:
-    """Commands get their sender here, so that none spends before it has named the cluster and the payer."""
-    note(f"Using {await connection.cluster_name()} at {connection.endpoint}; {payer.pubkey()} pays.")
-    return Sender(connection, payer)
 
 
 def _finite(value: Any) -> Any:

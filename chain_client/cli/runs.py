@@ -1,6 +1,5 @@
 """The commands of a run's owner."""
 
-import asyncio
 from pathlib import Path
 from typing import Annotated
 
@@ -8,16 +7,15 @@ import typer
 from solders.pubkey import Pubkey
 
 from chain_client.chain import authorizer, owner
-from chain_client.chain.connection import Connection
 from chain_client.chain.coordinator import Run
-from chain_client.chain.endpoint import Endpoint
 from chain_client.chain.funds import format_sol
+from chain_client.chain.sender import Sender
 from chain_client.chain.update import Changes, plan_update
-from chain_client.chain.wallet import load_wallet
 from chain_client.cli.check import checked_run_file
-from chain_client.cli.options import DEFAULT_RPC, Json, Rpc, RunId, WalletPath, WsRpc, parse_key
-from chain_client.cli.output import aligned, announced_sender, note, report, warn
-from chain_client.errors import UserError
+from chain_client.cli.options import Json, RunId, TreasurerIndex, key_option
+from chain_client.cli.output import aligned, note, report, warn
+from chain_client.cli.session import chain_command
+from chain_client.cli.spending import DryRun, spend
 from chain_client.protocol.state import RunState
 from chain_client.protocol.version import CLIENT_VERSION, admits_us
 
@@ -26,10 +24,11 @@ _MOST_U64 = 2**64 - 1
 ConfigPath = Annotated[
     Path | None, typer.Option(envvar="CONFIG_PATH", readable=False, help="A run file, in TOML.")
 ]
-TreasurerIndex = Annotated[str | None, typer.Option(envvar="TREASURER_INDEX", help="Not supported yet.")]
 
 
-def create_run(
+@chain_command
+async def create_run(
+    sender: Sender,
     run_id: RunId,
     config_path: ConfigPath = None,
     open_to_all: Annotated[
@@ -41,54 +40,49 @@ def create_run(
         str,
         typer.Option("--client-version", "-c", envvar="CLIENT_VERSION", help="The client that may train."),
     ] = CLIENT_VERSION,
-    join_authority: Annotated[
+    join_authority: Annotated[Pubkey | None, key_option("Who admits clients, if not the wallet.")] = None,
+    treasurer_collateral_mint: Annotated[
         Pubkey | None,
-        typer.Option(parser=parse_key, metavar="KEY", help="Who admits clients, if not the wallet."),
+        key_option(
+            "Pay clients in this token. Such a run can never be closed.", envvar="TREASURER_COLLATERAL_MINT"
+        ),
     ] = None,
     treasurer_index: TreasurerIndex = None,
-    treasurer_collateral_mint: Annotated[
-        str | None, typer.Option(envvar="TREASURER_COLLATERAL_MINT", help="Not supported yet.")
-    ] = None,
-    rpc: Rpc = DEFAULT_RPC,
-    ws_rpc: WsRpc = None,
-    wallet: WalletPath = None,
     as_json: Json = False,
 ) -> None:
     """Create a run. It locks about 0.83 SOL of rent."""
-    _refuse_treasurer(index=treasurer_index, collateral_mint=treasurer_collateral_mint)
-    endpoint, payer = Endpoint.parse(rpc, ws_rpc), load_wallet(wallet)
     file = checked_run_file(config_path) if config_path else None
     _warn_of_another_client(client_version)
-
-    async def create() -> None:
-        async with Connection(endpoint) as connection:
-            sender = await announced_sender(connection, payer)
-            admitter = join_authority or payer.pubkey()
-            standing = await authorizer.read_authorization(connection, admitter, authorizer.EVERYONE)
-            created = await owner.create_run(
-                sender,
-                run_id,
-                file.config if file else None,
-                file.model if file else None,
-                open_to_all=open_to_all,
-                start=start,
-                client_version=client_version,
-                join_authority=join_authority,
-            )
-        was_open = bool(standing and standing.active)
-        if was_open and not open_to_all:
-            warn(f"anyone may join, even without --open: {admitter} has opened all its runs")
-        state = RunState.WaitingForMembers if start else RunState.Uninitialized
-        _report_creation(created, state, was_open or open_to_all, as_json)
-        if not file:
-            note("Next: `chain-client update-config --config-path FILE`, then `set-paused --resume`.")
-        elif not start:
-            note("Next: start it with `chain-client set-paused --resume`.")
-
-    asyncio.run(create())
+    admitter = join_authority or sender.payer.pubkey()
+    standing = await authorizer.read_authorization(sender.connection, admitter, authorizer.EVERYONE)
+    created = await owner.create_run(
+        sender,
+        run_id,
+        file.config if file else None,
+        file.model if file else None,
+        open_to_all=open_to_all,
+        start=start,
+        client_version=client_version,
+        join_authority=join_authority,
+        mint=treasurer_collateral_mint,
+        treasurer_index=treasurer_index,
+    )
+    was_open = bool(standing and standing.active)
+    if was_open and not open_to_all:
+        warn(f"anyone may join, even without --open: {admitter} has opened all its runs")
+    state = RunState.WaitingForMembers if start else RunState.Uninitialized
+    _report_creation(created, state, was_open or open_to_all, as_json)
+    if created.treasury:
+        note("It pays nothing before `chain-client set-future-epoch-rates` and `treasurer-top-up-rewards`.")
+    if not file:
+        note("Next: `chain-client update-config --config-path FILE`, then `set-paused --resume`.")
+    elif not start:
+        note("Next: start it with `chain-client set-paused --resume`.")
 
 
-def update_config(
+@chain_command
+async def update_config(
+    sender: Sender,
     run_id: RunId,
     config_path: ConfigPath = None,
     restart_from_step: Annotated[
@@ -105,14 +99,9 @@ def update_config(
     num_parameters: Annotated[int | None, typer.Option(min=0, max=_MOST_U64, metavar="N")] = None,
     vocab_size: Annotated[int | None, typer.Option(min=0, max=_MOST_U64, metavar="N")] = None,
     treasurer_index: TreasurerIndex = None,
-    rpc: Rpc = DEFAULT_RPC,
-    ws_rpc: WsRpc = None,
-    wallet: WalletPath = None,
     as_json: Json = False,
 ) -> None:
     """Change a run. All but its name, description and sizes need it paused or not yet started."""
-    _refuse_treasurer(index=treasurer_index)
-    endpoint, payer = Endpoint.parse(rpc, ws_rpc), load_wallet(wallet)
     file = checked_run_file(config_path) if config_path else None
     changes = Changes(
         config=file.config if file else None,
@@ -126,91 +115,46 @@ def update_config(
         vocab_size=vocab_size,
     )
     _warn_of_another_client(client_version)
-
-    async def update() -> None:
-        async with Connection(endpoint) as connection:
-            sender = await announced_sender(connection, payer)
-            run = await Run.find(connection, run_id)
-            owner.require_owner(run, payer.pubkey())
-            signatures = []
-            for part, instructions in plan_update(run, (await run.read()).state, changes).items():
-                signatures.append(await sender.send(instructions))
-                # Said at once, so that a failure of the next transaction cannot hide this one.
-                note(f"Changed the {part} in transaction {signatures[-1]}.")
-        report(as_json, {"run_id": run_id, "signatures": signatures}, [f"Updated run {run_id!r}."])
-
-    asyncio.run(update())
+    run = await Run.find(sender.connection, run_id)
+    controls = await owner.controls_of(run, sender.payer.pubkey(), treasurer_index)
+    signatures = []
+    for part, instructions in plan_update(controls, (await run.read()).state, changes).items():
+        signatures.append(await sender.send(instructions))
+        # Said at once, so that a failure of the next transaction cannot hide this one.
+        note(f"Changed the {part} in transaction {signatures[-1]}.")
+    report(as_json, {"run_id": run_id, "signatures": signatures}, [f"Updated run {run_id!r}."])
 
 
-def set_paused(
+@chain_command
+async def set_paused(
+    sender: Sender,
     run_id: RunId,
     resume: Annotated[
         bool, typer.Option("--resume", envvar="RESUME", help="Start or resume instead.")
     ] = False,
     treasurer_index: TreasurerIndex = None,
-    rpc: Rpc = DEFAULT_RPC,
-    ws_rpc: WsRpc = None,
-    wallet: WalletPath = None,
     as_json: Json = False,
 ) -> None:
     """Pause a run, or start or resume it. A pause in mid-epoch cancels that epoch's rewards."""
-    _refuse_treasurer(index=treasurer_index)
-    endpoint, payer = Endpoint.parse(rpc, ws_rpc), load_wallet(wallet)
-
-    async def send() -> None:
-        async with Connection(endpoint) as connection:
-            sender = await announced_sender(connection, payer)
-            run = await Run.find(connection, run_id)
-            signature = await owner.set_paused(sender, run, not resume)
-            note(f"Sent transaction {signature}.")
-            coordinator = (await run.read()).state.coordinator
-        state, pending = coordinator.run_state, coordinator.pending_pause
-        outcome = "will pause after this round and its cooldown" if pending else f"is {state}"
-        document = {"run_id": run_id, "state": state, "pending_pause": pending, "signature": signature}
-        report(as_json, document, [f"Run {run_id!r} {outcome}."])
-
-    asyncio.run(send())
+    run = await Run.find(sender.connection, run_id)
+    signature = await owner.set_paused(sender, run, not resume, treasurer_index)
+    note(f"Sent transaction {signature}.")
+    coordinator = (await run.read()).state.coordinator
+    state, pending = coordinator.run_state, coordinator.pending_pause
+    outcome = "will pause after this round and its cooldown" if pending else f"is {state}"
+    document = {"run_id": run_id, "state": state, "pending_pause": pending, "signature": signature}
+    report(as_json, document, [f"Run {run_id!r} {outcome}."])
 
 
-def join_authorization_create(
-    grantee: Annotated[
-        Pubkey,
-        typer.Option(
-            "--authorizer",
-            envvar="AUTHORIZER",
-            parser=parse_key,
-            metavar="KEY",
-            help=f"The wallet to admit, or {authorizer.EVERYONE} for everyone.",
-        ),
-    ],
-    rpc: Rpc = DEFAULT_RPC,
-    ws_rpc: WsRpc = None,
-    wallet: WalletPath = None,
-    as_json: Json = False,
-) -> None:
-    """Admit a wallet to every run whose join authority is yours. Safe to repeat."""
-    endpoint, payer = Endpoint.parse(rpc, ws_rpc), load_wallet(wallet)
-
-    async def grant() -> None:
-        async with Connection(endpoint) as connection:
-            signature = await owner.authorize(await announced_sender(connection, payer), grantee)
-        grantor = payer.pubkey()
-        address = authorizer.authorization_address(grantor, grantee)
-        who = "Anyone" if grantee == authorizer.EVERYONE else grantee
-        report(
-            as_json,
-            {"authorization": address, "grantor": grantor, "grantee": grantee, "signature": signature},
-            [
-                f"{who} may {'now' if signature else 'already'} join the runs of {grantor}.",
-                *aligned({"Authorization": address, "Transaction": signature}),
-            ],
-        )
-
-    asyncio.run(grant())
+@chain_command
+async def close_run(sender: Sender, run_id: RunId, dry_run: DryRun = False, as_json: Json = False) -> None:
+    """Delete a halted run, and take back its rent."""
+    proposal = await owner.closing(await Run.find(sender.connection, run_id), sender.payer.pubkey())
+    await spend(sender, proposal, yes=True, dry_run=dry_run, as_json=as_json)
 
 
 def _report_creation(created: owner.CreatedRun, state: RunState, is_open: bool, as_json: bool) -> None:
-    run = created.run
+    run, treasury = created.run, created.treasury
     document = {
         "run_id": run.run_id,
         "state": state,
@@ -219,6 +163,8 @@ def _report_creation(created: owner.CreatedRun, state: RunState, is_open: bool, 
         "coordinator_account": run.account_address,
         "main_authority": run.main_authority,
         "join_authority": run.join_authority,
+        "treasurer_index": treasury and treasury.index,
+        "collateral_mint": treasury and treasury.mint.address,
         "rent_lamports": created.rent,
         "signatures": created.signatures,
     }
@@ -228,19 +174,12 @@ def _report_creation(created: owner.CreatedRun, state: RunState, is_open: bool, 
         "Open to": "anyone" if is_open else invited,
         "Instance": run.instance_address,
         "Account": run.account_address,
-        "Rent locked": format_sol(created.rent),
+        "Treasury": treasury and f"{treasury.address}, index {treasury.index}",
+        "Pays in": treasury and treasury.mint.address,
+        "Rent locked": format_sol(created.rent) + (", for good" if treasury else ""),
         "Transactions": " ".join(map(str, created.signatures)),
     }
     report(as_json, document, [f"Created run {run.run_id!r}.", *aligned(rows)])
-
-
-def _refuse_treasurer(**options: str | None) -> None:
-    for name, value in options.items():
-        if value is not None:
-            raise UserError(
-                f"--treasurer-{name.replace('_', '-')} is not supported yet; leave it out and unset "
-                f"TREASURER_{name.upper()}, or use Psyche's run-manager for a run with token rewards"
-            )
 
 
 def _warn_of_another_client(version: str | None) -> None:

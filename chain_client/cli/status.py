@@ -1,6 +1,5 @@
 """The `status` command."""
 
-import asyncio
 from contextlib import aclosing, suppress
 from typing import Annotated, Any
 
@@ -10,11 +9,14 @@ from solders.pubkey import Pubkey
 from chain_client.chain.authorizer import NotAuthorized, find_authorization
 from chain_client.chain.connection import Connection
 from chain_client.chain.coordinator import Run
-from chain_client.chain.endpoint import Endpoint
+from chain_client.chain.errors import RpcUnavailable
 from chain_client.chain.funds import format_sol
+from chain_client.chain.treasurer import Treasury
+from chain_client.chain.untrained import untrained_batches
 from chain_client.chain.wallet import NoWallet, load_wallet
-from chain_client.cli.options import DEFAULT_RPC, Authorizer, Json, Rpc, RunId, WalletPath, WsRpc
+from chain_client.cli.options import Authorizer, Json, RunId, WalletPath
 from chain_client.cli.output import aligned, report
+from chain_client.cli.session import chain_command
 from chain_client.protocol.model import LLM, GcsRepo, HubRepo
 from chain_client.protocol.state import InstanceState, RunState
 from chain_client.protocol.variant import to_plain
@@ -23,56 +25,71 @@ from chain_client.protocol.version import CLIENT_VERSION, admits_us
 Report = dict[str, Any]
 
 
-def status(
+@chain_command
+async def status(
+    connection: Connection,
     run_id: RunId,
     watch: Annotated[
         bool, typer.Option("--watch", help="Print a line at each change, until it finishes.")
     ] = False,
     grantee: Authorizer = None,
-    rpc: Rpc = DEFAULT_RPC,
-    ws_rpc: WsRpc = None,
     wallet: WalletPath = None,
     as_json: Json = False,
 ) -> None:
     """Show a run, and your wallet's place in it if you have one."""
-    endpoint, user = Endpoint.parse(rpc, ws_rpc), None
+    user = None
     with suppress(NoWallet):
         user = load_wallet(wallet).pubkey()
-
-    async def show() -> None:
-        async with Connection(endpoint) as connection:
-            run = await Run.find(connection, run_id)
-            state = (await run.read()).state
-            standing = await _standing(run, user, grantee) if user else None
-            shown = _report(run, state, standing)
-            report(as_json, shown, _summary(shown, state.coordinator.llm))
-            if watch and shown["state"] is not RunState.Finished:
-                await _watch(run, shown, standing, as_json)
-
-    asyncio.run(show())
-
-
-async def _watch(run: Run, shown: Report, standing: Report | None, as_json: bool) -> None:
+    run = await Run.find(connection, run_id)
+    state, treasury = (await run.read()).state, await Treasury.find(run)
+    shown = _report(run, state, background := await _background(run, treasury, user, grantee))
+    report(as_json, shown, _summary(shown, state.coordinator.llm, treasury))
+    if not watch or shown["state"] is RunState.Finished:
+        return
     async with aclosing(run.follow()) as accounts:
         async for account in accounts:
-            before, shown = shown, _report(run, account.state, standing)
+            # Points are paid when an epoch ends.
+            if account.state.coordinator.progress.epoch != shown["epoch"]:
+                with suppress(RpcUnavailable):
+                    background = await _background(run, treasury, user, grantee)
+            before, shown = shown, _report(run, account.state, background)
             if _headline(shown) != _headline(before) or (as_json and shown != before):
                 report(as_json, shown, [_headline(shown)])
             if shown["state"] is RunState.Finished:
                 return
 
 
-async def _standing(run: Run, user: Pubkey, grantee: Pubkey | None) -> Report:
-    """What the run's account does not tell about a wallet."""
-    authorization = None
-    with suppress(NotAuthorized):
-        authorization = await find_authorization(run.connection, run.join_authority, user, grantee)
-    return {"address": user, "lamports": await run.connection.balance(user), "authorization": authorization}
+async def _background(
+    run: Run, treasury: Treasury | None, user: Pubkey | None, grantee: Pubkey | None
+) -> Report:
+    """What the run's account does not tell. Amounts are in base units."""
+    found: Report = {"treasury": None, "wallet": None}
+    if treasury:
+        found["treasury"] = {
+            "address": treasury.address,
+            "main_authority": treasury.main_authority,
+            "mint": treasury.mint.address,
+            "decimals": treasury.mint.decimals,
+            "vault": (await treasury.vault()).units,
+        }
+    if user:
+        authorization = None
+        with suppress(NotAuthorized):
+            authorization = await find_authorization(run.connection, run.join_authority, user, grantee)
+        rewards = await treasury.rewards(user) if treasury else None
+        found["wallet"] = {
+            "address": user,
+            "lamports": await run.connection.balance(user),
+            "authorization": authorization,
+            "claimed": rewards and rewards.claimed,
+            "claimable": rewards and rewards.claimable,
+        }
+    return found
 
 
-def _report(run: Run, state: InstanceState, standing: Report | None) -> Report:
+def _report(run: Run, state: InstanceState, background: Report) -> Report:
     coordinator, epoch = state.coordinator, state.coordinator.epoch_state
-    in_epoch = _in_epoch(state)
+    in_epoch, standing = _in_epoch(state), background["wallet"]
     return {
         "run_id": run.run_id,
         "coordinator_instance": run.instance_address,
@@ -91,6 +108,12 @@ def _report(run: Run, state: InstanceState, standing: Report | None) -> Report:
         "ever_joined": len(state.clients_state.clients),
         "config": to_plain(coordinator.config),
         "model": to_plain(coordinator.model),
+        "earning_rate": state.clients_state.future_epoch_rates.earning_rate_total_shared,
+        "treasury": background["treasury"],
+        "untrained_batches": [
+            {"step": batch.step, **batch.samples._asdict(), "owner": batch.owner}
+            for batch in untrained_batches(state)
+        ],
         "wallet": standing and standing | _place(state, bytes(standing["address"])),
     }
 
@@ -113,7 +136,7 @@ def _place(state: InstanceState, signer: bytes) -> Report:
     }
 
 
-def _summary(shown: Report, llm: LLM) -> list[str]:
+def _summary(shown: Report, llm: LLM, treasury: Treasury | None) -> list[str]:
     version, wallet = shown["client_version"], shown["wallet"]
     rows = {
         "Run": shown["run_id"],
@@ -123,19 +146,36 @@ def _summary(shown: Report, llm: LLM) -> list[str]:
         "Clients": f"{_clients(shown)}; {shown['ever_joined']} ever joined",
         "Model": _model(llm),
         "Client version": version if admits_us(version) else f"{version} (this client is {CLIENT_VERSION})",
-        "Owner": shown["main_authority"],
+        "Owner": treasury.main_authority if treasury else shown["main_authority"],
         "Join authority": shown["join_authority"],
         "Account": shown["coordinator_account"],
     }
+    if treasury:
+        rate, vault = map(treasury.mint.format, (shown["earning_rate"], shown["treasury"]["vault"]))
+        rows["Rewards"] = f"{rate} an epoch, shared; the vault holds {vault} of {treasury.mint.address}"
     if wallet:
         rows["Wallet"] = f"{wallet['address']}, {format_sol(wallet['lamports'])}"
         rows["Your place"] = _wallet_place(shown)
-    return aligned(rows)
+    if wallet and treasury:
+        rows["Your rewards"] = _wallet_rewards(wallet, treasury)
+    return aligned(rows) + [
+        f"Untrained in step {batch['step']}: samples {batch['first']} to {batch['last']}, of {batch['owner']}"
+        for batch in shown["untrained_batches"]
+    ]
+
+
+def _wallet_rewards(wallet: Report, treasury: Treasury) -> str:
+    tokens, unpaid = treasury.mint.format, wallet["earned"] - wallet["claimed"] - wallet["claimable"]
+    short = f", and {tokens(unpaid)} more once the vault can pay" if unpaid > 0 else ""
+    return f"{tokens(wallet['claimed'])} claimed, {tokens(wallet['claimable'])} claimable now{short}"
 
 
 def _headline(shown: Report) -> str:
     place = f"; you: {_wallet_place(shown)}" if shown["wallet"] else ""
-    return f"{_progress(shown)}; clients: {_clients(shown)}{place}"
+    untrained = (
+        f"; untrained batches: {len(shown['untrained_batches'])}" if shown["untrained_batches"] else ""
+    )
+    return f"{_progress(shown)}; clients: {_clients(shown)}{untrained}{place}"
 
 
 def _progress(shown: Report) -> str:

@@ -9,14 +9,16 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import platformdirs
 import typer
+from solders.pubkey import Pubkey
 
-from chain_client.chain.connection import Connection
-from chain_client.chain.endpoint import Endpoint
 from chain_client.chain.sender import Sender
 from chain_client.chain.wallet import load_wallet
 from chain_client.cli import network, unhonoured
-from chain_client.cli.options import DEFAULT_RPC, Authorizer, Rpc, RunId, WalletPath, WsRpc
+from chain_client.cli.env_file import EnvFile
+from chain_client.cli.listing import choose_run
+from chain_client.cli.options import Authorizer, key_option, parse_run_id
 from chain_client.cli.output import warn
+from chain_client.cli.session import Chain, chain_command
 from chain_client.cli.signals import run_until_signal
 from chain_client.errors import UserError
 
@@ -43,12 +45,25 @@ def _pin(help: str, variable: str | None) -> Any:
     return _option("Devices", f"{help} Planned if not given.", envvar=variable, min=1)
 
 
+@chain_command
 def train(
+    chain: Chain,
     context: typer.Context,
-    run_id: RunId,
-    rpc: Rpc = DEFAULT_RPC,
-    ws_rpc: WsRpc = None,
-    wallet: WalletPath = None,
+    run_id: Annotated[
+        str | None,
+        typer.Option(
+            "--run-id",
+            "-r",
+            envvar="RUN_ID",
+            parser=parse_run_id,
+            metavar="ID",
+            help="The run's id. If not given, the first run that this client may join and can train.",
+        ),
+    ] = None,
+    env_file: EnvFile = None,
+    join_authority: Annotated[
+        Pubkey | None, key_option("Without a run id, choose only among the runs of this join authority.")
+    ] = None,
     authorizer: Authorizer = None,
     allow_path: Annotated[
         list[Path] | None,
@@ -140,14 +155,14 @@ def train(
         warn(warning)
     if not parallelism_auto:
         warn("PARALLELISM_AUTO=false has no effect: what is not pinned by its own flag is planned")
-    endpoint, payer = Endpoint.parse(rpc, ws_rpc), load_wallet(wallet)
+    connection, payer = chain.connect(), load_wallet(chain.wallet)
     identity = given_identity(identity_secret_key_path, os.environ.get("RAW_IDENTITY_SECRET_KEY"))
     settings = Settings(
         checkpoint_dir=checkpoint_dir or platformdirs.user_data_path("chain-client") / "checkpoints",
         network=network.choose_network(
-            endpoint.is_loopback, bind_p2p_port, bind_p2p_interface, iroh_relay, iroh_discovery, peer or ()
+            connection.is_loopback, bind_p2p_port, bind_p2p_interface, iroh_relay, iroh_discovery, peer or ()
         ),
-        trust=Trust(endpoint.is_loopback, tuple(allow_path or ())),
+        trust=Trust(connection.is_loopback, tuple(allow_path or ())),
         authorizer=authorizer,
         device=device,
         pins=Pins(data_parallelism, tensor_parallelism, micro_batch_size, shards),
@@ -159,14 +174,12 @@ def train(
     )
 
     async def take_part(report: "Report") -> None:
-        async with Connection(endpoint) as connection:
-            await node.train(
-                Sender(connection, payer),
-                run_id,
-                identity or derive_identity(run_id, payer),
-                settings,
-                report,
+        async with connection:
+            chosen = run_id or await choose_run(
+                connection, payer.pubkey(), authorizer, join_authority, settings.trust
             )
+            sender = Sender(connection, payer, chain.fees, routine=True)
+            await node.train(sender, chosen, identity or derive_identity(chosen, payer), settings, report)
 
     with ExitStack() as files:
         run_until_signal(take_part(_reporter(logs, write_log, files)))

@@ -10,7 +10,7 @@ from solders.pubkey import Pubkey
 from chain_client.chain import authorizer, history, subscription
 from chain_client.chain.coordinator import Run
 from chain_client.chain.errors import RunNotFound
-from chain_client.chain.owner import authorize
+from chain_client.chain.grants import authorize
 from chain_client.errors import UserError
 from chain_client.protocol.bloom import Bloom
 from chain_client.protocol.state import RunState, Witness, WitnessMetadata, WitnessProof

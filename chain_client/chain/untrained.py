@@ -1,0 +1,40 @@
+"""The batches that nobody trained, as far as a run's account still shows."""
+
+from dataclasses import dataclass
+
+from solders.pubkey import Pubkey
+
+from chain_client.protocol.assignment import BatchId
+from chain_client.protocol.committee import quorum
+from chain_client.protocol.ledger import RoundLedger
+from chain_client.protocol.state import STORED_ROUNDS, InstanceState, RunState
+from chain_client.protocol.votes import health_score
+
+
+@dataclass(frozen=True)
+class UntrainedBatch:
+    step: int
+    samples: BatchId
+    owner: Pubkey
+
+
+def untrained_batches(state: InstanceState) -> list[UntrainedBatch]:
+    """A round is judged by the next one's witnesses, which are complete only when that round is over."""
+    coordinator, epoch = state.coordinator, state.coordinator.epoch_state
+    # Outside an epoch the config can change, and with it the batches that the stored rounds would give.
+    if not coordinator.run_state.in_round and coordinator.run_state is not RunState.Cooldown:
+        return []
+    found, newest = [], epoch.current_round.height
+    for height in range(newest - STORED_ROUNDS + 1, newest - 1):
+        round, following = epoch.round_at(height), epoch.round_at(height + 1)
+        if round is None or following is None:
+            continue
+        filters = [witness.participant_bloom for witness in following.witnesses]
+        needed = quorum(coordinator.config.witness_nodes, len(filters))
+        ledger = RoundLedger.open(state, round, me=b"")
+        found += [
+            UntrainedBatch(ledger.step, samples, Pubkey(owner))
+            for owner, samples in ledger.batches.items()
+            if health_score(filters, owner) < needed
+        ]
+    return found

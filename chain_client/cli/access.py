@@ -1,0 +1,153 @@
+"""The commands about who may join."""
+
+import re
+from typing import Annotated
+
+import typer
+from solders.pubkey import Pubkey
+from solders.signature import Signature
+
+from chain_client.chain import authorizer, grants
+from chain_client.chain.authorizer import EVERYONE
+from chain_client.chain.connection import Connection
+from chain_client.chain.coordinator import Run
+from chain_client.chain.sender import Sender
+from chain_client.chain.wallet import load_wallet
+from chain_client.cli.options import Address, Authorizer, Json, RunId, WalletPath, key_option, parse_key
+from chain_client.cli.output import aligned, note, report, say_json, warn
+from chain_client.cli.session import chain_command
+from chain_client.protocol.attendance import roster_is_full
+from chain_client.protocol.state import InstanceState, RunState
+from chain_client.protocol.version import CLIENT_VERSION, admits_us
+
+Grantee = Annotated[
+    Pubkey, key_option(f"The wallet, or {EVERYONE} for everyone.", "--authorizer", envvar="AUTHORIZER")
+]
+JoinAuthority = Annotated[Pubkey, key_option("The key that admits clients.", envvar="JOIN_AUTHORITY")]
+
+
+@chain_command
+async def join_authorization_create(sender: Sender, grantee: Grantee, as_json: Json = False) -> None:
+    """Admit a wallet to every run whose join authority is yours. Safe to repeat."""
+    signature = await grants.authorize(sender, grantee)
+    verdict = f"{'Anyone' if grantee == EVERYONE else grantee} may {'now' if signature else 'already'} join"
+    _report_grant(sender, grantee, signature, f"{verdict} the runs of {sender.payer.pubkey()}.", as_json)
+
+
+@chain_command
+async def join_authorization_delete(sender: Sender, grantee: Grantee, as_json: Json = False) -> None:
+    """Switch an authorization off, for its delegates too. Joins already made stand."""
+    public = await authorizer.read_authorization(sender.connection, sender.payer.pubkey(), EVERYONE)
+    signature = await grants.withdraw(sender, grantee)
+    who, state = "everyone" if grantee == EVERYONE else grantee, "is now" if signature else "was already"
+    _report_grant(sender, grantee, signature, f"The authorization of {who} {state} switched off.", as_json)
+    if grantee != EVERYONE and public and public.active:
+        warn(f"it can still join, because your runs are open to all; close them with --authorizer {EVERYONE}")
+
+
+@chain_command
+async def join_authorization_read(
+    connection: Connection,
+    join_authority: JoinAuthority,
+    grantee: Annotated[
+        Pubkey | None, key_option("The wallet, if not everyone.", "--authorizer", envvar="AUTHORIZER")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Show an authorization and its delegates."""
+    found = await authorizer.require_authorization(connection, join_authority, grantee or EVERYONE)
+    address = _address(connection, found.grantor, found.grantee)
+    document = {"authorization": address, "grantor": found.grantor, "grantee": found.grantee}
+    rows = {
+        "Authorization": address,
+        "Grantor": found.grantor,
+        "Grantee": "everyone" if found.grantee == EVERYONE else found.grantee,
+        "Active": "yes" if found.active else "no",
+        "Delegates": len(found.delegates),
+    }
+    lines = [*aligned(rows), *(f"  {key}" for key in found.delegates)]
+    report(as_json, {**document, "active": found.active, "delegates": found.delegates}, lines)
+
+
+@chain_command
+async def join_authorization_delegate(
+    sender: Sender,
+    join_authority: JoinAuthority,
+    added: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--delegates-added",
+            "--delegate-added",
+            envvar="DELEGATES_ADDED",
+            metavar="KEY...",
+            help="The wallets to add, as many as you like.",
+        ),
+    ] = None,
+    # An option takes one value, so the keys after the first arrive as arguments.
+    more: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")] = None,
+    clear: Annotated[
+        bool, typer.Option("--delegates-clear", envvar="DELEGATES_CLEAR", help="First remove all delegates.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Extend your wallet's authorization to other wallets. Safe to repeat."""
+    if not added and (more or not clear):
+        raise typer.BadParameter("give --delegates-added KEY..., or --delegates-clear")
+    keys = [parse_key(key) for key in re.findall(r"[^\s,]+", " ".join([*(added or ()), *(more or ())]))]
+    delegates, signatures = await grants.delegate(sender, join_authority, keys, clear)
+    address = _address(sender.connection, join_authority, sender.payer.pubkey())
+    for signature in signatures:
+        note(f"Sent transaction {signature}.")
+    document = {"authorization": address, "delegates": delegates, "signatures": signatures}
+    report(as_json, document, aligned({"Authorization": address, "Delegates": len(delegates)}))
+
+
+@chain_command
+async def can_join(
+    connection: Connection,
+    run_id: RunId,
+    address: Address = None,
+    grantee: Authorizer = None,
+    wallet: WalletPath = None,
+    as_json: Json = False,
+) -> None:
+    """Exit with 0 if a wallet may join a run and is not training in it already."""
+    user, run = address or load_wallet(wallet).pubkey(), await Run.find(connection, run_id)
+    state, document = (await run.read()).state, {"run_id": run_id, "address": user}
+    try:
+        authorization = await authorizer.find_authorization(connection, run.join_authority, user, grantee)
+        _require_a_place(state, user)
+    except authorizer.NotAuthorized as refusal:
+        if as_json:
+            say_json({**document, "can_join": False, "reason": str(refusal)})
+        raise
+    if not admits_us(state.client_version):
+        warn(f"the run is for client version {state.client_version!r}, and this is {CLIENT_VERSION}")
+    answer = {**document, "can_join": True, "authorization": authorization}
+    report(as_json, answer, [f"{user} can join run {run_id!r}, which is {state.coordinator.run_state}."])
+
+
+def _require_a_place(state: InstanceState, user: Pubkey) -> None:
+    run_id, run_state = state.coordinator.run_id, state.coordinator.run_state
+    if run_state is RunState.Finished:
+        reason = f"run {run_id!r} has finished; choose another"
+    elif not run_state.halted and state.coordinator.epoch_state.index_of(bytes(user)) is not None:
+        reason = f"{user} is already a client of run {run_id!r}; give each machine a wallet of its own"
+    elif state.clients_state.clients and roster_is_full(state, bytes(user)):
+        reason = f"run {run_id!r} has no place left; use a wallet that has joined it before"
+    else:
+        return
+    raise authorizer.NotAuthorized(reason)
+
+
+def _address(connection: Connection, grantor: Pubkey, grantee: Pubkey) -> Pubkey:
+    return authorizer.authorization_address(grantor, grantee, program=connection.programs.authorizer)
+
+
+def _report_grant(
+    sender: Sender, grantee: Pubkey, signature: Signature | None, headline: str, as_json: bool
+) -> None:
+    grantor = sender.payer.pubkey()
+    address = _address(sender.connection, grantor, grantee)
+    document = {"authorization": address, "grantor": grantor, "grantee": grantee, "signature": signature}
+    report(as_json, document, [headline, *aligned({"Authorization": address, "Transaction": signature})])
