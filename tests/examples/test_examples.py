@@ -1,0 +1,106 @@
+import asyncio
+import secrets
+import subprocess
+import sys
+from decimal import Decimal
+from pathlib import Path
+
+import pytest
+
+from chain_client import Client, UserError
+from chain_client.chain.connection import Connection
+from chain_client.chain.endpoint import Endpoint
+from tests.chain.pools import OpenPool, Token
+from tests.chain.support import funded, new_run
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.fixture
+async def owner(network):
+    async with Connection(Endpoint.parse(network.rpc_url)) as connection:
+        yield await funded(connection)
+
+
+@pytest.fixture
+def start(network):
+    async def script(name, *arguments):
+        command = map(str, [sys.executable, EXAMPLES / name, "--rpc", network.rpc_url, *arguments])
+        return await asyncio.create_subprocess_exec(
+            *command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+        )
+
+    return script
+
+
+async def finish(process, code=0):
+    output = (await process.communicate())[0].decode()
+    assert process.returncode == code, output
+    return output
+
+
+async def test_the_deposit_and_claim_scripts(owner, start, tmp_path):
+    pool, wallet = await OpenPool.create(owner), tmp_path / "wallet.json"
+    lender = (await pool.token.holder("20")).payer
+    wallet.write_text(lender.to_json())
+    options = "-w", wallet, "--pool", pool.index
+
+    preview = await finish(await start("deposit.py", *options, "--amount", "12.5"), code=1)
+    assert "cannot be withdrawn" in preview
+    assert "Deposited 12.5 in" in await finish(
+        await start("deposit.py", *options, "--amount", "12.5", "--yes")
+    )
+    assert (await pool.read()).deposited == 12_500_000
+    rewards = await pool.reward(40)
+    assert "Claimed 40 in" in await finish(await start("claim.py", *options))
+    assert await rewards.units(lender.pubkey()) == 40
+
+
+async def test_the_script_that_follows_a_run(owner, start):
+    run = await new_run(owner, start=False)
+    process = await start("follow_run.py", "--run-id", run.run_id)
+    try:
+        assert await process.stdout.readline() == b"epoch 0, step 0: Uninitialized, 0 clients\n"
+        await owner.send([run.set_paused(False)])
+        assert await process.stdout.readline() == b"epoch 0, step 1: WaitingForMembers, 0 clients\n"
+    finally:
+        process.terminate()
+        await process.wait()
+
+
+async def test_the_client_runs_a_pool(owner, network):
+    token, rewards, index = await Token.create(owner, 9), await Token.create(owner), secrets.randbits(64)
+    await rewards.give(owner.payer.pubkey(), 30)
+    lender = (await token.holder(10)).payer
+    async with Client(network.rpc_url, owner.payer) as authority, Client(network.rpc_url, lender) as client:
+        await authority.create_pool(index, str(token.address), cap="6.000000001", metadata="GPUs")
+        with pytest.raises(TypeError, match="float"):
+            await client.deposit(index, 1.5)
+        assert (await client.deposit(index, 1, dry_run=True)).signature is None
+        # All three set out to open the wallet's account.
+        receipts = await asyncio.gather(*(client.deposit(index, amount) for amount in (1, "2", Decimal(3))))
+        assert len({receipt.signature for receipt in receipts}) == 3
+        room = (await client.read_pool(index)).room
+        assert (await client.deposit(index, room)).amount == Decimal("0.000000001")
+
+        assert (await authority.extract(index)).amount == Decimal("6.000000001")
+        await authority.update_pool(index, reward_mint=rewards.address)
+        await authority.fund_pool(index, 30)
+        position = await authority.position(index, client.address)
+        assert (position.share, position.claimable) == (1, 30)
+        receipt = await client.claim_pool(index, position.claimable)
+        assert (receipt.amount, receipt.mint) == (30, rewards.address)
+
+    async with Client(network.rpc_url) as reader:
+        (listed,) = (pool for pool in await reader.list_pools() if pool.index == index)
+        assert (listed.metadata, listed.rewards.claimed, listed.in_vault) == (b"GPUs", 30, 0)
+        with pytest.raises(UserError, match="no wallet"):
+            await reader.deposit(index, 1)
+    async with Client(network.rpc_url, program_ids={"mining_pool": lender.pubkey()}) as elsewhere:
+        assert await elsewhere.list_pools() == []
+
+
+def test_decoding_an_account_does_not_load_the_client():
+    heavy = {"chain_client.client", "solana", "anchorpy", "httpx", "torch"}
+    code = f"import sys; from chain_client import decode_coordinator; print({heavy} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
