@@ -3,7 +3,7 @@
 It is overwritten before every step and holds nothing that lasts, so after a failure it is simply built again.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -27,8 +27,9 @@ class ComputeCopy:
         model = skeleton(config, team.dtype)
         self._shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
         self._splits = plan_splits(model, team.layout.tensor)
+        self._end_pass: Callable[[], None] = lambda: None
         if team.tensor_group is not None:
-            split_model(model, self._splits, team.tensor_group)
+            self._end_pass = split_model(model, self._splits, team.tensor_group)
         _fill_buffers(model, buffers, team.device)
         _place(model, team)
         self._model = model
@@ -51,10 +52,13 @@ class ComputeCopy:
 
     def add_gradient(self, inputs: Tensor, targets: Tensor, weight: float) -> Tensor:
         """Add `weight` times the gradient of the summed loss, and return that loss."""
-        logits = self._model(input_ids=inputs, use_cache=False).logits
-        # FSDP averages over the shards, and we want their sum.
-        loss, slope = _cross_entropy(logits.detach(), targets, weight * self._team.layout.shards)
-        logits.backward(slope)
+        try:
+            logits = self._model(input_ids=inputs, use_cache=False).logits
+            # FSDP averages over the shards, and we want their sum.
+            loss, slope = _cross_entropy(logits.detach(), targets, weight * self._team.layout.shards)
+            logits.backward(slope)
+        finally:
+            self._end_pass()
         return loss
 
     def take_gradient(self, name: str) -> Tensor:

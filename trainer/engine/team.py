@@ -74,8 +74,10 @@ class Team:
                     _sever(group)
 
     def disband(self) -> None:
+        """A group's threads and buffers go with the last reference to it."""
         if self._groups:
             self._groups = []
+            self.shard_group = self.tensor_group = self._device_group = None
             dist.destroy_process_group()
 
     def _group_for(self, tensor: Tensor) -> dist.ProcessGroup | None:

@@ -4,6 +4,7 @@ A block's first projections are split by output and its last by input, so it cos
 Parameters stay plain tensors, which FSDP2 can then shard like any others.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import partial
@@ -71,8 +72,11 @@ def _unplanned(model: nn.Module, splits: Splits) -> bool:
     )
 
 
-def split_model(model: nn.Module, splits: Splits, group: dist.ProcessGroup) -> None:
-    """Shrink a meta model's parameters to one rank's part, and add the exchanges."""
+def split_model(model: nn.Module, splits: Splits, group: dist.ProcessGroup) -> Callable[[], None]:
+    """Shrink a meta model's parameters to one rank's part, and add the exchanges.
+
+    Returns a function to call after each forward and backward pass, finished or not.
+    """
     block = _Block(group)
     for name, dim in splits.dims.items():
         path, _, kind = name.rpartition(".")
@@ -80,6 +84,7 @@ def split_model(model: nn.Module, splits: Splits, group: dist.ProcessGroup) -> N
         setattr(linear, kind, nn.Parameter(model.get_parameter(name).detach().chunk(group.size(), dim)[0]))
         if kind == "weight":
             linear.forward = partial(block.leave if dim else block.enter, linear)
+    return block.forget
 
 
 class _Block:
@@ -93,8 +98,12 @@ class _Block:
             self._entered = hidden, _SumGradient.apply(hidden, self._group)  # type: ignore[no-untyped-call]
         return nn.functional.linear(self._entered[1], linear.weight, linear.bias)
 
-    def leave(self, linear: Any, hidden: Tensor) -> Tensor:
+    def forget(self) -> None:
+        # After a failed pass this would tie the model to its graph, in a cycle that the collector cannot see.
         self._entered = None
+
+    def leave(self, linear: Any, hidden: Tensor) -> Tensor:
+        self.forget()
         total: Tensor = _SumValue.apply(nn.functional.linear(hidden, linear.weight), self._group)  # type: ignore[no-untyped-call]
         return total if linear.bias is None else total + linear.bias
 

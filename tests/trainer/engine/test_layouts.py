@@ -190,7 +190,7 @@ async def test_running_out_of_memory_on_one_worker_halves_the_micro_batch(arrang
     folder, expected = wide
     engine = await arranged(name, folder, micro_batch=16)
     await engine.reset_momentum()
-    with reference.memory_limit(engine.processes[-1], 110 << 20):
+    with reference.memory_limit(engine.processes[-1], 110 << 20):  # too tight to leak the failed attempt
         trained = await train(engine, expected.batch)
     assert trained.micro_batch == engine.layout.micro_batch
     assert trained.micro_batch in (1, 2, 4, 8)
