@@ -28,8 +28,8 @@ def tick_time(state: InstanceState, me: bytes) -> float | None:
     queue = [client.id.signer for client in state.clients_state.pending]
     if state.coordinator.run_state is not RunState.WaitingForMembers:
         members = [client.id.signer for client in state.coordinator.epoch_state.clients]
-        # Newcomers tick last, and only matter when every member has gone.
-        if me in queue and me not in members and deadline is not None:
+        # The rest of the roster ticks last, and only matters when every member has gone or been dropped.
+        if state.clients_state.find(me) and me not in members and deadline is not None:
             return deadline + math.log2(len(members) + 2)
         queue = members
     if deadline is None or me not in queue:

@@ -9,6 +9,7 @@ is out of step: it publishes no result for the rest of the epoch.
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from chain_client.protocol import duties
 from chain_client.protocol.announcements import Announcement, Kind, ResultClaim, extend_lineage
@@ -20,7 +21,7 @@ from chain_client.protocol.merkle import merkle_root
 from chain_client.protocol.model import P2PCheckpoint, P2PGcsCheckpoint
 from chain_client.protocol.schedule import learning_rate
 from chain_client.protocol.state import ClientState, InstanceState, RunState, Witness, WitnessProof
-from chain_client.protocol.votes import plurality
+from chain_client.protocol.votes import plurality, stamped
 
 RETAINED_ROUNDS = 8  # how far a client may fall behind and still catch up
 
@@ -42,6 +43,7 @@ class Epoch:
         self._opening = coordinator  # the owner may change the settings before we have applied the last step
         self._first_height = coordinator.epoch_state.current_round.height + 1 if restarted else 0
         self._loaded_at: int | None = None
+        self._is_at_dead_end = False  # out of step for want of a result, and so is everyone else
         self._lineages: dict[int, bytes] = {}
         self._ready: dict[bytes, bytes] = {}
         self.observe(state)
@@ -62,18 +64,21 @@ class Epoch:
         if epoch.current_round.clients_len == 0:  # no round has begun
             return
         latest = epoch.current_round.height
+        settings = replace(coordinator, config=self._opening.config, model=self._opening.model)
         for height in range(max(self.height, latest - RETAINED_ROUNDS, 0), latest + 1):
             if round := epoch.round_at(height):
                 if height not in self.rounds:
-                    self.rounds[height] = RoundLedger.open(state, round, self.me)
+                    self.rounds[height] = RoundLedger.open(
+                        replace(state, coordinator=settings), round, self.me
+                    )
                 self.rounds[height].witnesses = round.witnesses
             elif height >= self.applied:
                 self.fall_out(f"round {height} has left the chain's memory")
         self.height = latest
+        if self.applied <= latest - RETAINED_ROUNDS:
+            self._give_up_applying()
         self.rounds = {h: ledger for h, ledger in self.rounds.items() if h > latest - RETAINED_ROUNDS}
         self._lineages = {h: mine for h, mine in self._lineages.items() if h > latest - RETAINED_ROUNDS}
-        if self.applied not in self.rounds:
-            self.fall_out(f"the results of round {self.applied} could not be applied in time")
 
     def loaded(self, weights_hash: bytes) -> None:
         """The epoch's starting weights are in the engine, and results can be checked."""
@@ -127,6 +132,18 @@ class Epoch:
 
     def fall_out(self, reason: str) -> None:
         self.out_of_step = self.out_of_step or reason
+        self._is_at_dead_end = False
+
+    def _give_up_applying(self) -> None:
+        """If a result died with its holders, nobody can go on, and our weights are still the newest."""
+        lacks_result = self._is_at_dead_end or (
+            self._can_apply and isinstance(self._apply(), duties.AskAround)
+        )
+        # Only one who had the result can have trained two rounds on, and be witnessed a round after that.
+        later = [ledger for height, ledger in self.rounds.items() if height >= self.applied + 3]
+        others_went_on = any(any(w.broadcast_bloom.bits) for r in later for w in r.timely_witnesses)
+        self.fall_out(f"the results of round {self.applied} could not be applied in time")
+        self._is_at_dead_end = lacks_result and not others_went_on
 
     def _compare_lineage(self, height: int) -> None:
         mine, ledger = self._lineages.get(height), self.rounds.get(height)
@@ -145,11 +162,16 @@ class Epoch:
 
     @property
     def has_weights(self) -> bool:
+        """Whether the engine holds weights that are worth saving."""
+        return self._can_apply or self._is_at_dead_end
+
+    @property
+    def _can_apply(self) -> bool:
         return self._loaded_at is not None and not self.out_of_step
 
     @property
     def caught_up(self) -> bool:
-        return self.has_weights and self.applied >= self.height - 1
+        return self._can_apply and self.applied >= self.height - 1
 
     def due(self) -> Iterator[duties.Duty]:
         if self._loaded_at is not None:
@@ -175,8 +197,8 @@ class Epoch:
         if self.height == 0:
             return Witness(proof, Bloom(), Bloom(), merkle_root([]))
         participants, commitments = self.rounds[self.height - 1].attestation()
-        filters = Bloom.of(participants, participant_keys), Bloom.of(commitments, broadcast_keys)
-        return Witness(proof, *filters, merkle_root(commitments))
+        broadcasts = Bloom.of(commitments, stamped(broadcast_keys, self.step))
+        return Witness(proof, Bloom.of(participants, participant_keys), broadcasts, merkle_root(commitments))
 
     def _warm_up(self) -> Iterator[duties.Duty]:
         if self._loaded_at is not None and self.me not in self._ready:
@@ -185,15 +207,16 @@ class Epoch:
             yield duties.SendWarmupWitness()
 
     def _collect_and_apply(self) -> Iterator[duties.Duty]:
-        applying = self.has_weights and not self.caught_up
+        applying = self._can_apply and not self.caught_up
         if applying:
-            yield self._apply(self.rounds[self.applied], self.rounds[self.applied + 1].witnesses)
+            yield self._apply()
         for height, ledger in self.rounds.items():
             to_apply = applying and self.applied <= height < self.height - 1
             if to_apply or (height >= self.height - 1 and not self.over):
                 yield from map(duties.Fetch, ledger.wanted())
 
-    def _apply(self, ledger: RoundLedger, witnesses: tuple[Witness, ...]) -> duties.Duty:
+    def _apply(self) -> duties.Duty:
+        ledger, witnesses = self.rounds[self.applied], self.rounds[self.applied + 1].timely_witnesses
         winners = ledger.judge(witnesses, quorum(self._opening.config.witness_nodes, len(witnesses)))
         if winners is None:
             return duties.AskAround(ledger.height)

@@ -7,7 +7,7 @@ from chain_client.protocol.announcements import Announcement, Kind
 from chain_client.protocol.assignment import BatchId, assign
 from chain_client.protocol.committee import Selection
 from chain_client.protocol.state import MAX_WITNESSES, InstanceState, NodeIdentity, Round, Witness
-from chain_client.protocol.votes import elect, health_score, participant_key
+from chain_client.protocol.votes import elect, health_score, is_late, participant_key
 
 
 def members_at(state: InstanceState, height: int) -> tuple[NodeIdentity, ...]:
@@ -76,6 +76,11 @@ class RoundLedger:
     def refuse(self, announcement: Announcement) -> None:
         self.refused.add(announcement)
         self.abstained.add(announcement.sender)
+
+    @property
+    def timely_witnesses(self) -> list[Witness]:
+        """A late one would vouch for authors whose results of the round before may not exist."""
+        return [witness for witness in self.witnesses if not is_late(witness.broadcast_bloom, self.step)]
 
     def has_witness(self, member: bytes) -> bool:
         indices = (witness.proof.index for witness in self.witnesses)

@@ -11,6 +11,17 @@ def participant_key(signer: bytes) -> bytes:
     return sha256(signer).digest()
 
 
+def stamped(keys: tuple[int, ...], step: int) -> tuple[int, ...]:
+    """Keys that set the same bits, and name the witness's round in their unused upper halves."""
+    return tuple(step << 32 | key % 2**32 for key in keys)
+
+
+def is_late(bloom: Bloom, step: int) -> bool:
+    """Whether a filter stored in the round of `step` was made for another, which the chain cannot tell."""
+    stamps = {key >> 32 for key in bloom.keys}
+    return len(stamps) == 1 and stamps.isdisjoint({0, step})
+
+
 def health_score(participant_filters: Sequence[Bloom], signer: bytes) -> int:
     key = participant_key(signer)
     return sum(key in bloom for bloom in participant_filters)

@@ -54,6 +54,13 @@ def test_a_newcomer_ticks_after_every_member_and_a_bystander_never():
     assert tick_time(TRAINING, NEWCOMER.signer) is None
 
 
+def test_a_dropped_client_ticks_through_a_cooldown_that_has_no_members_and_takes_no_joins():
+    emptied = states.next_round(states.dropped(states.dropped(TRAINING, 0), 1))
+    state = states.changed(states.cooldown(emptied), coordinator={"pending_pause": True})
+    assert not join_is_due(state, identity(0))
+    assert tick_time(state, wallet(0)) == phase_deadline(state) + 1
+
+
 @pytest.mark.parametrize("run_state", RunState)
 def test_a_join_is_sent_only_where_it_counts(run_state):
     counts = run_state.in_round or run_state in (RunState.WaitingForMembers, RunState.Cooldown)

@@ -131,7 +131,8 @@ def test_a_witness_attests_the_round_before_and_does_so_early():
     witnesses = swarm.state.coordinator.epoch_state.current_round.witnesses
     assert len(witnesses) == 2
     assert witnesses[0].broadcast_merkle == witnesses[1].broadcast_merkle
-    assert witnesses[0].broadcast_bloom == Bloom.of([claim(n, 1).commitment for n in range(2)], KEYS)
+    commitments = [claim(n, 1).commitment for n in range(2)]
+    assert witnesses[0].broadcast_bloom.bits == Bloom.of(commitments, KEYS).bits
     assert witnesses[0].participant_bloom == Bloom.of([participant_key(wallet(n)) for n in range(2)], KEYS)
 
 
@@ -251,6 +252,41 @@ def test_a_client_that_missed_too_much_abstains():
     assert "left the chain's memory" in swarm.epochs[2].out_of_step
     assert len(swarm.did(2, duties.Train)) == 1
     assert duties.Announce(6, Kind.ABSTAIN) in swarm.done[2]
+
+
+def test_a_witness_that_lands_a_round_late_sends_nobody_after_a_result_that_does_not_exist():
+    swarm = Swarm(states.warmup(1)).play(2)
+    late = swarm.state.coordinator.epoch_state.current_round.witnesses[0]
+    swarm.show(states.witnessed(states.next_round(swarm.state), late))
+    swarm.work()
+    swarm.play(2)
+    assert swarm.applied(0) == [[0], [], [0]]
+
+    swarm = Swarm(states.warmup(1)).play()
+    swarm.show(states.next_round(swarm.state))  # round 1 passes untrained
+    swarm.show(states.witnessed(states.next_round(swarm.state), late))
+    assert swarm.play().applied(0) == [[], []]
+
+
+@pytest.mark.parametrize("holder_dies", [True, False])
+def test_weights_that_fell_behind_are_saved_only_if_nobody_went_further(holder_dies):
+    swarm = Swarm(states.warmup(2, witness_nodes=1)).play(3)
+    swarm.cut = {(0, 1)}
+    while not swarm.did(1, duties.AskAround):
+        swarm.play()
+    swarm.dead = {0} if holder_dies else set()
+    behind = swarm.play(2 * RETAINED_ROUNDS).epochs[1]
+    assert "could not be applied in time" in behind.out_of_step
+    assert behind.has_weights is holder_dies and not behind.caught_up
+    behind.fall_out("the engine crashed")
+    assert not behind.has_weights
+
+
+def test_rounds_first_seen_in_a_pause_are_read_with_the_epochs_own_settings():
+    swarm = Swarm(states.warmup(2)).play()
+    paused = states.entering(states.cooldown(states.next_round(swarm.state)), RunState.Paused)
+    swarm.show(states.changed(paused, config={"witness_nodes": 3, "global_batch_size_end": 1}))
+    assert [batch.size for batch in swarm.epochs[0].rounds[1].batches.values()] == [6, 6]
 
 
 def test_an_unseen_end_of_the_epoch_leaves_a_client_out_of_step():
