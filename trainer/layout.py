@@ -20,6 +20,7 @@ class Layout:
     activation_checkpointing: bool = False
     host_state: bool = False  # master weights and momentum live in host memory
     machines: int = 1  # under torchrun; `devices` lists this machine's alone
+    host_gradients: bool = False  # the float32 gradient sum lives in host memory, which is slow
 
     def __post_init__(self) -> None:
         if min(self.replicas, self.shards, self.tensor, self.micro_batch, self.machines) < 1:

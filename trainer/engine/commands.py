@@ -160,7 +160,7 @@ class Commands:
     def do_encode(self, scale: float, lr: float, follows_last_result: bool) -> Message:
         sent = {}
         for name in list(self._gradients):
-            gradient = self._gradients.pop(name)
+            gradient = self._gradients.pop(name).to(self._team.device)
             if scale != 1:
                 gradient.mul_(scale)
             sent[name] = self._state.encode(name, gradient, lr, follows_last_result)
@@ -178,7 +178,7 @@ class Commands:
 
     def do_rehearse(self) -> Message:
         for name in list(self._gradients):
-            self._state.rehearse(name, self._gradients.pop(name))
+            self._state.rehearse(name, self._gradients.pop(name).to(self._team.device))
         return Message("done", {"peak_bytes": memory.peak_bytes(self._team.device)})
 
     def do_apply(self, lr: float, blobs: Sequence[bytes]) -> None:
@@ -226,7 +226,7 @@ class Commands:
             gradient = compute.take_gradient(name)
             self._team.sum_onto(gradient, owner)
             if owner == self._team.rank:
-                self._gradients[name] = gradient
+                self._gradients[name] = gradient.cpu() if self._team.layout.host_gradients else gradient
 
     def _built(self) -> ComputeCopy:
         if self._compute is None:

@@ -44,8 +44,9 @@ class ComputeCopy:
 
     @torch.no_grad()
     def start_gradient(self) -> None:
+        home = "cpu" if self._team.layout.host_gradients else self._team.device
         for name, parameter in self._parameters.items():
-            self._sums[name] = torch.zeros_like(_local(parameter), dtype=torch.float32)
+            self._sums[name] = torch.zeros_like(_local(parameter), dtype=torch.float32, device=home)
 
     def drop_gradient(self) -> None:
         self._sums.clear()
@@ -63,7 +64,7 @@ class ComputeCopy:
 
     def take_gradient(self, name: str) -> Tensor:
         """A tensor of the full shape which, summed over all workers, is the gradient."""
-        part, shape = self._sums.pop(name), self._shapes[name]
+        part, shape = self._sums.pop(name).to(self._team.device), self._shapes[name]
         if self._team.tensor_rank and name not in self._splits.dims and name not in self._splits.partial:
             part.zero_()  # the first tensor rank has the same
         if part.shape == shape:
@@ -109,7 +110,7 @@ def _place(model: Any, team: Team) -> None:
 def _accumulate(sums: dict[str, Tensor], name: str, parameter: Tensor) -> None:
     # Autograd would add micro batches up in the parameter's own type, and bfloat16 loses the later ones.
     if parameter.grad is not None:
-        sums[name] += _local(parameter.grad)
+        sums[name] += _local(parameter.grad).to(sums[name].device)
         parameter.grad = None
 
 

@@ -45,6 +45,8 @@ def estimate(job: Job, hardware: Hardware, layout: Layout) -> Estimate:
         host_memory += 8 * model.largest_tensor
     if layout.host_state:
         host_memory += work.recipe.optimizer * model.parameters // layout.machines
+    if layout.host_gradients:
+        host_memory += round(work.recipe.gradients * work.worker_parameters * len(layout.devices))
     return Estimate(
         layout=layout,
         memory=peak_memory(work, CONSTANTS),
@@ -63,7 +65,7 @@ def describe(layout: Layout) -> str:
     if layout.activation_checkpointing:
         parts.append("activation checkpointing")
     if layout.host_state:
-        parts.append("state in host memory")
+        parts.append(f"state {'and gradients ' if layout.host_gradients else ''}in host memory")
     return ", ".join(parts)
 
 

@@ -35,7 +35,7 @@ def peak_memory(work: Workload, constants: Constants) -> Memory:
     workspace = max(workspace, _update_workspace(work) - activations - logits)
     return Memory(
         weights=round(work.worker_parameters * recipe.weights),
-        gradients=round(work.worker_parameters * recipe.gradients),
+        gradients=0 if work.layout.host_gradients else round(work.worker_parameters * recipe.gradients),
         optimizer=0 if work.layout.host_state else round(work.optimizer_parameters * recipe.optimizer),
         activations=round(activations),
         logits=round(logits),
@@ -87,7 +87,12 @@ def _backward_workspace(work: Workload) -> float:
 
 
 def _update_workspace(work: Workload) -> float:
-    """An owner works on whole float32 tensors. Gathering a split gradient, it may hold two."""
+    """An owner works on whole float32 tensors. It holds two where a gradient is gathered or fetched."""
     if work.recipe.spread is not Spread.BY_TENSOR:
         return 0
-    return 4 * work.model.largest_tensor * (2 if work.layout.shards * work.layout.tensor > 1 else 1)
+    layout = work.layout
+    return (
+        4
+        * work.model.largest_tensor
+        * (2 if layout.host_gradients or layout.shards * layout.tensor > 1 else 1)
+    )

@@ -14,6 +14,7 @@ Correction = Callable[[Estimate], Estimate]
 
 CLOSE = 1.02  # the model cannot tell apart times this close, so fewer devices and smaller batches win
 EVERY_COUNT_UP_TO = 8  # of devices; beyond it, only whole eights and all of them are tried
+HOMES = (False, False), (True, False), (True, True)  # state, and gradients, in host memory
 MAX_CPU_WORKERS = 256
 MAX_PASS_TOKENS = 1 << 17  # every device is busy long before this
 
@@ -23,14 +24,12 @@ def survey(job: Job, machine: Machine, pins: Pins, correct: Correction = lambda 
     found = []
     for devices in _device_sets(machine, pins):
         hardware, ids = Hardware.of(devices), tuple(device.id for device in devices)
-        homes = (False, True) if hardware.kind == "cuda" else (False,)  # only CUDA's memory is not the host's
+        homes = HOMES if hardware.kind == "cuda" else HOMES[:1]  # only CUDA's memory is not the host's
         for replicas, shards, tensor in _meshes(job, len(devices), machine.machines, pins):
             sizes = _micro_batches(job, replicas * shards, pins)
-            for checkpointing, host_state in product((False, True), homes):
-                layouts = (
-                    Layout(ids, replicas, shards, tensor, size, checkpointing, host_state, machine.machines)
-                    for size in sizes
-                )
+            for checkpointing, (host_state, host_gradients) in product((False, True), homes):
+                options = checkpointing, host_state, machine.machines, host_gradients
+                layouts = (Layout(ids, replicas, shards, tensor, size, *options) for size in sizes)
                 best, roomy = _best_micro_batch(correct(estimate(job, hardware, one)) for one in layouts)
                 found.append(best)
                 if roomy and not (checkpointing or host_state):  # then saving memory would only cost time

@@ -55,6 +55,8 @@ def _micro_batch(work: Workload, hardware: Hardware, constants: Constants, size:
     shards = _transfer(moved, hardware, constants, layout.tensor if leaves_machine else 0)
     # Nothing computes while the embeddings and the first layer arrive.
     unhidden = shards * (model.outer_parameters + model.largest_layer) / model.parameters
+    if layout.host_gradients:  # the device waits while each gradient is copied out and added to the sum
+        unhidden += work.worker_parameters * (recipe.element + recipe.gradients) / _host_rate(hardware)
     compute = max(device, launches)
     return compute, max(max(compute, device + tensor) + unhidden, shards) - compute
 
@@ -105,9 +107,14 @@ def _exchange(work: Workload, hardware: Hardware, constants: Constants, last_pas
 def _update(work: Workload, hardware: Hardware) -> float:
     seconds = work.recipe.update_traffic / hardware.bandwidth
     if work.layout.host_state:  # all of the state goes to the device and back, and the host reads it once
-        link = min(hardware.host_link * LINK_EFFICIENCY, PAGEABLE_COPY)
-        seconds += (3 * work.recipe.optimizer + work.recipe.element) / link
+        seconds += (3 * work.recipe.optimizer + work.recipe.element) / _host_rate(hardware)
+    if work.layout.host_gradients:  # the sum goes to the device to be collected, back, and there again
+        seconds += 3 * work.recipe.gradients / _host_rate(hardware)
     return work.optimizer_parameters * seconds
+
+
+def _host_rate(hardware: Hardware) -> float:
+    return min(hardware.host_link * LINK_EFFICIENCY, PAGEABLE_COPY)
 
 
 def _transfer(size: float, hardware: Hardware, constants: Constants, network_rings: int = 0) -> float:

@@ -27,6 +27,8 @@ CUDA = [
     on_cuda(2, replicas=2),
     on_cuda(2, shards=2),
     on_cuda(2, tensor=2),
+    on_cuda(1, host_state=True, host_gradients=True),
+    on_cuda(2, shards=2, host_state=True, host_gradients=True),
     on_cuda(4, shards=2, tensor=2, host_state=True),
 ]
 MPS = pytest.param(

@@ -23,7 +23,7 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="limits another 
 
 LAYOUTS = {
     "single": {},
-    "single-lean": {"activation_checkpointing": True, "host_state": True},
+    "single-lean": {"activation_checkpointing": True, "host_state": True, "host_gradients": True},
     "replicas": {"replicas": 2},
     "shards": {"shards": 2},
     "tensor": {"tensor": 2},

@@ -52,7 +52,16 @@ async def test_the_peak_on_the_cpu(tmp_path, name):
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-@pytest.mark.parametrize("options", [{}, {"activation_checkpointing": True}, {"host_state": True}], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"activation_checkpointing": True},
+        {"host_state": True},
+        {"host_state": True, "host_gradients": True},
+    ],
+    ids=str,
+)
 async def test_the_peak_on_cuda(tmp_path, options):
     layout = Layout(("cuda:0",), micro_batch=4, **options)
     assert 0.9 < await predicted_over_measured(write_llama(tmp_path, **CUDA_SHAPE), layout, 1024) < 1.25

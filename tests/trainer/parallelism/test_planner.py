@@ -59,13 +59,10 @@ def hand_tuned_setups():
             yield model, Machine.from_text(f"{min(count, 8)}xH100", machines=max(1, count // 8))
 
 
-def test_upstreams_hand_tuned_setups_get_a_plan_unless_weights_and_gradients_alone_overflow():
+def test_upstreams_hand_tuned_setups_get_a_plan():
     for model, machine in hand_tuned_setups():
-        job = Job(model, 2048, 64)
-        if 6 * model.parameters < 80 * GIB * len(machine.devices):
-            assert plan(job, machine).layout.workers == len(machine.devices) * machine.machines
-        else:
-            assert "would fit on 2 x H100" in refusal(job, machine)
+        for seq_len in (2048, 4096):
+            assert plan(Job(model, seq_len, 64), machine).layout.machines == machine.machines
 
 
 @settings(max_examples=60, deadline=None, derandomize=True)
