@@ -123,6 +123,7 @@ class Custody:
             return Weights(folder, files.weights_hash(files.describe(parts)), origin_of(llm.checkpoint))
 
         self.lost = False
+        self._report(events.Notice("loading the model that the run names; a download may take a while"))
         return await in_daemon_thread(fetch)
 
     async def _obtain(self, wanted: SnapshotId) -> Snapshot | None:
