@@ -24,6 +24,7 @@ from chain_client.chain.pool_summary import PoolInfo, Position, position, summar
 from chain_client.chain.programs import Programs
 from chain_client.chain.proposal import Proposal
 from chain_client.chain.sender import Sender
+from chain_client.chain.treasurer import NothingToClaim, Treasury
 from chain_client.chain.wallet import load_wallet
 from chain_client.errors import UserError
 from chain_client.protocol.state import CoordinatorAccount
@@ -36,7 +37,7 @@ ProgramName = Literal["coordinator", "authorizer", "treasurer", "mining_pool"]
 class Receipt:
     """What a transaction did, or in a dry run would do."""
 
-    # None in a dry run.
+    # None if nothing was sent: in a dry run, or for a claim when nothing is owed.
     signature: Signature | None
     # The tokens moved, in whole tokens: 0 and None if there were none.
     amount: Decimal
@@ -90,6 +91,20 @@ class Client:
         async with aclosing((await Run.find(self._connection, run_id)).follow()) as states:
             async for state in states:
                 yield state
+
+    async def claim_run(self, run_id: str, *, dry_run: bool = False) -> Receipt:
+        """Take what this wallet has earned by training, as far as the run's vault can pay."""
+        treasury = await Treasury.require(await Run.find(self._connection, run_id))
+        try:
+            proposal = await treasury.claim(self.address)
+        except NothingToClaim:
+            return Receipt(None, Decimal(0), treasury.mint.address, ())
+        return await self._carry_out(proposal, dry_run)
+
+    async def fund_run(self, run_id: str, amount: Amount, *, dry_run: bool = False) -> Receipt:
+        """Add to the vault that pays a run's clients. The tokens cannot be taken back."""
+        treasury = await Treasury.require(await Run.find(self._connection, run_id))
+        return await self._carry_out(await treasury.top_up(self.address, amount), dry_run)
 
     # Pools
 
@@ -168,12 +183,13 @@ class Client:
         return Sender(self._connection, wallet, self._fees)
 
     async def _carry_out(self, proposal: Proposal, dry_run: bool) -> Receipt:
-        await proposal.require_sol(self._sender)
         signature = None
-        if dry_run:
-            await self._sender.simulate(proposal.instructions)
-        else:
-            signature = await self._sender.send(proposal.instructions)
+        if proposal.instructions:
+            await proposal.require_sol(self._sender)
+            if dry_run:
+                await self._sender.simulate(proposal.instructions)
+            else:
+                signature = await self._sender.send(proposal.instructions)
         mint, cautions = proposal.mint, tuple(proposal.cautions)
         if mint is None:
             return Receipt(signature, Decimal(0), None, cautions)

@@ -33,9 +33,7 @@ class Faucet:
     async def open(cls, connection: Connection, name: str, decimals: int | None = None) -> "Faucet":
         """Makes the token called `name`, unless the network has it already."""
         # The endpoint is judged first, so that no other machine is even asked.
-        cluster = (
-            await connection.cluster_name() if connection.endpoint.is_loopback else "not on this machine"
-        )
+        cluster = await connection.cluster_name() if connection.is_loopback else "not on this machine"
         if cluster != "a local network":
             raise UserError(
                 f"test tokens are for a local network, and {connection.endpoint} is {cluster}; "

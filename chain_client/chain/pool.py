@@ -20,7 +20,6 @@ POOL_SIZE = 552
 LENDER_SIZE = 32
 METADATA_BYTES = 400
 _POOL_DISCRIMINATOR = "hQrXeCntzbV"  # in base58, as the RPC's filters take it
-_ACCOUNTS_PER_REQUEST = 100
 
 
 class PoolNotFound(UserError):
@@ -190,11 +189,5 @@ def _assemble(
 
 async def _read_all(connection: Connection, addresses: Sequence[Pubkey]) -> dict[Pubkey, Account | None]:
     distinct = list(dict.fromkeys(addresses))
-    accounts: dict[Pubkey, Account | None] = {}
-    for start in range(0, len(distinct), _ACCOUNTS_PER_REQUEST):
-        asked = distinct[start : start + _ACCOUNTS_PER_REQUEST]
-        found = (await connection.rpc.get_multiple_accounts(asked)).value
-        if len(found) != len(asked):
-            raise RpcUnavailable(f"the RPC at {connection.endpoint} left accounts out; check --rpc")
-        accounts.update(zip(asked, found, strict=True))
-    return accounts
+    readings = await connection.read_many(distinct)
+    return {address: reading.account for address, reading in zip(distinct, readings, strict=True)}

@@ -41,6 +41,11 @@ async def claim(pool: Pool, wallet: Pubkey, amount: Amount | None = None) -> Pro
         )
     mint, lender = vault.mint, await pool.lender(wallet)
     units = pool.claimable(lender) if amount is None else mint.units(amount)
+    if amount is None and lender.deposited and not pool.owed(lender):
+        # Not a failure: scripts claim on a timer.
+        return Proposal(
+            f"claim nothing: {_settled(pool, vault, lender)}", [], mint, facts=identify(pool, wallet)
+        )
     _require_claimable(pool, vault, lender, units)
     destination = await read_holding(pool.connection, wallet, mint)
     destination.require_usable(f"the claim of {mint.format(units)}")
@@ -101,16 +106,21 @@ def _require_claimable(pool: Pool, vault: Holding, lender: Lender, units: int) -
     vault.require_usable(f"the claim of {shown(units or owed)}")
     wait = f"wait for more rewards, which anyone can pay in with `chain-client pool fund --pool {pool.index}`"
     if not owed:
-        raise UserError(
-            f"pool {pool.index} owes this wallet nothing now: of {shown(pool.rewards)} paid in, it has "
-            f"claimed {shown(lender.claimed)}, and the reward vault holds {shown(vault.units)}; {wait}"
-        )
+        raise UserError(f"{_settled(pool, vault, lender)}; {wait}")
     if not 0 < units <= pool.claimable(lender):
         remedy = f"leave out the amount to claim {shown(pool.claimable(lender))}" if vault.units else wait
         raise (TokenShortage if units <= owed else UserError)(
             f"pool {pool.index} cannot pay {shown(units or owed)}: it owes this wallet {shown(owed)}, "
             f"and its reward vault holds {shown(vault.units)}; {remedy}"
         )
+
+
+def _settled(pool: Pool, vault: Holding, lender: Lender) -> str:
+    shown = vault.mint.format
+    return (
+        f"pool {pool.index} owes this wallet nothing now; of {shown(pool.rewards)} paid in, it has claimed "
+        f"{shown(lender.claimed)}, and the reward vault holds {shown(vault.units)}"
+    )
 
 
 def _risks(pool: Pool, lender: Lender) -> list[str]:

@@ -14,6 +14,7 @@ from chain_client.chain.token import Mint
 class Proposal:
     # Follows "This will": "deposit 12.5 USDC in pool 0".
     action: str
+    # Empty when there is nothing to do, which is no error.
     instructions: Sequence[Instruction]
     # The tokens that move, if any do.
     mint: Mint | None = None

@@ -21,6 +21,10 @@ DryRun = Annotated[bool, typer.Option("--dry-run", help="Check and simulate it, 
 
 async def spend(sender: Sender, proposal: Proposal, *, yes: bool, dry_run: bool, as_json: bool) -> None:
     """Asks only if the proposal has cautions, which are shown even with `yes`."""
+    if not proposal.instructions:
+        note(f"This will {proposal.action}.")
+        report(as_json, _document(proposal, dry_run), ["Nothing was sent."])
+        return
     rent = await proposal.require_sol(sender)
     note(f"This will {proposal.action}.")
     if proposal.mint:
@@ -31,12 +35,14 @@ async def spend(sender: Sender, proposal: Proposal, *, yes: bool, dry_run: bool,
     costs = f"{format_sol(rent)} in rent for new accounts, and " if rent else ""
     note(f"The simulation succeeded. The wallet pays {costs}a fee of at most {format_sol(fee)}.")
     if dry_run:
-        report(as_json, _document(proposal, rent, None), ["This was a dry run, so nothing was sent."])
+        report(as_json, _document(proposal, dry_run, rent), ["This was a dry run, so nothing was sent."])
         return
     if proposal.cautions and not yes:
         await _ask()
     signature = await sender.send(proposal.instructions)
-    report(as_json, _document(proposal, rent, signature), [f"Done: {proposal.action}.", str(signature)])
+    report(
+        as_json, _document(proposal, dry_run, rent, signature), [f"Done: {proposal.action}.", str(signature)]
+    )
 
 
 async def _ask() -> None:
@@ -49,10 +55,12 @@ async def _ask() -> None:
         raise UserError("the answer was not yes, so nothing was sent")
 
 
-def _document(proposal: Proposal, rent: int, signature: Signature | None) -> dict[str, object]:
+def _document(
+    proposal: Proposal, dry_run: bool, rent: int = 0, signature: Signature | None = None
+) -> dict[str, object]:
     document = dict(proposal.facts)
     if mint := proposal.mint:
         amount = format_amount(proposal.units, mint.decimals)
         document |= {"mint": mint.address, "amount": amount, "base_units": proposal.units}
-    outcome = {"dry_run": signature is None, "signature": signature}
+    outcome = {"dry_run": dry_run, "signature": signature}
     return document | {"rent_lamports": rent, "cautions": list(proposal.cautions), **outcome}

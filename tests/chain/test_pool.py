@@ -76,7 +76,10 @@ async def test_a_late_depositor_is_owed_what_the_vault_no_longer_holds(pool, own
     assert mentions(await pool.do(deposit, late, "100"), "already claimed 1000 tokens")
 
     await refused("owes this wallet 500 tokens, and its reward vault holds 0 tokens; wait", claim, late)
-    await refused("owes this wallet nothing now: of 1000 tokens paid in, it has claimed 1000", claim, early)
+    await refused(
+        "owes this wallet nothing now; of 1000 tokens paid in, it has claimed 1000", claim, early, 1
+    )
+    assert not (await pool.propose(claim, early)).instructions
     await pool.reward(200, rewards)
     await refused("holds 200 tokens; leave out the amount to claim 200 tokens", claim, late, 201)
     assert (await pool.do(claim, late)).action.endswith("leaving 400 tokens owed")

@@ -66,6 +66,9 @@ def test_a_pool_from_first_deposit_to_last_claim(cli, pool, owner, guest):
     assert "0 tokens of the 0.000000033 tokens owed: the pool is frozen" in pool.run("show").out
     pool.run("update", "--unfreeze")
     assert pool.run("claim", "--json").json["base_units"] == 33
+    again = pool.run("claim", "--json")
+    assert (again.json["amount"], again.json["signature"], again.json["dry_run"]) == ("0", None, False)
+    assert "owes this wallet nothing now" in again.err
     (listed,) = (each for each in cli("pool", "list", "--json").json["pools"] if each["index"] == pool.index)
     assert (listed["cap"], listed["extracted"], listed["rewards"]["in_vault"]) == ("0", "37.5", "0.000000001")
     assert f"{pool.index} " in cli("pool", "list").out

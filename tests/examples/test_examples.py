@@ -7,11 +7,12 @@ from pathlib import Path
 
 import pytest
 
-from chain_client import Client, UserError
+from chain_client import Client, Receipt, UserError
 from chain_client.chain.connection import Connection
 from chain_client.chain.endpoint import Endpoint
+from chain_client.chain.owner import create_run
 from tests.chain.pools import OpenPool, Token
-from tests.chain.support import funded, new_run
+from tests.chain.support import SAMPLE, fresh_id, funded, new_run
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -90,6 +91,7 @@ async def test_the_client_runs_a_pool(owner, network):
         assert (position.share, position.claimable) == (1, 30)
         receipt = await client.claim_pool(index, position.claimable)
         assert (receipt.amount, receipt.mint) == (30, rewards.address)
+        assert await client.claim_pool(index) == Receipt(None, 0, rewards.address, ())
 
     async with Client(network.rpc_url) as reader:
         (listed,) = (pool for pool in await reader.list_pools() if pool.index == index)
@@ -98,6 +100,17 @@ async def test_the_client_runs_a_pool(owner, network):
             await reader.deposit(index, 1)
     async with Client(network.rpc_url, program_ids={"mining_pool": lender.pubkey()}) as elsewhere:
         assert await elsewhere.list_pools() == []
+
+
+async def test_the_client_funds_a_run(owner, network):
+    token, run_id = await Token.create(owner), fresh_id()
+    await token.give(owner.payer.pubkey(), 5)
+    run = (await create_run(owner, run_id, SAMPLE.config, SAMPLE.model, mint=token.address)).run
+    async with Client(network.rpc_url, owner.payer) as client:
+        assert (await client.read_run(run_id)).state.coordinator.config == SAMPLE.config
+        assert "cannot be taken back" in (await client.fund_run(run_id, "1.5")).cautions[0]
+        assert await token.units(run.main_authority) == 1_500_000
+        assert await client.claim_run(run_id) == Receipt(None, 0, token.address, ())
 
 
 def test_decoding_an_account_does_not_load_the_client():
