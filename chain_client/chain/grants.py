@@ -7,6 +7,7 @@ from solders.pubkey import Pubkey
 from solders.signature import Signature
 
 from chain_client.chain import authorizer
+from chain_client.chain.errors import OutcomeUnknown
 from chain_client.chain.funds import SIGNATURE_FEE, require_funds
 from chain_client.chain.sender import Sender
 from chain_client.errors import UserError
@@ -69,7 +70,7 @@ async def delegate(
         try:
             signatures.append(await sender.send([step]))
         except UserError as error:
-            if not start:
+            if not start or isinstance(error, OutcomeUnknown):
                 raise
             raise UserError(
                 f"{start} of {len(new)} delegates were added, and then {error}. Repeat the command to finish"

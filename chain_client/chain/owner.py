@@ -11,7 +11,7 @@ from spl.token.constants import ACCOUNT_LEN
 from chain_client.chain import authorizer
 from chain_client.chain.amounts import Amount, parse_amount
 from chain_client.chain.coordinator import INSTANCE_SIZE, Run, check_text, instance_address
-from chain_client.chain.errors import ProgramError
+from chain_client.chain.errors import OutcomeUnknown, ProgramError
 from chain_client.chain.funds import SIGNATURE_FEE, format_sol, require_funds
 from chain_client.chain.grants import authorizing
 from chain_client.chain.proposal import Proposal
@@ -101,6 +101,8 @@ async def create_run(
         raise
     try:
         signatures += [await sender.send(setup)] if setup else []
+    except OutcomeUnknown:
+        raise
     except UserError as error:
         raise UserError(
             f"run {run_id!r} was created, but configuring it failed: {error}. "

@@ -45,9 +45,11 @@ class Wire:
     def __init__(self, endpoint: Endpoint, traffic: Traffic) -> None:
         self._endpoint, self._traffic = endpoint, traffic
         self._ids = itertools.count(1)
+        # Plain HTTP on loopback meets no certificate, so it is spared the time that they take to load.
+        certified = not (endpoint.is_loopback and endpoint.http_url.startswith("http:"))
         try:
             # A proxy named in the environment cannot reach this machine's loopback.
-            self._http = httpx.AsyncClient(timeout=None, trust_env=not endpoint.is_loopback)
+            self._http = httpx.AsyncClient(timeout=None, trust_env=not endpoint.is_loopback, verify=certified)
         except (ImportError, OSError, ValueError, httpx.InvalidURL):
             raise RpcUnavailable(
                 "the environment's proxy or certificates cannot be used; check HTTPS_PROXY, ALL_PROXY "

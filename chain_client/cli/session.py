@@ -1,7 +1,7 @@
 """The options that every chain command shares, and the connection or sender that they describe.
 
     @chain_command
-    async def close_run(sender: Sender, run_id: RunId, as_json: Json = False) -> None: ...
+    async def tick(sender: Sender, run_id: RunId, as_json: Json = False) -> None: ...
 
 The first parameter's type says what the command needs, and so which options it gets:
 

@@ -11,11 +11,13 @@ import aiohttp
 from aiohttp import web
 from solders.keypair import Keypair
 
+from chain_client.chain.authorizer import find_authorization
 from chain_client.chain.connection import Connection
 from chain_client.chain.endpoint import Endpoint
 from chain_client.chain.owner import create_run
 from chain_client.chain.sender import Sender, airdrop
-from chain_client.protocol.state import NodeIdentity
+from chain_client.protocol.bloom import Bloom
+from chain_client.protocol.state import NodeIdentity, RunState, Witness, WitnessMetadata, WitnessProof
 from chain_client.runfile.reader import read_run_file
 
 RUN_FILE = Path(__file__).parents[1] / "runfile" / "run.toml"
@@ -44,6 +46,23 @@ async def new_run(owner, open_to_all=True, start=True, **config):
     ).run
 
 
+async def earn(run, client, enough=lambda state: state.coordinator.progress.epoch):
+    """Join, and witness each round with empty filters, until the first epoch has paid."""
+    me, witness = client.payer.pubkey(), Witness(WitnessProof(0, 0, 1), Bloom(), Bloom(), bytes(32))
+    if (await run.read()).state.clients_state.find(bytes(me)) is None:
+        grant = await find_authorization(run.connection, run.join_authority, me)
+        await client.send([run.join(identity(client), grant)])
+    async with asyncio.timeout(120):
+        while not enough(state := (await run.read()).state):
+            if state.coordinator.run_state is RunState.Warmup:
+                await client.send([run.warmup_witness(me, witness)])
+            elif state.coordinator.run_state is RunState.RoundTrain:
+                await client.send([run.witness(me, witness, WitnessMetadata(1, 0, 0, 0, 0))])
+            else:
+                await asyncio.sleep(0.2)
+                await client.send([run.tick(me)])
+
+
 async def until(condition):
     async with asyncio.timeout(30):
         while not condition():  # noqa: ASYNC110
@@ -55,8 +74,8 @@ class Relay:
 
     def __init__(self, network, session):
         self.network, self.session = network, session
-        self.tamper, self.calls, self.sent = {}, Counter(), []
-        self.down = self.refuses_sockets = False
+        self.tamper, self.calls, self.sent, self.requests = {}, Counter(), [], []
+        self.down = self.refuses_sockets = self.refuses_zstd = False
         self.sockets, self.muted = [], []
 
     async def forward(self, request):
@@ -66,10 +85,13 @@ class Relay:
     async def http(self, incoming):
         request = await incoming.json()
         self.calls[request["method"]] += 1
+        self.requests.append(request)
         if request["method"] == "sendTransaction":
             self.sent.append(request["params"][0])
         if self.down:
             return web.Response(status=503)
+        if self.refuses_zstd and "zstd" in str(request):
+            return web.json_response(await NO_ZSTD(request))
         queued = self.tamper.get(request["method"])
         reply = await (queued.pop(0) if queued else self.forward)(request)
         return web.json_response(reply) if isinstance(reply, dict) else reply
@@ -80,7 +102,11 @@ class Relay:
         near = web.WebSocketResponse()
         await near.prepare(incoming)
         async with self.session.ws_connect(self.network.ws_url) as far:
-            await far.send_str(await near.receive_str())
+            request = await near.receive_json()
+            if self.refuses_zstd and "zstd" in str(request):
+                await near.send_json(await NO_ZSTD(request))
+                request = await near.receive_json()
+            await far.send_json(request)
             await near.send_str(await far.receive_str())
             self.sockets.append(near)
             passing = asyncio.create_task(self._pass_on(far, near))
@@ -131,3 +157,6 @@ def response(**options):
         return web.Response(**options)
 
     return answer
+
+
+NO_ZSTD = refusal(-32602, "Invalid params: unknown variant `base64+zstd`")

@@ -1,18 +1,15 @@
 import asyncio
-import base64
 from dataclasses import replace
 
 import pytest
-from solders.hash import Hash
 from solders.keypair import Keypair
-from solders.transaction import Transaction
 
-from chain_client.chain import delivery
-from chain_client.chain.errors import InsufficientFunds, ProgramError, RpcUnavailable, TransactionExpired
+from chain_client.chain.errors import InsufficientFunds, ProgramError
+from chain_client.chain.fees import Fees
 from chain_client.chain.sender import Sender
 from chain_client.protocol import model
 from chain_client.protocol.state import CoordinatorProgress, RunMetadata
-from tests.chain.support import SAMPLE, funded, new_run, response, result, until
+from tests.chain.support import SAMPLE, funded, new_run, result, until
 
 
 @pytest.fixture
@@ -26,14 +23,8 @@ def tick(run, owner):
 
 
 @pytest.fixture
-def relayed(relay, owner, monkeypatch):
-    monkeypatch.setattr(delivery, "RESEND_SECONDS", 0.02)
+def relayed(relay, owner):
     return Sender(relay.connection, owner.payer)
-
-
-async def swallow(request):
-    transaction = Transaction.from_bytes(base64.b64decode(request["params"][0]))
-    return await result(str(transaction.signatures[0]))(request)
 
 
 async def nonce(run):
@@ -60,7 +51,7 @@ async def test_the_largest_instruction_fits(owner):
     parts = {"config": SAMPLE.config, "model": model.Model(llm), "progress": CoordinatorProgress(0, 1, 0)}
     update = run.update(metadata=RunMetadata("n", "d", 1, 1), **parts)
     assert len(update.data) == 954
-    await owner.send([update])
+    await Sender(owner.connection, owner.payer, Fees(price=0)).send([update])
     assert (await run.read()).state.coordinator.llm == llm
 
 
@@ -73,11 +64,7 @@ async def test_a_refusal_is_named_and_free(run, owner, connection):
 
 
 async def test_a_failure_after_the_simulation_is_named_too(run, relay, relayed):
-    async def skip_simulation(request):
-        request["params"][1]["skipPreflight"] = True
-        return await relay.forward(request)
-
-    relay.tamper["sendTransaction"] = [skip_simulation]
+    relay.tamper["simulateTransaction"] = [result({"value": {"err": None}})]
     with pytest.raises(ProgramError) as caught:
         await relayed.send([run.set_paused(False)])
     assert caught.value.name == "CoordinatorErrorCannotResume"
@@ -92,53 +79,8 @@ async def test_an_abort_has_no_name(owner):
 
 async def test_too_little_sol(run, connection):
     for poor in (Sender(connection, Keypair()), await funded(connection, sol=0.000891)):
-        with pytest.raises(InsufficientFunds, match=f"{poor.payer.pubkey()}.*airdrop"):
+        with pytest.raises(InsufficientFunds, match=f"{poor.payer.pubkey()} has 0.*the fee is 0.0.*airdrop"):
             await poor.send([run.tick(poor.payer.pubkey())])
-
-
-async def test_a_dropped_transaction_is_resent_as_it_was(run, relay, relayed, tick):
-    before = await nonce(run)
-    relay.tamper["sendTransaction"] = [swallow, swallow]
-    await relayed.send(tick)
-    assert len(relay.sent) >= 3
-    assert len(set(relay.sent)) == 1
-    assert await nonce(run) == before + 1
-
-
-async def test_lost_replies_and_an_outage_do_not_send_twice(run, relay, relayed, tick):
-    async def lose_reply(request):
-        await relay.forward(request)
-        return await response(status=502)(request)
-
-    before = await nonce(run)
-    relay.tamper = {"sendTransaction": [lose_reply] * 3, "getSignatureStatuses": [response(status=503)] * 7}
-    await relayed.send(tick)
-    assert await nonce(run) == before + 1
-
-
-async def test_expiry(relay, relayed, tick):
-    relay.tamper = {"sendTransaction": [swallow], "getBlockHeight": [result(2**40)]}
-    with pytest.raises(TransactionExpired):
-        await relayed.send(tick)
-    assert len(relay.sent) == 1
-
-
-async def test_a_stale_blockhash_is_replaced(run, relay, relayed, tick):
-    before = await nonce(run)
-    stale = {
-        "context": {"slot": 1},
-        "value": {"blockhash": str(Hash.new_unique()), "lastValidBlockHeight": 0},
-    }
-    relay.tamper = {"getLatestBlockhash": [result(stale)], "getBlockHeight": [result(1)]}
-    await relayed.send(tick)
-    assert await nonce(run) == before + 1
-
-
-async def test_silence_ends_with_the_signature(relay, relayed, tick, monkeypatch):
-    monkeypatch.setattr(delivery, "GIVE_UP_SECONDS", 0.1)
-    relay.tamper["sendTransaction"] = [swallow] * 100
-    with pytest.raises(RpcUnavailable, match="may have landed"):
-        await relayed.send(tick)
 
 
 async def test_a_cancelled_send_leaves_the_sender_usable(run, relay, relayed, tick):

@@ -1,88 +1,17 @@
-import asyncio
 import json
 import subprocess
 import sys
-from dataclasses import dataclass
 
-import pytest
 from solders.keypair import Keypair
 
 from chain_client.chain.authorizer import find_authorization
-from chain_client.chain.connection import Connection
 from chain_client.chain.coordinator import Run
-from chain_client.chain.endpoint import Endpoint
 from chain_client.chain.sender import Sender
 from chain_client.chain.wallet import load_wallet
-from chain_client.cli.main import main
 from chain_client.protocol.state import CoordinatorProgress, RunMetadata
 from chain_client.protocol.version import CLIENT_VERSION
 from chain_client.runfile.reader import read_run_file
 from tests.chain.support import RUN_FILE, SAMPLE, fresh_id, identity
-
-
-@dataclass
-class Outcome:
-    code: int
-    out: str
-    err: str
-
-    @property
-    def json(self):
-        return json.loads(self.out, parse_constant=pytest.fail)
-
-
-@pytest.fixture
-def cli(monkeypatch, capsys):
-    def run(*arguments, code=0):
-        monkeypatch.setattr(sys, "argv", ["chain-client", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stopped:
-            main()
-        outcome = Outcome(stopped.value.code, *capsys.readouterr())
-        assert outcome.code == code, outcome.err
-        return outcome
-
-    return run
-
-
-@pytest.fixture
-def refused(cli):
-    return lambda *arguments: cli(*arguments, code=1).err.splitlines()[-1]
-
-
-@pytest.fixture
-def owner(cli, network, tmp_path, monkeypatch):
-    """A funded wallet, named in the environment with the network and a fresh run id."""
-    path = tmp_path / "owner.json"
-    for name, value in {
-        "RPC": network.rpc_url,
-        "WALLET_PRIVATE_KEY_PATH": path,
-        "RUN_ID": fresh_id(),
-    }.items():
-        monkeypatch.setenv(name, str(value))
-    address = cli("keygen", path).out.strip()
-    assert cli("airdrop", "2.000000001", "--json").json["balance"] == 2_000_000_001
-    assert address == str(load_wallet(path).pubkey())
-    return load_wallet(path)
-
-
-@pytest.fixture
-def on_chain(network):
-    def call(action):
-        async def connected():
-            async with Connection(Endpoint.parse(network.rpc_url)) as connection:
-                return await action(connection)
-
-        return asyncio.run(connected())
-
-    return call
-
-
-@pytest.fixture
-def stored(on_chain):
-    async def read(connection, run_id):
-        return (await (await Run.find(connection, run_id)).read()).state
-
-    return lambda run_id: on_chain(lambda connection: read(connection, run_id))
 
 
 def run_file(tmp_path, *replacements):
@@ -160,8 +89,8 @@ def test_nothing_is_spent_on_a_run_that_would_fail(cli, refused, owner, on_chain
         (("--start",), "--config-path"),
         (("--open", "--join-authority", Keypair().pubkey()), "only the join authority"),
         (("--config-path", tmp_path / "absent.toml"), "cannot be read"),
-        (("--treasurer-index", 0), "--treasurer-index is not supported"),
-        (("--treasurer-collateral-mint", owner.pubkey()), "--treasurer-collateral-mint is not supported"),
+        (("--treasurer-index", 0), "of no use alone"),
+        (("--treasurer-collateral-mint", owner.pubkey()), "is not a token's mint"),
         (
             ("--start", "--config-path", run_file(tmp_path, ("total_steps = 1000", "total_steps = 1"))),
             "at once",

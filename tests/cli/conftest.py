@@ -1,0 +1,90 @@
+"""The commands, run in this process against the shared local network."""
+
+import asyncio
+import json
+import sys
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+import pytest
+
+from chain_client.chain.connection import Connection
+from chain_client.chain.coordinator import Run
+from chain_client.chain.endpoint import Endpoint
+from chain_client.chain.wallet import load_wallet
+from chain_client.cli.main import main
+from tests.chain.support import fresh_id
+
+
+@dataclass
+class Outcome:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out, parse_constant=pytest.fail)
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    def run(*arguments, code=0):
+        monkeypatch.setattr(sys, "argv", ["chain-client", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        outcome = Outcome(stopped.value.code, *capsys.readouterr())
+        assert outcome.code == code, outcome.err
+        return outcome
+
+    return run
+
+
+@pytest.fixture
+def refused(cli):
+    return lambda *arguments: cli(*arguments, code=1).err.splitlines()[-1]
+
+
+@pytest.fixture
+def owner(cli, network, tmp_path, monkeypatch):
+    """A funded wallet, named in the environment with the network and a fresh run id."""
+    path = tmp_path / "owner.json"
+    for name, value in {
+        "RPC": network.rpc_url,
+        "WALLET_PRIVATE_KEY_PATH": path,
+        "RUN_ID": fresh_id(),
+    }.items():
+        monkeypatch.setenv(name, str(value))
+    address = cli("keygen", path).out.strip()
+    assert cli("airdrop", "2.000000001", "--json").json["balance"] == 2_000_000_001
+    assert address == str(load_wallet(path).pubkey())
+    return load_wallet(path)
+
+
+@pytest.fixture
+def on_chain(network):
+    def call(action):
+        async def connected():
+            async with Connection(Endpoint.parse(network.rpc_url)) as connection:
+                return await action(connection)
+
+        return asyncio.run(connected())
+
+    return call
+
+
+@pytest.fixture
+def stored(on_chain):
+    async def read(connection, run_id):
+        return (await (await Run.find(connection, run_id)).read()).state
+
+    return lambda run_id: on_chain(lambda connection: read(connection, run_id))
+
+
+@pytest.fixture
+def stranger(cli, owner, tmp_path):
+    """A second funded wallet. `flag` names it."""
+    path = tmp_path / "second.json"
+    address = cli("keygen", path).out.strip()
+    cli("airdrop", "1", "-w", path)
+    return SimpleNamespace(address=address, path=path, flag=("-w", path))

@@ -1,0 +1,61 @@
+import os
+
+import pytest
+
+from chain_client.cli.env_file import read_env_file
+from chain_client.errors import UserError
+
+CLEAN = "RPC=https://rpc.example/?key=a#b\nRUN_ID=my run\nWALLET_PRIVATE_KEY_PATH=~/id.json\n"
+SETTINGS = {"RPC": "https://rpc.example/?key=a#b", "RUN_ID": "my run", "WALLET_PRIVATE_KEY_PATH": "~/id.json"}
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN.encode(),
+        CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+        CLEAN.replace("\n", "\r").encode("utf-16"),
+        f"# caf\xe9\n\n{CLEAN}".encode("latin-1"),
+        CLEAN.replace("RUN_ID=my run", ' run_id\xa0= "my run"  ').encode(),
+        CLEAN.replace("RUN_ID=my run", "export RUN_ID='my run' # ours").encode(),
+        CLEAN.replace("RUN_ID=my run", "RUN_ID=old\nRUN_ID=my run\t# ours").encode(),
+    ],
+)
+def test_a_file_as_people_save_it(tmp_path, content):
+    (tmp_path / "env").write_bytes(content)
+    assert read_env_file(tmp_path / "env") == SETTINGS
+
+
+def test_the_wallet_may_go_by_the_names_in_upstreams_docs(tmp_path):
+    (tmp_path / "env").write_text("WALLET_FILE=a.json")
+    assert read_env_file(tmp_path / "env")["WALLET_PRIVATE_KEY_PATH"] == "a.json"
+    (tmp_path / "env").write_text("WALLET_PRIVATE_KEY_PATH=b.json\nWALLET_PATH=a.json")
+    assert read_env_file(tmp_path / "env")["WALLET_PRIVATE_KEY_PATH"] == "b.json"
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [(b"[1,2,3]", "sets nothing"), (b"A=\0", "not text"), (b"#" * 10**6, "too large")],
+    ids=["wallet", "binary", "huge"],
+)
+def test_another_kind_of_file_is_refused_and_never_quoted(tmp_path, capsys, content, message):
+    (tmp_path / "env").write_bytes(content)
+    with pytest.raises(UserError, match=message) as caught:
+        read_env_file(tmp_path / "env")
+    assert "1,2" not in f"{caught.value}{capsys.readouterr()}"
+
+
+def test_train_takes_flags_then_the_file_then_the_environment(cli, refused, owner, tmp_path):
+    before = dict(os.environ)
+    (env := tmp_path / "env").write_text('RUN_ID="from-the-file"\nSIDECAR_PORT=1\n')
+    outcome = cli("train", "--env-file", env, code=1)
+    assert "there is no run 'from-the-file'" in outcome.err
+    assert "SIDECAR_PORT has no effect" in outcome.err
+    assert "there is no run 'flag'" in refused("train", "-r", "flag", "--env-file", env)
+    env.write_text("RUN_ID=\n")
+    assert "no run under way" in refused("train", "--env-file", env, "--join-authority", owner.pubkey())
+    assert {name: os.environ.get(name) for name in ("RUN_ID", "SIDECAR_PORT")} == {
+        "RUN_ID": before["RUN_ID"],
+        "SIDECAR_PORT": None,
+    }
+    assert "cannot read the env file" in refused("train", "--env-file", tmp_path / "absent")

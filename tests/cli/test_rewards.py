@@ -1,0 +1,147 @@
+"""A run that pays in tokens, from its creation to the last claim."""
+
+import os
+
+import pytest
+
+from chain_client.chain.coordinator import Run
+from chain_client.chain.sender import Sender
+from chain_client.chain.treasurer import default_index
+from chain_client.chain.wallet import load_wallet
+from tests.chain.support import RUN_FILE, earn, fresh_id
+
+QUICK = {"cooldown_time = 10": 1, "waiting_for_members_extra_time = 5": 1, "round_witness_time = 2": 1}
+QUICK |= {"min_clients = 2": 1, "total_steps = 1000": 4}
+
+
+@pytest.fixture
+def mint(cli, owner):
+    """The owner holds 1,000 of it, at six decimals."""
+    return cli("localnet", "fund", "--json").json["mint"]
+
+
+@pytest.fixture
+def quick(tmp_path):
+    text = RUN_FILE.read_text().replace("warmup_steps = 20", "warmup_steps = 1")
+    for old, value in QUICK.items():
+        text = text.replace(old, f"{old.split()[0]} = {value}")
+    (tmp_path / "quick.toml").write_text(text)
+    return tmp_path / "quick.toml"
+
+
+def test_a_client_earns_and_is_paid(cli, refused, owner, stranger, mint, quick, on_chain, stored):
+    def train(**until):
+        async def work(connection):
+            client = Sender(connection, load_wallet(stranger.path))
+            await earn(await Run.find(connection, run_id), client, **until)
+
+        on_chain(work)
+
+    def claim(*more):
+        return cli("treasurer-claim-rewards", "--json", *stranger.flag, *more)
+
+    created = cli(
+        "create-run", "--treasurer-collateral-mint", mint, "--config-path", quick, "--open", "--json"
+    )
+    run_id = created.json["run_id"]
+    assert created.json["treasurer_index"] == default_index(run_id)
+    assert "vault holds only 0" in cli("set-future-epoch-rates", "--earning-rate-total-shared", "12.5").err
+    cli("set-paused", "--resume")
+    assert claim().json["base_units"] == 0
+
+    train(enough=lambda state: state.coordinator.epoch_state.current_round.height == 2)
+    assert f"Untrained in step 1: samples 0 to 7, of {stranger.address}" in cli("status").out
+    assert "already a client" in refused("can-join", "--user", stranger.address)
+    assert "1 training" in cli("list-runs", "--authorizer", owner.pubkey()).out
+    assert "--repo has 65 bytes" in refused("checkpoint", "--repo", "r" * 65, *stranger.flag)
+    assert "NotAClient" in refused("checkpoint", "--repo", "org/model")
+    cli("checkpoint", "--repo", "org/model", "--revision", "abc", *stranger.flag)
+    assert stored(run_id).coordinator.llm.checkpoint.revision == "abc"
+    train()
+
+    assert "owed 12.5 tokens, and the vault" in refused("treasurer-claim-rewards", *stranger.flag)
+    top_up = ("treasurer-top-up-rewards", "--collateral-amount")
+    assert "pass --yes" in refused(*top_up, "10")
+    assert "cannot be taken back" in cli(*top_up, "10", "--dry-run").err
+    assert "needs 1001 tokens" in refused(*top_up, "1001", "--yes")
+    assert "no associated token account" in refused(*top_up, "1", "--yes", *stranger.flag)
+    assert "a comma" in refused(*top_up, "1,000", "--yes")
+    cli(*top_up, "10", "--yes")
+    assert (
+        "0 tokens claimed, 10 tokens claimable now, and 2.5 tokens more" in cli("status", *stranger.flag).out
+    )
+
+    assert claim("--dry-run").json["signature"] is None
+    part = claim()
+    assert (part.json["amount"], part.json["still_owed_base_units"]) == ("10", 2_500_000)
+    assert "of the 12.5 tokens owed" in part.err
+    dump = cli("json-dump-run").json
+    assert dump["treasurer_run"] == {
+        "address": created.json["main_authority"],
+        "index": default_index(run_id),
+        "main_authority": str(owner.pubkey()),
+        "join_authority": str(owner.pubkey()),
+        "collateral_mint": mint,
+        "total_claimed_earned_points": 10_000_000,
+        "total_claimable_earned_points": 12_500_000,
+        "total_unclaimed_earned_points": 2_500_000,
+        "funded_collateral_amount": 0,
+        "total_missing_collateral_amount": 2.5,
+        "total_surplus_collateral_amount": 0,
+        "burn_collateral_amount_per_epoch": 12.5,
+        "estimated_funded_epochs_count": 0,
+    }
+    assert dump["coordinator_account"]["clients"] == {
+        stranger.address: {"active": 1, "earned": 12_500_000, "slashed": 0}
+    }
+
+    cli(*top_up, "100", "--yes")
+    assert [claim().json["amount"] for _ in range(2)] == ["2.5", "0"]
+    assert cli("json-dump-user", "--wallet", stranger.address).json["treasurer_participant"] == {
+        "collateral_mint": mint,
+        "collateral_amount": 12_500_000,
+        "claimed_earned_points": 12_500_000,
+        "claimed_collateral_amount": 12_500_000,
+    }
+    assert cli("status", "--json").json["treasury"]["vault"] == 97_500_000
+
+
+def test_the_owner_goes_through_the_treasurer_at_any_index(cli, refused, owner, stranger, mint, stored):
+    index, run_id = int.from_bytes(os.urandom(8)), os.environ["RUN_ID"]
+    paying = ("--treasurer-collateral-mint", mint, "--treasurer-index", index)
+    cli("create-run", *paying)
+    assert f"index {index} is taken" in refused("create-run", "-r", fresh_id(), *paying)
+    changes = ("--config-path", RUN_FILE, "--client-version", "v" * 96, "--description", "d" * 280)
+    cli("update-config", *changes, "--priority-fee", 1)
+    cli("set-future-epoch-rates", "--slashing-rate-per-client", "0.000001")
+    cli("set-paused", "--resume", "--treasurer-index", index)
+    state = stored(run_id)
+    assert (state.client_version, state.metadata.description) == ("v" * 96, "d" * 280)
+    assert (state.coordinator.run_state, state.clients_state.future_epoch_rates.slashing_rate_per_client) == (
+        "WaitingForMembers",
+        1,
+    )
+
+    assert f"index {index}, not 1" in refused("set-paused", "--treasurer-index", 1)
+    assert f"is owned by {owner.pubkey()}" in refused("set-paused", *stranger.flag)
+    assert "locked for good" in refused("close-run")
+    assert "at most 6 decimals" in refused(
+        "set-future-epoch-rates", "--earning-rate-total-shared", "0.0000001"
+    )
+    cli("set-future-epoch-rates", code=2)
+
+
+def test_a_run_without_a_treasurer_counts_points(cli, refused, owner):
+    cli("create-run")
+    assert "7 points an epoch" in cli("set-future-epoch-rates", "--earning-rate-total-shared", "7").out
+    assert "has no treasurer" in refused("treasurer-claim-rewards")
+    assert "has no treasurer" in refused("treasurer-top-up-rewards", "--collateral-amount", "1", "--yes")
+    dump = cli("json-dump-run").json
+    assert dump["treasurer_run"] is None
+    assert dump["coordinator_account"]["epoch"] == {
+        "clients": {"alive": {}, "exited": {}},
+        "rates": {"current": {"earning": 0, "slashing": 0}, "future": {"earning": 7, "slashing": 0}},
+    }
+    user = cli("json-dump-user").json
+    assert user["coordinator_account"] == {"client": None, "epoch_alive": None, "epoch_exited": None}
+    assert (user["address"], user["treasurer_participant"]) == (str(owner.pubkey()), None)
