@@ -125,3 +125,7 @@ class RoundLedger:
         if health_score([w.participant_bloom for w in silent], author) < quorum:
             winner = elect(known, [w.broadcast_bloom for w in witnesses], quorum)
             self.verdicts[author] = None if winner is None else known[winner]
+        elif len(known) > MAX_WITNESSES:  # the author's decoys have left no room for the one that counts
+            first, *rest = self.candidates[author]
+            vouched = [c for c in rest if any(c in w.broadcast_bloom for w in witnesses)]
+            self.candidates[author] = {c: self.candidates[author][c] for c in (first, *vouched)}

@@ -192,6 +192,19 @@ def test_between_two_results_for_one_batch_arrival_order_does_not_matter(order):
     assert due(epoch, duties.Apply)[0].results == (max(rivals, key=lambda rival: rival.result.commitment),)
 
 
+def test_decoys_cannot_crowd_out_the_result_that_the_witnesses_hold():
+    swarm = Swarm(states.warmup(3))
+    swarm.cut = {(0, 2)}
+    victim = swarm.play(3).epochs[2]
+    for number in range(100):
+        victim.hear(swarm.epochs[0].announcement(0, Kind.RESULT, claim("decoy", number)))
+    assert duties.AskAround(0) in victim.due()
+    for result in swarm.epochs[1].rounds[0].held:
+        victim.hear(result)
+    swarm.work()
+    assert swarm.applied(2) == [[0, 1, 2]]
+
+
 def test_a_dead_client_is_accused_from_height_two_one_at_a_time():
     swarm = Swarm(states.warmup(4))
     swarm.dead = {1, 2}
