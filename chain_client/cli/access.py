@@ -84,7 +84,7 @@ async def join_authorization_delegate(
         ),
     ] = None,
     # An option takes one value, so the keys after the first arrive as arguments.
-    more: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")] = None,
+    more: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="KEY")] = None,
     clear: Annotated[
         bool, typer.Option("--delegates-clear", envvar="DELEGATES_CLEAR", help="First remove all delegates.")
     ] = False,
