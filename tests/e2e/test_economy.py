@@ -1,0 +1,78 @@
+"""Tokens all the way round: from depositors, through a pool and a run to its clients, and rewards back."""
+
+import asyncio
+import json
+
+from solders.pubkey import Pubkey
+
+from chain_client import Client
+from chain_client.chain.coordinator import Run
+from chain_client.chain.token import read_holding, read_mint
+from tests.e2e.harness import PATIENT
+
+MILLION = 10**6  # base units in a test token
+
+
+def test_every_base_unit_is_accounted_for(stage):
+    def command(*arguments):
+        return json.loads(stage.command(*arguments, "--json").stdout)
+
+    def pool(name, *arguments):
+        return command("pool", name, "--pool", 0, *arguments)
+
+    def holdings(mint, owners):
+        """Of every owner that has any. They must add up to all that was ever minted."""
+
+        async def read(connection):
+            token = await read_mint(connection, Pubkey.from_string(mint))
+            held = {name: (await read_holding(connection, key, token)).units for name, key in owners.items()}
+            supply = await connection.rpc.get_token_supply(token.address)
+            assert sum(held.values()) == int(supply.value.amount)
+            return {name: units for name, units in held.items() if units}
+
+        return stage.on_chain(read)
+
+    owners = {name: stage.wallet(name).pubkey() for name in ("ada", "bo")} | {"owner": stage.owner.pubkey()}
+    cash = command("localnet", "fund", "ada.json", "bo.json", "--amount", "100")["mint"]
+    reward = command("localnet", "fund", "--token", "reward", "--decimals", 0, "--amount", 1000)["mint"]
+
+    # Depositors fund a pool.
+    owners["pool"] = Pubkey.from_string(pool("create", "--mint", cash, "--cap", "90")["address"])
+    pool("deposit", "--amount", "60", "--yes", "-w", "ada.json")
+    pool("deposit", "--amount", "30", "--yes", "-w", "bo.json")
+    unspent = {"ada": 40 * MILLION, "bo": 70 * MILLION}
+    assert holdings(cash, owners) == unspent | {"pool": 90 * MILLION}
+
+    # Its authority funds a run. The rate is odd, so two clients cannot share all of it.
+    pool("extract", "--amount", "80")
+    stage.write_run(clients=2, steps=6, **PATIENT)
+    command("create-run", "--config-path", stage.run_file, "--open", "--treasurer-collateral-mint", cash)
+    command("treasurer-top-up-rewards", "--collateral-amount", "75", "--yes")
+    command("set-future-epoch-rates", "--earning-rate-total-shared", "1.000001")
+    command("set-paused", "--resume")
+    owners["run"] = stage.on_chain(lambda connection: Run.find(connection, stage.run_id)).main_authority
+    unspent |= {"pool": 10 * MILLION, "owner": 5 * MILLION}
+    assert holdings(cash, owners) == unspent | {"run": 75 * MILLION}
+
+    # Two clients train and claim: one by the command, and one from Python.
+    first, second = clients = [stage.client().start() for _ in range(2)]
+    stage.finish(*clients)
+    state = stage.state()
+    pay = state.coordinator.progress.epoch * 500_000
+    assert pay > 0
+    assert [state.clients_state.find(bytes(client.key)).earned for client in clients] == [pay, pay]
+    assert command("treasurer-claim-rewards", "-w", first.wallet_file)["base_units"] == pay
+
+    async def claim_twice():
+        async with Client(stage.network.rpc_url, second.wallet_file) as client:
+            return [(await client.claim_run(stage.run_id)).amount * MILLION for _ in range(2)]
+
+    assert asyncio.run(claim_twice()) == [pay, 0]
+
+    # Rewards go back to the pool, and depositors claim two thirds and one third.
+    pool("fund", "--amount", "1000", "--mint", reward, "--yes")
+    assert [pool("claim", "-w", f"{name}.json")["base_units"] for name in ("ada", "bo")] == [666, 333]
+
+    owners |= {"first": first.key, "second": second.key}
+    assert holdings(cash, owners) == unspent | {"run": 75 * MILLION - 2 * pay, "first": pay, "second": pay}
+    assert holdings(reward, owners) == {"ada": 666, "bo": 333, "pool": 1}
