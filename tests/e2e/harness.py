@@ -27,6 +27,7 @@ PATIENCE = 240  # real seconds, for a loaded machine
 ENDLESS = 3000  # steps
 # In chain seconds. A round takes at least one, so 70 steps always span two epochs.
 CONFIG = {"epoch_time": 61, "warmup_time": 60, "max_round_train_time": 60}
+PATIENT = {"epoch_time": 10**7, "warmup_time": 10**6, "max_round_train_time": 10**6}  # nothing times out
 
 
 def wait_until(condition, what="a condition"):
