@@ -98,6 +98,9 @@ class Connection:
         private = "a local network" if self.is_loopback else "a private cluster"
         return _CLUSTERS_BY_GENESIS.get(str(await self.genesis_hash()), private)
 
+    async def is_local_network(self) -> bool:
+        return self.is_loopback and str(await self.genesis_hash()) not in _CLUSTERS_BY_GENESIS
+
     async def mining_pool_program(self) -> Program:
         """It has another address on mainnet."""
         return self.programs.mining_pool(await self.cluster_name() == MAINNET)

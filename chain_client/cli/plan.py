@@ -11,11 +11,10 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 
-from chain_client.chain.connection import Connection
 from chain_client.chain.coordinator import Run
-from chain_client.chain.endpoint import Endpoint
-from chain_client.cli.options import DEFAULT_RPC, Json, Rpc, parse_run_id
+from chain_client.cli.options import Json, parse_run_id
 from chain_client.cli.output import aligned, report
+from chain_client.cli.session import Cluster, chain_command
 from chain_client.errors import UserError
 from chain_client.protocol.state import InstanceState
 from trainer import parallelism
@@ -49,7 +48,9 @@ def _pin(help: str, **options: Any) -> Any:
     return typer.Option(help=help, rich_help_panel="Choices to pin", show_default=False, **options)
 
 
+@chain_command
 def plan(
+    cluster: Cluster,
     run_id: Annotated[
         str | None,
         _job_option("A run to join.", "--run-id", "-r", parser=parse_run_id, metavar="ID", envvar="RUN_ID"),
@@ -74,13 +75,12 @@ def plan(
     micro_batch_size: Annotated[int | None, _pin("Samples a pass.", envvar="MICRO_BATCH_SIZE")] = None,
     shards: Annotated[int | None, _pin("Data ranks that share one copy of the weights.")] = None,
     parallelism_data: Annotated[Path | None, _pin(f"A {TABLE_NAME} to follow.", readable=False)] = None,
-    rpc: Rpc = DEFAULT_RPC,
     as_json: Json = False,
 ) -> None:
     """Show how `train` would use a machine, and why. Downloads no weights."""
     pins = Pins(data_parallelism, tensor_parallelism, micro_batch_size, shards)
     machine = _overridden(_machine(gpus, device), host_memory=host_memory, machines=machines)
-    job, config = _job(run_id, model, rpc, tuple(allow_path or ()))
+    job, config = _job(run_id, model, cluster, tuple(allow_path or ()))
     job = _overridden(job, seq_len=seq_len, samples=batch, deadline=deadline)
     beside = config.with_name(TABLE_NAME)
     chosen = parallelism.plan(job, machine, pins, parallelism_data or (beside if beside.exists() else None))
@@ -97,7 +97,9 @@ def _machine(gpus: str | None, device: str | None) -> Machine:
     return parallelism.discover(device or "auto") if gpus is None else Machine.from_text(gpus)
 
 
-def _job(run_id: str | None, model: str | None, rpc: str, allowed: tuple[Path, ...]) -> tuple[Job, Path]:
+def _job(
+    run_id: str | None, model: str | None, cluster: Cluster, allowed: tuple[Path, ...]
+) -> tuple[Job, Path]:
     """With the model's config.json. A model wins over a run, whose id may come from the environment."""
     if model is not None:
         config = _find_config(model)
@@ -108,16 +110,15 @@ def _job(run_id: str | None, model: str | None, rpc: str, allowed: tuple[Path, .
     from chain_client.node.job import job_for, model_config, require_trainable
     from chain_client.node.trust import Trust
 
-    endpoint = Endpoint.parse(rpc)
-    state = asyncio.run(_read_run(endpoint, run_id))
+    state, is_local = asyncio.run(_read_run(cluster, run_id))
     require_trainable(state)
-    config = model_config(state.coordinator.llm, Trust(endpoint.is_loopback, allowed))
+    config = model_config(state.coordinator.llm, Trust(is_local, allowed))
     return job_for(state, NEWCOMER, config), config
 
 
-async def _read_run(endpoint: Endpoint, run_id: str) -> InstanceState:
-    async with Connection(endpoint) as connection:
-        return (await (await Run.find(connection, run_id)).read()).state
+async def _read_run(cluster: Cluster, run_id: str) -> tuple[InstanceState, bool]:
+    async with cluster.connect() as connection:
+        return (await (await Run.find(connection, run_id)).read()).state, await connection.is_local_network()
 
 
 def _find_config(model: str) -> Path:

@@ -7,7 +7,7 @@ The first parameter's type says what the command needs, and so which options it 
 
 - `Connection`: the endpoints and program ids.
 - `Sender`: those, the wallet and the fees. The cluster and the payer are named before the command starts.
-- `Chain`: the same options as for a sender, with nothing opened yet. Such a command is not a coroutine.
+- `Cluster` or `Chain`: the options of the first or the second, with nothing opened. This is no coroutine.
 """
 
 import asyncio
@@ -105,7 +105,7 @@ class Chain(Cluster):
 
 def chain_command(command: Callable[..., Any]) -> Callable[..., None]:
     first, *own = inspect.signature(command).parameters.values()
-    settings = Cluster if first.annotation is Connection else Chain
+    settings = Cluster if first.annotation in (Connection, Cluster) else Chain
     shared = [
         inspect.Parameter(f.name, inspect.Parameter.KEYWORD_ONLY, default=f.default, annotation=f.type)
         for f in fields(settings)
@@ -114,9 +114,9 @@ def chain_command(command: Callable[..., Any]) -> Callable[..., None]:
     def run(**options: Any) -> None:
         chosen = settings(**{parameter.name: options.pop(parameter.name) for parameter in shared})
         action = partial(command, **options)
-        if not isinstance(chosen, Chain):
+        if first.annotation is Connection:
             _run(_connected(chosen, action))
-        elif first.annotation is Sender:
+        elif first.annotation is Sender and isinstance(chosen, Chain):
             _spend(chosen, action)
         else:
             action(chosen)

@@ -157,24 +157,26 @@ def train(
         warn("PARALLELISM_AUTO=false has no effect: what is not pinned by its own flag is planned")
     connection, payer = chain.connect(), load_wallet(chain.wallet)
     identity = given_identity(identity_secret_key_path, os.environ.get("RAW_IDENTITY_SECRET_KEY"))
-    settings = Settings(
-        checkpoint_dir=checkpoint_dir or platformdirs.user_data_path("chain-client") / "checkpoints",
-        network=network.choose_network(
-            connection.is_loopback, bind_p2p_port, bind_p2p_interface, iroh_relay, iroh_discovery, peer or ()
-        ),
-        trust=Trust(connection.is_loopback, tuple(allow_path or ())),
-        authorizer=authorizer,
-        device=device,
-        pins=Pins(data_parallelism, tensor_parallelism, micro_batch_size, shards),
-        parallelism_table=parallelism_data,
-        keep_steps=keep_steps if delete_old_steps else None,
-        concurrent_pieces=max_concurrent_parameter_requests,
-        allow_restart=allow_restart,
-        linger=linger,
+    pins = Pins(data_parallelism, tensor_parallelism, micro_batch_size, shards)
+    reach = network.choose_network(
+        connection.is_loopback, bind_p2p_port, bind_p2p_interface, iroh_relay, iroh_discovery, peer or ()
     )
 
     async def take_part(report: "Report") -> None:
         async with connection:
+            settings = Settings(
+                checkpoint_dir=checkpoint_dir or platformdirs.user_data_path("chain-client") / "checkpoints",
+                network=reach,
+                trust=Trust(await connection.is_local_network(), tuple(allow_path or ())),
+                authorizer=authorizer,
+                device=device,
+                pins=pins,
+                parallelism_table=parallelism_data,
+                keep_steps=keep_steps if delete_old_steps else None,
+                concurrent_pieces=max_concurrent_parameter_requests,
+                allow_restart=allow_restart,
+                linger=linger,
+            )
             chosen = run_id or await choose_run(
                 connection, payer.pubkey(), authorizer, join_authority, settings.trust
             )
@@ -186,7 +188,7 @@ def train(
 
 
 def _reporter(logs: Logs, file: Path | None, files: ExitStack) -> "Report":
-    from chain_client.observe.log import JsonLog, TextLog
+    from chain_client.observe.log import JsonLog, TextLog, warnings_as_events
 
     if logs in (Logs.tui, Logs.tui_and_console):
         warn(f"--logs {logs} prints plain lines: this client has no terminal interface")
@@ -203,4 +205,5 @@ def _reporter(logs: Logs, file: Path | None, files: ExitStack) -> "Report":
         for sink in sinks:
             sink(event)
 
+    files.enter_context(warnings_as_events(report))
     return report

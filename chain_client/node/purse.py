@@ -1,4 +1,4 @@
-"""Watching the wallet that pays the fees, and through it the RPC."""
+"""Watching the wallet that pays the fees."""
 
 import asyncio
 import time
@@ -42,8 +42,8 @@ async def watch_balance(connection: Connection, wallet: Pubkey, report: events.R
     while True:
         try:
             warning = purse.warning(time.monotonic(), await connection.balance(wallet))
-        except RpcUnavailable as error:
-            warning = str(error)
+        except RpcUnavailable:  # the subscription reports outages
+            warning = None
         if warning and quiet_checks == 0:
             report(events.Trouble(warning))
         quiet_checks = (quiet_checks + 1) % _CHECKS_BETWEEN_WARNINGS if warning else 0

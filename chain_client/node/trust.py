@@ -12,7 +12,7 @@ _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
 @dataclass(frozen=True)
 class Trust:
-    local_chain: bool  # the RPC is on loopback, so the run is this machine's own
+    local_chain: bool  # the network is on this machine, so the run is its own
     allowed: tuple[Path, ...] = ()
 
     def folder(self, text: str, what: str) -> Path:

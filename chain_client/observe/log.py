@@ -1,8 +1,10 @@
 """The node's events as lines: for a person to read, or one JSON object each."""
 
 import json
+import logging
 import math
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from datetime import UTC, datetime
 from typing import TextIO
@@ -43,6 +45,22 @@ class JsonLog:
             "event": type(event).__name__,
         }
         print(json.dumps(heading | fields), file=self._stream, flush=True)
+
+
+@contextmanager
+def warnings_as_events(report: events.Report) -> Iterator[None]:
+    """The chain's code logs its outages and fail-overs. Within this block they join the node's events."""
+
+    class Forward(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            report(events.Trouble(record.getMessage()))
+
+    logger, handler = logging.getLogger("chain_client"), Forward(logging.WARNING)
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
 
 
 def _lines(event: events.Event) -> Iterator[str]:
