@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from trainer.distro.payload import PayloadSchema
+from trainer.distro.score import count_votes
 from trainer.distro.settings import DistroSettings
 from trainer.engine import memory
 from trainer.engine.compute import ComputeCopy
@@ -47,6 +48,7 @@ class Commands:
         self._buffers: dict[str, Tensor] = {}
         self._compute: ComputeCopy | None = None
         self._gradients: dict[str, Tensor] = {}
+        self._support: dict[str, Tensor] = {}  # on the host, so it outlasts a new arrangement
 
     def perform(self, command: Message) -> Message:
         blobs = {"blobs": command.blobs} if command.blobs else {}
@@ -170,7 +172,18 @@ class Commands:
             blobs += [result.indices.astype(np.uint16).tobytes(), result.values.tobytes()]
         return Message("done", {"names": list(sent)}, blobs)
 
+    def do_keep_support(self, blobs: Sequence[bytes]) -> None:
+        self._support = self._state.support(self._gradients, blobs)
+        self._gradients.clear()
+
+    def do_count_votes(self, blobs: Sequence[bytes]) -> Message:
+        second = self._state.support(self._gradients, blobs)
+        votes = count_votes((self._support[name], second[name]) for name in second)
+        self.do_discard()
+        return Message("done", {"votes": votes})
+
     def do_discard(self) -> None:
+        self._support.clear()
         self._gradients.clear()
 
     def do_reset_peak(self) -> None:

@@ -54,7 +54,7 @@ class _Gradient:
 class Engine:
     """Use it as `async with`. Calls run one at a time, in the order made.
 
-    A call whose caller is cancelled still runs to its end, except that `train` stops as for `cancel`.
+    A call whose caller is cancelled still runs to its end, except for those that `cancel` stops.
     """
 
     def __init__(
@@ -77,7 +77,9 @@ class Engine:
         self._arrangements = 0
         self._turn = asyncio.Lock()
         self._calls: set[asyncio.Task[Any]] = set()
-        self._stops: set[asyncio.Event] = set()  # one for each `train` that is running or waiting
+        self._stops: set[asyncio.Event] = (
+            set()
+        )  # one for each `train` or `compare` that is running or waiting
 
     async def __aenter__(self) -> Self:
         try:
@@ -175,15 +177,31 @@ class Engine:
                 self.layout.micro_batch,
             )
 
-        self._stops.add(stop)
-        try:
-            return await self._in_turn(work)
-        finally:
-            stop.set()
-            self._stops.discard(stop)
+        return await self._stoppable(work, stop)
+
+    async def compare(
+        self, batches: tuple[Batch, Batch], payloads: Sequence[bytes]
+    ) -> list[tuple[int, int]] | None:
+        """For each payload, how many of its coefficients side with the one batch's gradient, and the other's.
+
+        It changes neither weights nor momentum, and stops as `train` does.
+        """
+        stop = asyncio.Event()
+
+        async def work() -> list[tuple[int, int]] | None:
+            for batch, command in zip(batches, ("keep_support", "count_votes"), strict=True):
+                self._check_batch(batch)
+                if await self._gradient(batch, 0.0, stop) is None or stop.is_set():
+                    await self._call("discard")
+                    return None
+                replies = await self._call(command, payloads)
+            votes = np.sum([reply.fields["votes"] for reply in replies if reply.fields["votes"]], axis=0)
+            return [(int(first), int(second)) for first, second in votes]
+
+        return await self._stoppable(work, stop)
 
     def cancel(self) -> None:
-        """Stop every `train` that is running or waiting, at the next micro batch."""
+        """Stop every `train` and `compare` that is running or waiting, at the next micro batch."""
         for stop in self._stops:
             stop.set()
 
@@ -241,6 +259,14 @@ class Engine:
         self._calls.add(call)
         call.add_done_callback(forget)
         return await asyncio.shield(call)
+
+    async def _stoppable(self, work: Callable[[], Awaitable[T]], stop: asyncio.Event) -> T:
+        self._stops.add(stop)
+        try:
+            return await self._in_turn(work)
+        finally:
+            stop.set()
+            self._stops.discard(stop)
 
     async def _arrange(self) -> None:
         if self._arranged and not self._pool.interrupted:

@@ -5,15 +5,15 @@ payload and the applied bits cannot depend on how the compute copy is sharded.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
-from trainer.distro import compress
+from trainer.distro import compress, score
 from trainer.distro.aggregate import apply_results
-from trainer.distro.payload import PayloadError, PayloadSchema, Result
+from trainer.distro.payload import Payload, PayloadError, PayloadSchema, Result
 from trainer.distro.settings import DistroSettings
 from trainer.errors import TrainerError
 from trainer.models.writer import Shapes
@@ -69,11 +69,15 @@ class State:
         momentum = self._momentum[name].to(self._device, copy=True)
         return self._compress(name, momentum, gradient, 1.0, None).to_host()
 
+    def support(self, gradients: Mapping[str, Tensor], payloads: Sequence[bytes]) -> dict[str, Tensor]:
+        checked, chunkings = self._read(payloads), self._schema.chunkings
+        return {
+            name: score.support(gradient.to(self._device), [p.result(name) for p in checked], chunkings[name])
+            for name, gradient in gradients.items()
+        }
+
     def apply(self, payloads: Sequence[bytes], lr: float) -> None:
-        try:
-            checked = [self._schema.read(data) for data in payloads]
-        except PayloadError as error:
-            raise TrainerError(f"a result does not fit this model and settings: {error}") from None
+        checked = self._read(payloads)
         for name, master in self.master.items():
             results = [payload.result(name) for payload in checked]
             with self._visiting(master) as weights:
@@ -83,6 +87,12 @@ class State:
         self._last_result.clear()
         for momentum in self._momentum.values():
             momentum.zero_()
+
+    def _read(self, payloads: Sequence[bytes]) -> list[Payload]:
+        try:
+            return [self._schema.read(data) for data in payloads]
+        except PayloadError as error:
+            raise TrainerError(f"a result does not fit this model and settings: {error}") from None
 
     def _compress(
         self, name: str, momentum: Tensor, gradient: Tensor, lr: float, previous: compress.Coefficients | None
