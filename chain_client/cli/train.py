@@ -113,6 +113,15 @@ def train(
     linger: Annotated[
         float, _option("Checkpoints", "Seconds to serve the final weights to clients that lack them.", min=0)
     ] = 30.0,
+    audit_percent: Annotated[
+        int,
+        _option(
+            "Peers",
+            "In this share of rounds, check one peer's work if there is time to spare.",
+            min=0,
+            max=100,
+        ),
+    ] = 0,
     peer: network.GivenPeers = None,
     bind_p2p_port: network.BindPort = 0,
     bind_p2p_interface: network.BindInterface = None,
@@ -176,6 +185,7 @@ def train(
                 concurrent_pieces=max_concurrent_parameter_requests,
                 allow_restart=allow_restart,
                 linger=linger,
+                audit_percent=audit_percent,
             )
             chosen = run_id or await choose_run(
                 connection, payer.pubkey(), authorizer, join_authority, settings.trust

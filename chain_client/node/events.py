@@ -83,6 +83,26 @@ class Refused:
 
 
 @dataclass(frozen=True)
+class Audited:
+    step: int
+    wallet: str
+    score: float
+    own_score: float
+
+
+@dataclass(frozen=True)
+class Judged:
+    """The scores are means over the audited rounds."""
+
+    step: int
+    wallet: str
+    verdict: str
+    rounds: int
+    score: float
+    own_score: float
+
+
+@dataclass(frozen=True)
 class Witnessed:
     step: int
 
@@ -136,6 +156,8 @@ Event = (
     | Trained
     | Applied
     | Refused
+    | Audited
+    | Judged
     | Witnessed
     | Accused
     | Saved

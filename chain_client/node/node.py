@@ -12,6 +12,7 @@ from chain_client.chain.sender import Sender
 from chain_client.concurrency import Tasks, background, in_daemon_thread, unless
 from chain_client.errors import UserError
 from chain_client.node import events, job
+from chain_client.node.audit import Auditor
 from chain_client.node.ballot import Ballot
 from chain_client.node.checkpoints import Checkpoints
 from chain_client.node.custody import Custody, Weights
@@ -72,6 +73,7 @@ class Node:
         self._ballot = desk.ballot = Ballot(self._me.signer, self._view, self._peers, self._next_vote_epoch)
         self._custody = desk.custody = Custody(self._store, self._ballot, self._peers, settings, report)
         self._bench = Workbench(self._me.signer, settings, report)
+        self._auditor = Auditor(settings.audit_percent, self._bench, report)
         self._meter = Meter()
         self._prepared: tuple[object, Weights] | None = None
         self._has_loaded = False
@@ -135,6 +137,7 @@ class Node:
             self._waiting.append(shift)
             self._desk.exchanges.append(shift.exchange)
             tasks.start(shift.run())
+            tasks.start(self._auditor.follow(shift.epoch, shift.exchange, shift.changed))
         if len(self._desk.exchanges) > 1 and epoch.current_round.height >= RETAINED_ROUNDS:
             self._desk.exchanges.popleft()
         self._custody.observe(state)

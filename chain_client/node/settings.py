@@ -23,3 +23,4 @@ class Settings:
     concurrent_pieces: int = 8
     allow_restart: bool = False
     linger: float = 30.0
+    audit_percent: int = 0

@@ -101,6 +101,12 @@ class Workbench:
             follows_last_result=duty.follows_last_result,
         )
 
+    async def compare(
+        self, batches: tuple[BatchId, BatchId], payloads: Sequence[bytes]
+    ) -> list[tuple[int, int]] | None:
+        one, other = [await asyncio.to_thread(self._samples.read, *batch) for batch in batches]
+        return await self.engine.compare((one, other), payloads)
+
     async def same_samples(self, *batches: BatchId) -> bool:
         """Whether the batches hold the same tokens, in any order and number."""
 

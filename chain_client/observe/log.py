@@ -10,6 +10,7 @@ from datetime import UTC, datetime
 from typing import TextIO
 
 from chain_client.node import events
+from chain_client.protocol.audit import Verdict
 from chain_client.protocol.state import RunState
 from chain_client.text import printable
 
@@ -92,6 +93,11 @@ def _lines(event: events.Event) -> Iterator[str]:
             yield f"step {event.step}: no result counted for samples {batches}"
         case events.Refused():
             yield f"step {event.step}: refused the result of {event.wallet}: {event.reason}"
+        case events.Audited():
+            yield f"step {event.step}: audited {event.wallet}: {_scores(event)}"
+        case events.Judged():
+            warning = "warning: " * (event.verdict == Verdict.SUSPECT)
+            yield f"{warning}{event.rounds} audits of {event.wallet}: {event.verdict}, {_scores(event)}"
         case events.Witnessed():
             yield f"step {event.step}: witness landed"
         case events.Accused():
@@ -106,6 +112,10 @@ def _lines(event: events.Event) -> Iterator[str]:
             yield event.message
         case events.Trouble():
             yield f"warning: {event.message}"
+
+
+def _scores(event: events.Audited | events.Judged) -> str:
+    return f"score {event.score:.2f} beside our own {event.own_score:.2f}"
 
 
 def _phase(event: events.PhaseChanged) -> str:
