@@ -1,0 +1,27 @@
+"""The real client, except that it publishes noise. It is slow too, which leaves the others time to audit."""
+
+import asyncio
+import runpy
+from dataclasses import replace
+
+import numpy as np
+
+from chain_client.node.workbench import Workbench
+from trainer.distro.payload import Result
+
+honest_train = Workbench.train
+
+
+async def train(bench, duty):
+    trained = await honest_train(bench, duty)
+    random, results = np.random.default_rng(duty.step), {}
+    for name, chunking in bench.schema.chunkings.items():
+        indices = random.random((chunking.count, chunking.size)).argsort()[:, : chunking.kept]
+        results[name] = Result(indices, random.normal(size=indices.shape))
+    await asyncio.sleep(3 * trained.seconds)
+    return replace(trained, payload=bench.schema.write(results, step=duty.step, batch=duty.batch))
+
+
+if __name__ == "__main__":
+    Workbench.train = train
+    runpy.run_module("chain_client", run_name="__main__")
