@@ -25,6 +25,7 @@ class EpochRecord:
     survivors: list = field(default_factory=list)  # shifts that held weights from its start to its end
     perfect: Counter = field(default_factory=Counter)  # by height and weights: who applied every batch
     stayed: tuple = ()  # wallets
+    height: int = 0
     last_seen: float = 0.0  # when it was last under way
 
 
@@ -49,7 +50,7 @@ class Referee:
         record = self.epochs.setdefault(epoch.start_timestamp, EpochRecord(coordinator.progress.epoch, now))
         record.stayed = boundary.members or record.stayed
         if coordinator.run_state.in_round:
-            record.last_seen = now
+            record.height, record.last_seen = epoch.current_round.height, now
         members = [self._world.number(client.id.signer) for client in epoch.clients]
         self.trace(
             f"chain: {coordinator.run_state}, epoch {coordinator.progress.epoch}, step "
@@ -185,6 +186,10 @@ class Referee:
     # A run waits for lost weights only if they died with every process that had them.
 
     def check_loss_is_real(self):
+        records = list(self.epochs.values())
+        last_long = max((n for n, record in enumerate(records) if record.height >= 2), default=0)
+        if any(record.saved for record in records[last_long:]):
+            raise Violation("the weights are taken for lost, although a client in reach has saved them")
         trained = [record for record in self.epochs.values() if record.results]
         for shift in trained[-1].survivors if trained else ():
             if shift.epoch.applied == len(trained[-1].results) and not trained[-1].saved:

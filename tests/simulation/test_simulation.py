@@ -1,4 +1,4 @@
-"""A few schedules of the thousand, and proof that each of the referee's checks can fail."""
+"""A few schedules of the thousand, and proof that the referee's checks can fail."""
 
 from collections import Counter
 
@@ -7,7 +7,8 @@ import pytest
 from chain_client.protocol import ledger
 from chain_client.protocol.epoch import Epoch
 from chain_client.protocol.state import ClientsState
-from chain_client.protocol.succession import Boundary
+from chain_client.protocol.succession import Boundary, tally
+from tests.simulation import custody
 from tests.simulation.referee import Violation
 from tests.simulation.schedule import Fault, Schedule, Trouble
 from tests.simulation.world import simulate
@@ -57,6 +58,11 @@ MUTATIONS = {
         (Epoch, "_compare_lineage", lambda *_: None),
         (1, scripted(5, (Trouble.EQUIVOCATION, 0, 70, (0,)), cold_start_steps=1)),
         "on outvoted weights",
+    ),
+    "only one vote is counted": (
+        (custody, "tally", lambda boundary, roster, votes, awaited: tally(boundary, roster, votes[:1], ())),
+        (0, scripted(4, (Trouble.EQUIVOCATION, 0, 70, (0,)), cold_start_steps=1, epoch_time=14)),
+        "a client in reach has saved them",
     ),
     "lost weights go unnoticed": (
         (Boundary, "loses_training", lambda *_: False),
