@@ -126,8 +126,8 @@ def seconds(case: Case, turns: int) -> dict[str, float]:
     steps = {name: prepare(parameters, case) for name, prepare in CONTENDERS.items()}
     times: dict[str, list[float]] = {name: [] for name in steps}
     for _ in range(1 + turns):
+        fresh_gradients(parameters)  # DeMo overwrites them, after Distro's turn
         for name, step in steps.items():
-            fresh_gradients(parameters)  # DeMo overwrites them
             start = clock(case)
             step()
             times[name].append(clock(case) - start)

@@ -23,8 +23,8 @@ from trainer.distro.chunking import Chunking
 from trainer.distro.means import means_times_basis
 from trainer.distro.payload import Result
 from trainer.distro.settings import MAX_RESULTS, DistroSettings, as_float32
-from trainer.distro.strips import Strip, scratch, strips, upload
-from trainer.distro.transform import along_height, cosines, true_float32
+from trainer.distro.strips import Strip, strips, upload
+from trainer.distro.transform import cosines, times_each, true_float32
 from trainer.errors import TrainerError
 
 BASIS_BITS = 11
@@ -67,9 +67,8 @@ def apply_all(
     with true_float32(weights.values()):
         for strip in strips(weights, chunkings, count):
             bits = value_bits(strip.chunking)
-            joined = _side_by_side(strip, results_of)
-            indices, values = _entries(joined, settings.one_bit, bits, strip.device)
-            signs = _inverse(indices, values, strip.shape, bits).sign_()
+            indices, values = _entries(strip, results_of, settings.one_bit, bits)
+            signs = _inverse(indices, values, strip.chunking, bits).sign_()
             if shrink != 1:
                 torch._foreach_mul_(strip.views, shrink)
             # lr * sign is exact, so fused or not there is one rounding.
@@ -95,26 +94,22 @@ def _shrink_factor(lr: float, weight_decay: float) -> float:
     return as_float32(1 - loss)
 
 
-def _side_by_side(strip: Strip, results_of: Callable[[str], Sequence[Result]]) -> Result:
-    """Everyone's indices and values for a strip: [chunks, results * kept]."""
-    indices, values = [], []
+def _entries(
+    strip: Strip, results_of: Callable[[str], Sequence[Result]], one_bit: bool, bits: int
+) -> tuple[Tensor, Tensor]:
+    """Everyone's indices and integer values side by side: [chunks, results * kept]."""
+    index_parts, value_parts = [], []
     for name, _, chunks in strip.pieces:
-        results = results_of(name)
-        indices.append(np.concatenate([result.indices[chunks] for result in results], axis=1))
-        values.append(np.concatenate([result.values[chunks] for result in results], axis=1))
-    return Result(np.concatenate(indices, dtype=np.int32), np.concatenate(values))
-
-
-def _entries(joined: Result, one_bit: bool, bits: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Indices and integer values, on the device."""
-    indices, values = joined.indices, joined.values
+        index_parts.append(np.concatenate([result.indices[chunks] for result in results_of(name)], axis=1))
+        value_parts.append(np.concatenate([result.values[chunks] for result in results_of(name)], axis=1))
+    indices, values = np.concatenate(index_parts, dtype=np.int32), np.concatenate(value_parts)
     if one_bit:
-        signs = upload(torch.from_numpy(1 - 2 * np.signbit(values).view(np.int8)), device)
-        integers = signs.int() << bits
+        signs = values if values.dtype == np.int8 else np.copysign(1, values).astype(np.int8)
+        integers = upload(torch.from_numpy(signs), strip.device).int().mul_(2**bits)
     else:
-        floats = upload(torch.from_numpy(values), device)
+        floats = upload(torch.from_numpy(values), strip.device)
         integers = floats.mul_(_scale(floats.abs().amax(1, keepdim=True), bits)).round_().int()
-    return upload(torch.from_numpy(indices), device), integers
+    return upload(torch.from_numpy(indices), strip.device), integers
 
 
 def _scale(peak: Tensor, bits: int) -> Tensor:
@@ -123,14 +118,12 @@ def _scale(peak: Tensor, bits: int) -> Tensor:
     return ((bits - 1 - exponent + 127) << 23).view(torch.float32)
 
 
-def _inverse(indices: Tensor, values: Tensor, shape: torch.Size, bits: int) -> Tensor:
-    """B.T @ Q @ B as a strip of this shape, up to a positive factor for each chunk."""
-    bands, height, across, width = shape
-    half = means_times_basis(indices, values, height, integer_basis(width, values.device))
+def _inverse(indices: Tensor, values: Tensor, chunking: Chunking, bits: int) -> Tensor:
+    """B.T @ Q @ B as [chunks, height, width], up to a positive factor for each chunk."""
+    height, width, device = chunking.height, chunking.width, values.device
+    half = means_times_basis(indices, values, height, integer_basis(width, device)).view(-1, height, width)
     if height == 1:
-        return half.view(shape)
-    chunks = half.view(bands * across, height * width)
-    scale = _scale(torch.maximum(chunks.amax(1), -chunks.amin(1)), bits).view(bands, 1, across, 1)
-    strip = scratch("first", shape, half.device)
-    torch.mul(half.view(bands, across, height, width).transpose(1, 2), scale, out=strip).round_()
-    return along_height(integer_basis(height, half.device).T, strip, out=half.view(shape))
+        return half
+    peaks = torch.maximum(half.amax((1, 2), keepdim=True), half.amin((1, 2), keepdim=True).neg_())
+    half.mul_(_scale(peaks, bits)).round_()
+    return times_each(integer_basis(height, device).T, half, "first")

@@ -15,7 +15,7 @@ from trainer.distro.payload import Result
 from trainer.distro.settings import as_float32
 from trainer.distro.strips import Strip, as_bands, is_accelerator, scratch, strip_size, strips, upload
 from trainer.distro.topk import top_k
-from trainer.distro.transform import basis, dct, true_float32
+from trainer.distro.transform import basis, dct, times_each, true_float32
 from trainer.errors import TrainerError
 
 _MAX_GRADIENT = 2.0**96  # leaves float32 room for the momentum's and the transform's sums
@@ -88,8 +88,7 @@ def encode_all(
                 _subtract(strip, previous)
             torch._foreach_mul_(strip.views, decay)
             _accumulate(strip, gradients, lr)
-            joined = torch.cat(strip.views, out=scratch("second", strip.shape, strip.device))
-            indices, values = _largest(dct(joined), strip.chunking.kept)
+            indices, values = _largest(dct(strip.joined()), strip.chunking.kept)
             counts = [piece.chunks.stop - piece.chunks.start for piece in strip.pieces]
             parts = map(Coefficients, indices.split_with_sizes(counts), values.split_with_sizes(counts))
             for piece, part in zip(strip.pieces, parts, strict=True):
@@ -134,32 +133,31 @@ def look_ahead(master: Tensor, momentum: Tensor, lr: float, out: Tensor) -> None
 
 
 def _largest(coefficients: Tensor, kept: int) -> tuple[Tensor, Tensor]:
-    bands, height, across, width = coefficients.shape
-    magnitudes = scratch("first", (bands, across, height, width), coefficients.device)
-    torch.abs(coefficients.transpose(1, 2), out=magnitudes)  # which also makes each chunk contiguous
+    bands, across, height, width = coefficients.shape
+    magnitudes = scratch("first", coefficients.shape, coefficients.device)
+    torch.abs(coefficients, out=magnitudes)  # which also makes each chunk contiguous
     indices = top_k(magnitudes.view(bands * across, height * width), kept)
-    return indices, coefficients.take(_positions(indices, coefficients.shape))
+    starts = torch.arange(0, magnitudes.numel(), height * width, device=indices.device)
+    return indices, coefficients.take(indices + starts[:, None])
 
 
 def _subtract(strip: Strip, previous: Mapping[str, Coefficients]) -> None:
-    shape, device = strip.shape, strip.device
-    bands, height, across, width = shape
+    height, width, device = strip.chunking.height, strip.chunking.width, strip.device
     parts = [
         Coefficients(*(upload(part[chunks], device) for part in previous[name]))
         for name, _, chunks in strip.pieces
     ]
     indices, values = _join(parts)
-    if indices.shape[1] > min(height, width):
-        dense = scratch("second", shape, device).zero_()
-        dense.view(-1).scatter_(0, _positions(indices, shape).view(-1), values.reshape(-1))
-        sent = dct(dense, inverse=True)
+    shape = (len(indices), height, width)
+    if strip.chunking.kept > min(height, width):
+        dense = scratch("first", (len(indices), height * width), device).zero_().scatter_(1, indices, values)
+        half = torch.matmul(dense.view(shape), basis(width, device), out=scratch("second", shape, device))
+        sent = times_each(basis(height, device).T, half, "first")
     else:  # with few coefficients, a sum of their outer products is cheaper than the inverse transform
         down = torch.embedding(basis(height, device), indices // width)  # [chunks, kept, height]
         along = torch.embedding(basis(width, device), indices % width).mul_(values[..., None])
-        sent = torch.bmm(down.mT, along, out=scratch("first", (bands * across, height, width), device))
-        sent = sent.view(bands, across, height, width).transpose(1, 2)
-    # An accelerator takes many tensors in one launch only if they are contiguous.
-    torch._foreach_sub_(strip.views, strip.split(sent.contiguous() if is_accelerator(device) else sent))
+        sent = torch.bmm(down.mT, along, out=scratch("first", shape, device))
+    torch._foreach_sub_(strip.views, strip.split(sent))
 
 
 def _accumulate(strip: Strip, gradients: Mapping[str, Tensor], lr: float) -> None:
@@ -179,11 +177,3 @@ def _join(parts: Sequence[Coefficients]) -> Coefficients:
 def _nothing(chunking: Chunking) -> Coefficients:
     indices = torch.empty(0, chunking.kept, dtype=torch.int64)
     return Coefficients(indices, indices.float())
-
-
-def _positions(indices: Tensor, shape: torch.Size) -> Tensor:
-    """Where each chunk's indices, [chunks, n], lie in a flattened strip of this shape."""
-    bands, height, across, width = shape
-    tops = torch.arange(bands, device=indices.device) * (height * across * width)
-    corners = tops[:, None] + torch.arange(across, device=indices.device) * width
-    return torch.add(indices, indices // width, alpha=(across - 1) * width).add_(corners.view(-1, 1))

@@ -6,6 +6,7 @@ commitment   SHA-256 of step, start and end, big-endian, then each result's inde
 
 import hashlib
 import struct
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
@@ -15,7 +16,7 @@ from numpy.typing import NDArray
 
 from trainer.distro.chunking import Chunking
 from trainer.distro.settings import DistroSettings
-from trainer.distro.wire import Kind, PayloadError, Reader, Record, unpack, varint
+from trainer.distro.wire import Kind, PayloadError, Reader, Record, index_fault, unpack, varint
 from trainer.errors import TrainerError
 
 __all__ = ["Payload", "PayloadError", "PayloadHeader", "PayloadSchema", "Result", "write_header"]
@@ -123,7 +124,20 @@ def read_payload(data: bytes, records: Mapping[str, Record]) -> Payload:
         commitment.update(value_data)
     if reader.remaining:
         raise PayloadError(f"it has {reader.remaining} trailing bytes")
+    _check_indices({name: indices for name, (indices, _, _) in packed.items()}, records)
     return Payload(PayloadHeader(step, trainer_nonce, (start, end), commitment.digest()), packed)
+
+
+def _check_indices(indices: Mapping[str, NDArray[Any]], records: Mapping[str, Record]) -> None:
+    """Tensors with alike chunks are checked at once, and singly only to name the one at fault."""
+    alike = defaultdict(list)
+    for name, record in records.items():
+        alike[record.chunking.size, record.chunking.kept].append(name)
+    for (size, _), names in alike.items():
+        if index_fault([indices[name] for name in names], size):
+            for name in names:
+                if fault := index_fault([indices[name]], size):
+                    raise PayloadError(f"{name}: {fault}")
 
 
 def _chunking(name: str, shape: tuple[int, ...], settings: DistroSettings) -> Chunking:

@@ -45,9 +45,18 @@ class Strip:
     def shape(self) -> torch.Size:
         return torch.Size([sum(view.shape[0] for view in self.views), *self.views[0].shape[1:]])
 
-    def split(self, joined: Tensor) -> list[Tensor]:
-        """Views, one for each piece, of a tensor with a row for each band."""
-        return list(joined.split_with_sizes([view.shape[0] for view in self.views]))
+    def joined(self) -> Tensor:
+        """The pieces as one tensor to read: if there are several, a copy in the scratch slot "second"."""
+        if len(self.views) == 1:
+            return self.views[0]
+        return torch.cat(self.views, out=scratch("second", self.shape, self.device))
+
+    def split(self, chunks: Tensor) -> list[Tensor]:
+        """From the strip's [chunks, height, width] to a tensor like each of `views`."""
+        bands = chunks.view(-1, self.views[0].shape[2], *chunks.shape[1:]).transpose(1, 2)
+        if is_accelerator(self.device):  # it takes many tensors in one launch only if they are contiguous
+            bands = bands.contiguous()
+        return list(bands.split_with_sizes([view.shape[0] for view in self.views]))
 
 
 def is_accelerator(device: torch.device) -> bool:
@@ -97,7 +106,7 @@ def scratch(slot: str, shape: Sequence[int], device: torch.device) -> Tensor:
         with torch.inference_mode(False):  # or it could not be written outside that mode
             buffer = torch.empty(size, dtype=torch.float32, device=device)
         setattr(_buffers, slot, buffer)
-    return buffer[:size].view(*shape)
+    return buffer[:size].view(shape)
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:

@@ -1,7 +1,10 @@
 """Exact top-k of many short rows, with ties settled the same way on every device."""
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from trainer.distro.strips import is_accelerator
 
 
 def top_k(magnitudes: Tensor, k: int) -> Tensor:
@@ -24,7 +27,9 @@ def top_k(magnitudes: Tensor, k: int) -> Tensor:
 def _select(magnitudes: Tensor, k: int) -> Tensor:
     # Non-negative floats are ordered as their bits are. With the position below those bits no two
     # keys are equal, and the earlier of a tie wins whatever the algorithm.
-    length = magnitudes.shape[1]
-    earliness = torch.arange(length, 0, -1, device=magnitudes.device)
-    keys = torch.add(earliness, magnitudes.view(torch.int32), alpha=length + 1)
-    return keys.topk(k).indices
+    length, bits = magnitudes.shape[1], magnitudes.view(torch.int32)
+    if is_accelerator(bits.device):
+        return torch.add(torch.arange(0, -length, -1, device=bits.device), bits, alpha=length).topk(k).indices
+    keys = np.arange(length) - (bits.numpy().astype(np.int64) << 32)
+    keys.sort()  # vectorised, and so faster than torch's selection
+    return torch.from_numpy(keys[:, :k] & (2**32 - 1))

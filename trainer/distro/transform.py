@@ -27,19 +27,22 @@ def basis(length: int, device: torch.device) -> Tensor:
     return upload(torch.from_numpy(cosines(length).astype(np.float32)), device)
 
 
-def along_height(matrix: Tensor, strip: Tensor, out: Tensor) -> Tensor:
-    """`matrix` times each chunk of a [bands, height, across, width] strip."""
-    torch.bmm(matrix.expand(len(strip), -1, -1), strip.flatten(2), out=out.flatten(2))
-    return out
+def dct(strip: Tensor) -> Tensor:
+    """From [bands, height, across, width] to a view as [bands, across, height, width].
+
+    The result is in the scratch slot "second". The input may be in that slot too.
+    """
+    bands, height, across, width = strip.shape
+    half = scratch("first", (bands, height, across * width), strip.device)
+    torch.mm(strip.view(-1, width), basis(width, strip.device).T, out=half.view(-1, width))
+    return times_each(basis(height, strip.device), half, "second").view(strip.shape).transpose(1, 2)
 
 
-def dct(strip: Tensor, *, inverse: bool = False) -> Tensor:
-    """The transformed strip, in the scratch slot "second". The input may be in that slot too."""
-    _, height, _, width = strip.shape
-    rows, columns = basis(height, strip.device), basis(width, strip.device)
-    half = scratch("first", strip.shape, strip.device)
-    torch.mm(strip.flatten(0, 2), columns if inverse else columns.T, out=half.flatten(0, 2))
-    return along_height(rows.T if inverse else rows, half, scratch("second", strip.shape, strip.device))
+def times_each(matrix: Tensor, stack: Tensor, slot: str) -> Tensor:
+    """A square matrix times each matrix of a stack, in a scratch slot that the stack is not in."""
+    return torch.bmm(
+        matrix.expand(stack.shape[0], -1, -1), stack, out=scratch(slot, stack.shape, stack.device)
+    )
 
 
 @contextmanager

@@ -28,6 +28,7 @@ class Kind(IntEnum):
 
 
 _BITS = {Kind.UINT8: 8, Kind.FLOAT32: 32, Kind.BOOL: 1, Kind.BFLOAT16: 16}
+_SIGNS = np.array([[-1 if byte >> bit & 1 else 1 for bit in range(8)] for byte in range(256)], np.int8)
 
 
 def varint(number: int) -> bytes:
@@ -46,7 +47,7 @@ class Reader:
     """A cursor that never copies, and takes no length from the bytes that it reads."""
 
     def __init__(self, data: bytes) -> None:
-        self._data = memoryview(data)
+        self._bytes, self._data = data, memoryview(data)
         self._offset = 0
 
     @property
@@ -54,13 +55,21 @@ class Reader:
         return len(self._data) - self._offset
 
     def take(self, size: int) -> memoryview:
-        if size > self.remaining:
+        start, stop = self._offset, self._offset + size
+        if stop > len(self._data):
             raise PayloadError(f"it is cut short at {len(self._data)} bytes")
-        self._offset += size
-        return self._data[self._offset - size : self._offset]
+        self._offset = stop
+        return self._data[start:stop]
+
+    def skip(self, expected: bytes) -> bool:
+        """Move past these bytes if they come next."""
+        found = self._bytes.startswith(expected, self._offset)
+        self._offset += found * len(expected)
+        return found
 
     def expect(self, expected: bytes, what: str) -> None:
-        if self.take(len(expected)) != expected:
+        if not self.skip(expected):
+            self.take(len(expected))  # says so if the bytes have run out
             raise PayloadError(f"wrong {what}")
 
     def varint(self, bits: int, what: str) -> int:
@@ -85,24 +94,26 @@ class _TensorFrame:
         self._dims = _varints([2 * size for size in dims])  # zigzag
         elements = int(np.prod(dims, dtype=np.int64))
         self.sizes = {kind: (elements * _BITS[kind] + 7) // 8 for kind in kinds}
-        self._rest = {kind: bytes([0, kind is Kind.BOOL]) + varint(self.sizes[kind]) for kind in kinds}
-
-    def prefix(self, kind: Kind) -> bytes:
-        return self._dims + bytes([kind]) + self._rest[kind]
+        self.prefixes = {
+            kind: self._dims + bytes([kind, 0, kind is Kind.BOOL]) + varint(size)
+            for kind, size in self.sizes.items()
+        }
 
     @property
     def max_size(self) -> int:
-        return max(len(self.prefix(kind)) + size for kind, size in self.sizes.items())
+        return max(len(self.prefixes[kind]) + size for kind, size in self.sizes.items())
 
     def read(self, reader: Reader) -> tuple[Kind, memoryview]:
+        for kind, prefix in self.prefixes.items():
+            if reader.skip(prefix):
+                return kind, reader.take(self.sizes[kind])
         reader.expect(self._dims, f"{self._role} dims")
         code = reader.take(1)[0]
         if code not in self.sizes:
             expected = " or ".join(kind.name.lower() for kind in self.sizes)
             raise PayloadError(f"wrong {self._role} kind: {code} is not {expected}")
-        kind = Kind(code)
-        reader.expect(self._rest[kind], f"{self._role} flags or length")
-        return kind, reader.take(self.sizes[kind])
+        reader.take(len(self.prefixes[Kind(code)]) - len(self._dims) - 1)
+        raise PayloadError(f"wrong {self._role} flags or length")
 
 
 class Record:
@@ -125,32 +136,36 @@ class Record:
         expected = (self.chunking.count, self.chunking.kept)
         if indices.shape != expected or values.shape != expected:
             raise ValueError(f"a result of {indices.shape} and {values.shape} entries, not {expected}")
-        index_data = self._indices.prefix(Kind.UINT8) + indices.astype(self._index_type).tobytes()
-        value_data = self._values.prefix(kind) + _pack(values.astype("<f4").ravel(), kind)
+        index_data = self._indices.prefixes[Kind.UINT8] + indices.astype(self._index_type).tobytes()
+        value_data = self._values.prefixes[kind] + _pack(values.astype("<f4").ravel(), kind)
         return index_data + value_data + self._xshape + self._totalk
 
     def read(self, reader: Reader) -> tuple[NDArray[Any], Kind, memoryview]:
-        """Indices as [chunks, kept] and the packed values, both checked, and both views of the input."""
+        """Indices as [chunks, kept] and the packed values, as views. The indices still need `index_fault`."""
         _, index_data = self._indices.read(reader)
         kind, value_data = self._values.read(reader)
         reader.expect(self._xshape, "xshape")
         reader.expect(self._totalk, "totalk")
 
         indices = np.frombuffer(index_data, self._index_type).reshape(-1, self.chunking.kept)
-        ordered = indices.astype(np.uint32)  # the narrowest type that numpy sorts with AVX2
-        ordered.sort()
-        if ordered.max() >= self.chunking.size:
-            raise PayloadError(f"an index is out of range for chunks of {self.chunking.size}")
-        repeats = ordered.ravel()[1:] == ordered.ravel()[:-1]
-        repeats[self.chunking.kept - 1 :: self.chunking.kept] = False  # these pairs span two chunks
-        if repeats.any():
-            raise PayloadError("a chunk has a duplicate index")
         if kind is Kind.BOOL:
             if value_data[-1] >> (indices.size % 8 or 8):
                 raise PayloadError("the padding after the sign bits is not zero")
         elif not np.isfinite(unpack(value_data, kind, indices.size)).all():
             raise PayloadError("a value is not finite")
         return indices, kind, value_data
+
+
+def index_fault(tensors: Sequence[NDArray[Any]], size: int) -> str | None:
+    """What is wrong, if anything, with these [chunks, kept] indices into chunks of `size` coefficients."""
+    ordered = np.concatenate(tensors, dtype=np.uint32)  # the narrowest type that numpy sorts with AVX2
+    if ordered.max() >= size:
+        return f"an index is out of range for chunks of {size}"
+    ordered.sort()
+    kept = ordered.shape[1]
+    repeats = ordered.ravel()[1:] == ordered.ravel()[:-1]
+    repeats[kept - 1 :: kept] = False  # these pairs span two chunks
+    return "a chunk has a duplicate index" if repeats.any() else None
 
 
 def _pack(values: NDArray[np.float32], kind: Kind) -> bytes:
@@ -166,8 +181,7 @@ def _pack(values: NDArray[np.float32], kind: Kind) -> bytes:
 def unpack(data: memoryview, kind: Kind, count: int) -> NDArray[Any]:
     """Float32 values, or for sign bits 1 and -1 as int8."""
     if kind is Kind.BOOL:
-        negative = np.unpackbits(np.frombuffer(data, np.uint8), count=count, bitorder="little")
-        return 1 - 2 * negative.view(np.int8)
+        return _SIGNS.take(np.frombuffer(data, np.uint8), axis=0).ravel()[:count]
     if kind is Kind.BFLOAT16:
         return (np.frombuffer(data, "<u2").astype(np.uint32) << 16).view(np.float32)
     return np.frombuffer(data, "<f4")

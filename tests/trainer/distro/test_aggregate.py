@@ -67,14 +67,15 @@ def test_every_basis_is_far_from_rounding_ties_and_keeps_sums_exact():
 def test_the_largest_sums_are_exact(length):
     """All coefficients at full size, with the signs that add up in the basis's heaviest column."""
     basis = integer_basis(length, CPU).long().numpy()
-    bits = value_bits(Chunking((length, length), length, length, 1))
+    chunking = Chunking((length, length), length, length, 1)
+    bits = value_bits(chunking)
     column = np.sign(basis[:, np.abs(basis).sum(0).argmax()])
     largest = 0
     # The last size puts the first product just under a power of two, so the second starts at full size.
     for size in (2**bits, 2**bits - 1, (2**23 - 1) // np.abs(basis).sum(0).max()):
         means = size * np.outer(column, column)
         indices = torch.arange(length**2, dtype=torch.int32)[None]
-        actual = _inverse(indices, torch.tensor(means).int().view(1, -1), (1, length, 1, length), bits)
+        actual = _inverse(indices, torch.tensor(means).int().view(1, -1), chunking, bits)
         expected = basis.T @ reference.rescale(means @ basis, bits)
         assert np.array_equal(actual.view(length, length), expected)
         largest = max(largest, expected.max())

@@ -1,5 +1,7 @@
 """Upstream's vectors."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -50,8 +52,11 @@ def test_transform():
         chunking = Chunking.of(case["shape"], DistroSettings(chunk=case["chunk"]))
         encoded = dct(as_bands(torch.tensor(case["input"]), chunking))
         assert list(chunking.xshape) == case["encoded_shape"]
-        assert_close(encoded.transpose(1, 2), case["encoded"])
-        assert_close(dct(encoded, inverse=True), case["input"])
+        assert_close(encoded, case["encoded"])
+        values, restored = encoded.reshape(chunking.count, -1).clone(), torch.zeros(case["shape"])
+        everything = compress.Coefficients(torch.arange(chunking.size).expand_as(values), -values)
+        compress.subtract(restored, everything, replace(chunking, kept=chunking.size))
+        assert_close(restored, case["input"])
     upstream = vectors["from_upstream_tests"]
     assert_close(cosines(4), upstream["basis_4_rows_are_frequencies"], upstream["abs_tol"])
     assert_close(dct(torch.arange(8.0).view(1, 1, 1, 8)), upstream["encode_0_to_7"], upstream["abs_tol"])
