@@ -95,7 +95,7 @@ async def test_200_deposits_each_happen_once_or_say_that_they_did_not(owner, con
                 return "not done", None
 
     async def deposits(holder):
-        turn = asyncio.Semaphore(3)
+        turn = asyncio.Semaphore(2)
         async with Client(relay.connection.endpoint.http_url, holder.payer) as client:
             return await asyncio.gather(*(deposit(client, turn, BASE**n) for n in range(DEPOSITS_EACH)))
 
