@@ -160,15 +160,11 @@ class Commands:
         )
 
     def do_encode(self, scale: float, lr: float, follows_last_result: bool) -> Message:
-        sent = {}
-        for name in list(self._gradients):
-            gradient = self._gradients.pop(name).to(self._team.device)
-            if scale != 1:
-                gradient.mul_(scale)
-            sent[name] = self._state.encode(name, gradient, lr, follows_last_result)
-        blobs = []
-        for coefficients in sent.values():
-            result = coefficients.to_host()
+        if scale != 1 and self._gradients:
+            torch._foreach_mul_(list(self._gradients.values()), scale)
+        sent, blobs = self._state.encode(self._gradients, lr, follows_last_result), []
+        self._gradients.clear()
+        for result in sent.values():
             blobs += [result.indices.astype(np.uint16).tobytes(), result.values.tobytes()]
         return Message("done", {"names": list(sent)}, blobs)
 

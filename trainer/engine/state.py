@@ -6,13 +6,12 @@ payload and the applied bits cannot depend on how the compute copy is sharded.
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
 from trainer.distro import compress, score
-from trainer.distro.aggregate import apply_results
+from trainer.distro.aggregate import apply_all
 from trainer.distro.payload import Payload, PayloadError, PayloadSchema, Result
 from trainer.distro.settings import DistroSettings
 from trainer.errors import TrainerError
@@ -29,7 +28,7 @@ def assign_owners(shapes: Shapes, workers: int) -> dict[str, int]:
 
 
 class State:
-    """One worker's tensors. They are kept at `home`, and visit `device` one at a time to be worked on."""
+    """One worker's tensors. They are kept at `home`, and worked on at `device`."""
 
     def __init__(
         self,
@@ -57,17 +56,18 @@ class State:
         return ahead.to(self._device)
 
     def encode(
-        self, name: str, gradient: Tensor, lr: float, follows_last_result: bool
-    ) -> compress.Coefficients:
-        previous = self._last_result.get(name) if follows_last_result else None
-        with self._visiting(self._momentum[name]) as momentum:
-            self._last_result[name] = self._compress(name, momentum, gradient, lr, previous)
-        return self._last_result[name]
+        self, gradients: Mapping[str, Tensor], lr: float, follows_last_result: bool
+    ) -> dict[str, Result]:
+        previous, self._last_result = self._last_result if follows_last_result else {}, {}
+        for momenta in self._visits(self._momentum):
+            sent = {name: previous[name] for name in momenta if previous}
+            self._last_result |= self._compress(momenta, gradients, lr, sent)
+        return compress.to_host(self._last_result) if self._last_result else {}
 
-    def rehearse(self, name: str, gradient: Tensor) -> Result:
+    def rehearse(self, name: str, gradient: Tensor) -> None:
         """The work of `encode`, on a copy."""
         momentum = self._momentum[name].to(self._device, copy=True)
-        return self._compress(name, momentum, gradient, 1.0, None).to_host()
+        compress.to_host(self._compress({name: momentum}, {name: gradient}, 1.0, {}))
 
     def support(self, gradients: Mapping[str, Tensor], payloads: Sequence[bytes]) -> dict[str, Tensor]:
         checked, chunkings = self._read(payloads), self._schema.chunkings
@@ -78,10 +78,12 @@ class State:
 
     def apply(self, payloads: Sequence[bytes], lr: float) -> None:
         checked = self._read(payloads)
-        for name, master in self.master.items():
-            results = [payload.result(name) for payload in checked]
-            with self._visiting(master) as weights:
-                apply_results(weights, results, self._schema.chunkings[name], self._settings, lr)
+
+        def results(name: str) -> list[Result]:
+            return [payload.result(name) for payload in checked]
+
+        for weights in self._visits(self.master):
+            apply_all(weights, results, self._schema.chunkings, self._settings, lr)
 
     def reset_momentum(self) -> None:
         self._last_result.clear()
@@ -95,16 +97,22 @@ class State:
             raise TrainerError(f"a result does not fit this model and settings: {error}") from None
 
     def _compress(
-        self, name: str, momentum: Tensor, gradient: Tensor, lr: float, previous: compress.Coefficients | None
-    ) -> compress.Coefficients:
-        chunking = self._schema.chunkings[name]
-        return compress.encode(
-            momentum, gradient, chunking, lr=lr, decay=self._settings.decay, previous=previous
-        )
+        self,
+        momenta: Mapping[str, Tensor],
+        gradients: Mapping[str, Tensor],
+        lr: float,
+        previous: Mapping[str, compress.Coefficients],
+    ) -> dict[str, compress.Coefficients]:
+        own = {name: gradients[name].to(self._device) for name in momenta}
+        chunkings, decay = self._schema.chunkings, self._settings.decay
+        return compress.encode_all(momenta, own, chunkings, lr=lr, decay=decay, previous=previous)
 
-    @contextmanager
-    def _visiting(self, tensor: Tensor) -> Iterator[Tensor]:
-        visitor = tensor.to(self._device)
-        yield visitor
-        if visitor is not tensor:
+    def _visits(self, tensors: Mapping[str, Tensor]) -> Iterator[Mapping[str, Tensor]]:
+        """On the device: together if they live there, so that launches are few, or else one at a time."""
+        if tensors and all(tensor.device.type == self._device.type for tensor in tensors.values()):
+            yield tensors
+            return
+        for name, tensor in tensors.items():
+            visitor = tensor.to(self._device)
+            yield {name: visitor}
             tensor.copy_(visitor)
