@@ -12,13 +12,13 @@ from chain_client.chain.coordinator import Run
 from chain_client.chain.errors import RpcUnavailable
 from chain_client.chain.funds import format_sol
 from chain_client.chain.treasurer import Treasury
-from chain_client.chain.untrained import untrained_batches
 from chain_client.chain.wallet import NoWallet, load_wallet
 from chain_client.cli.options import Authorizer, Json, RunId, WalletPath
 from chain_client.cli.output import aligned, report
 from chain_client.cli.session import chain_command
 from chain_client.protocol.model import LLM, GcsRepo, HubRepo
 from chain_client.protocol.state import InstanceState, RunState
+from chain_client.protocol.untrained import untrained_batches
 from chain_client.protocol.variant import to_plain
 from chain_client.protocol.version import CLIENT_VERSION, admits_us
 
@@ -111,7 +111,7 @@ def _report(run: Run, state: InstanceState, background: Report) -> Report:
         "earning_rate": state.clients_state.future_epoch_rates.earning_rate_total_shared,
         "treasury": background["treasury"],
         "untrained_batches": [
-            {"step": batch.step, **batch.samples._asdict(), "owner": batch.owner}
+            {"step": batch.step, **batch.samples._asdict(), "owner": Pubkey(batch.owner)}
             for batch in untrained_batches(state)
         ],
         "wallet": standing and standing | _place(state, bytes(standing["address"])),

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -212,8 +212,13 @@ def _reporter(logs: Logs, file: Path | None, files: ExitStack) -> "Report":
     sinks = [JsonLog(stream) if logs is Logs.json else TextLog(stream) for stream in streams]
 
     def report(event: "Event") -> None:
-        for sink in sinks:
-            sink(event)
+        for sink in list(sinks):
+            try:
+                sink(event)
+            except OSError as error:  # a full disk or a closed pipe is no reason to lose an epoch
+                sinks.remove(sink)
+                with suppress(OSError):
+                    warn(f"a log can no longer be written ({error.strerror}); training goes on without it")
 
     files.enter_context(warnings_as_events(report))
     return report

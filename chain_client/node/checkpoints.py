@@ -30,7 +30,7 @@ class Manifest(BaseModel):
     coordinator_account: str
     epoch: Annotated[int, Field(ge=0, lt=2**16)]
     step: Annotated[int, Field(ge=0, lt=2**32)]
-    rounds_applied: Annotated[int, Field(ge=0, lt=2**32)]
+    rounds_missed: Annotated[int, Field(ge=0, lt=2**32)]
     origin: _Hash
     weights_hash: _Hash
     files: FileList
@@ -59,17 +59,17 @@ class Checkpoints:
         self._run_id, self._account, self._keep = run_id, coordinator_account, keep
         self._prefix = f"{quote(run_id, safe='')}-step"
         self._hidden = f".{coordinator_account[:8]}-{owner[:8]}"
-        self.root = root
+        self.root, self._places = root, (root, root / coordinator_account)
         with self.explaining_faults():
             root.mkdir(parents=True, exist_ok=True)
             # An earlier run with this id keeps its folders, and we go one level down.
-            if (root / coordinator_account).exists() or not all(map(self._read, self._folders())):
-                self.root = root / coordinator_account
+            if not all(map(self._read, self._folders(root))):
+                self.root = self._places[1]
             self.workspace("saving").rmdir()  # a folder that cannot be written is refused before any work
 
     def snapshots(self) -> list[Snapshot]:
         """Oldest first."""
-        found = filter(None, map(self._read, self._folders()))
+        found = filter(None, (self._read(path) for place in self._places for path in self._folders(place)))
         return sorted(found, key=lambda snapshot: (snapshot.id.epoch, snapshot.id.step))
 
     def workspace(self, purpose: str, *, resume: bool = False) -> Path:
@@ -89,19 +89,23 @@ class Checkpoints:
 
     def publish(self, snapshot: Snapshot, *, elected: bool) -> Snapshot:
         """Move a complete workspace to its name. Unless elected, it displaces no rival from its epoch."""
-        target = self.root / f"{self._prefix}{snapshot.id.step}"
-        if snapshot.folder == target:
+        name = f"{self._prefix}{snapshot.id.step}"
+        if snapshot.folder.name == name:
             return snapshot
         with self.explaining_faults():
+            if (self.root / name).exists() and self._read(self.root / name) is None:
+                self.root = self._places[1]
+                self.root.mkdir(exist_ok=True)
+            target = self.root / name
             self._seal(snapshot)
             while not _renamed(snapshot.folder, target):
                 present = self._read(target)
-                if present is None:
+                if present is None and self.root != self._places[1]:
                     raise UserError(f"{target} is not this run's checkpoint; move it away")
-                if present.id == snapshot.id and present.is_intact():
+                if present and present.id == snapshot.id and present.is_intact():
                     shutil.rmtree(snapshot.folder)
                     break
-                if present.id.epoch == snapshot.id.epoch and not elected:
+                if present and present.id.epoch == snapshot.id.epoch and not elected:
                     return snapshot
                 self._remove(target)
             _flush(self.root)
@@ -117,7 +121,7 @@ class Checkpoints:
             coordinator_account=self._account,
             epoch=snapshot.id.epoch,
             step=snapshot.id.step,
-            rounds_applied=snapshot.id.rounds_applied,
+            rounds_missed=snapshot.id.rounds_missed,
             origin=snapshot.id.origin.hex(),
             weights_hash=snapshot.id.weights_hash.hex(),
             files=snapshot.files,
@@ -133,9 +137,9 @@ class Checkpoints:
             folder.rename(bin / folder.name)
         shutil.rmtree(bin)
 
-    def _folders(self) -> list[Path]:
+    def _folders(self, place: Path) -> list[Path]:
         pattern = re.compile(re.escape(self._prefix) + r"\d+")
-        return [path for path in self.root.iterdir() if pattern.fullmatch(path.name)]
+        return [path for path in place.glob("*-step*") if pattern.fullmatch(path.name)]
 
     def _read(self, folder: Path) -> Snapshot | None:
         """None unless it is a checkpoint of this very run."""
@@ -151,7 +155,7 @@ class Checkpoints:
             return None
         hashes = bytes.fromhex(manifest.origin), bytes.fromhex(manifest.weights_hash)
         return Snapshot(
-            SnapshotId(manifest.epoch, manifest.step, manifest.rounds_applied, *hashes),
+            SnapshotId(manifest.epoch, manifest.step, manifest.rounds_missed, *hashes),
             manifest.files,
             folder,
         )

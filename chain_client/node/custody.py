@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from chain_client.concurrency import in_daemon_thread
+from chain_client.errors import UserError
 from chain_client.node import events, job
 from chain_client.node.ballot import Ballot
 from chain_client.node.checkpoints import MANIFEST, Checkpoints, Snapshot
@@ -14,7 +15,7 @@ from chain_client.node.settings import Settings
 from chain_client.protocol.epoch import Epoch
 from chain_client.protocol.model import LLM, P2PCheckpoint, P2PGcsCheckpoint
 from chain_client.protocol.state import InstanceState
-from chain_client.protocol.succession import Boundary, SnapshotId, origin_of
+from chain_client.protocol.succession import Boundary, SnapshotId, origin_of, resumes
 from chain_client.swarm import files
 from chain_client.swarm.messages import GetFileList, GetPiece
 from chain_client.swarm.peers import Peers
@@ -41,6 +42,7 @@ class Custody:
         self.lost = False  # trained weights existed, and nobody in reach has them
         self._members: dict[int, tuple[bytes, ...]] = {}
         self._reported: set[bytes] = set()
+        self._last_seen: tuple[int, bytes] | None = None
         self._checked: Snapshot | None = None  # the latest one that this process wrote or verified
         self._stored = store.snapshots()
         if self._stored:
@@ -54,16 +56,20 @@ class Custody:
         """Note what the chain is about to forget."""
         if (boundary := Boundary.of(state)).members:
             self._members = {boundary.epochs_done: boundary.members}
-        # An owner who changes the model names a Hub or Gcs checkpoint.
-        if isinstance(state.coordinator.llm.checkpoint, P2PCheckpoint | P2PGcsCheckpoint):
+        # Only a member can set the checkpoint between one resume and the next, or make it a P2P one.
+        coordinator, before = state.coordinator, self._last_seen
+        self._last_seen = None if coordinator.run_state.halted else (resumes(state), boundary.origin)
+        changed = before and before[0] == resumes(state) and before[1] != boundary.origin and self._last_seen
+        if changed or isinstance(coordinator.llm.checkpoint, P2PCheckpoint | P2PGcsCheckpoint):
             self._reported = {boundary.origin}
 
     async def save(self, epoch: Epoch, origin: bytes, write: Callable[[Path], Awaitable[None]]) -> bytes:
         """Keep the weights that `epoch` ended with, and vote for them. Returns their hash."""
         folder = self._store.workspace("saving")
         await write(folder)
-        listing = await in_daemon_thread(files.describe, list(folder.iterdir()))
-        id = SnapshotId(epoch.number, epoch.step, epoch.applied, origin, files.weights_hash(listing))
+        with self._store.explaining_faults():
+            listing = await in_daemon_thread(files.describe, list(folder.iterdir()))
+        id = SnapshotId(epoch.number, epoch.step, epoch.rounds_missed, origin, files.weights_hash(listing))
         await self._keep(Snapshot(id, listing, folder), elected=False)
         self._ballot.vote(id)
         return id.weights_hash
@@ -120,7 +126,10 @@ class Custody:
         def fetch() -> Weights:
             folder = job.model_folder(llm, self._settings.trust)
             parts = {folder / CONFIG, *(tensor.file for tensor in list_tensors(folder).values())}
-            return Weights(folder, files.weights_hash(files.describe(parts)), origin_of(llm.checkpoint))
+            try:
+                return Weights(folder, files.weights_hash(files.describe(parts)), origin_of(llm.checkpoint))
+            except OSError as error:
+                raise UserError(f"cannot read the model in {folder} ({error.strerror}); check it") from None
 
         self.lost = False
         self._report(events.Notice("loading the model that the run names; a download may take a while"))
@@ -164,6 +173,9 @@ class Custody:
         self._stored = [*(other for other in self._store.snapshots() if other != kept), kept]
         self._checked, self._ballot.holds = kept, kept.id
         if kept.folder != snapshot.folder:
+            if kept.id.rounds_missed:
+                missed = f"the last {kept.id.rounds_missed} rounds of their epoch"
+                self._report(events.Trouble(f"the weights of step {kept.id.step} lack {missed}"))
             self._report(events.Saved(kept.id.step, str(kept.folder), kept.id.weights_hash.hex()))
         return kept
 

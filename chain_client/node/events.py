@@ -108,9 +108,10 @@ class Witnessed:
 
 
 @dataclass(frozen=True)
-class Accused:
+class Dropped:
     step: int
     wallet: str
+    is_us: bool
 
 
 @dataclass(frozen=True)
@@ -159,7 +160,7 @@ Event = (
     | Audited
     | Judged
     | Witnessed
-    | Accused
+    | Dropped
     | Saved
     | Finished
     | HealthChanged

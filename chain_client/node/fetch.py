@@ -9,6 +9,7 @@ from chain_client.node.ballot import Ballot
 from chain_client.node.checkpoints import Checkpoints, Snapshot
 from chain_client.node.custody import Custody
 from chain_client.node.desk import Desk
+from chain_client.node.preflight import owner_of
 from chain_client.node.settings import Settings
 from chain_client.node.view import View
 from chain_client.protocol.succession import Boundary
@@ -16,9 +17,9 @@ from chain_client.swarm.peers import Peers
 
 
 async def fetch(run: Run, wallet: Keypair, settings: Settings, report: events.Report) -> Snapshot:
-    if wallet.pubkey() != run.main_authority:
+    if wallet.pubkey() != (owner := await owner_of(run)):
         raise UserError(
-            f"the clients of run {run.run_id!r} serve only each other and its owner, {run.main_authority}; "
+            f"the clients of run {run.run_id!r} serve only each other and its owner, {owner}; "
             "name that wallet with -w"
         )
     me, view = bytes(wallet.pubkey()), View((await run.read()).state)
@@ -29,7 +30,8 @@ async def fetch(run: Run, wallet: Keypair, settings: Settings, report: events.Re
     desk = Desk(view, me)
     peers = Peers(wallet, bytes(run.account_address), settings.network, desk.admits, desk.answer)
     store = Checkpoints(settings.checkpoint_dir, run.run_id, str(run.account_address), "owner", keep=None)
-    desk.ballot = Ballot(me, view, peers, lambda: boundary.epochs_done)
+    # We vote as nobody: the owner's wallet may also have a client, whose vote counts.
+    desk.ballot = Ballot(bytes(32), view, peers, lambda: boundary.epochs_done)
     desk.custody = Custody(store, desk.ballot, peers, settings, report)
     desk.custody.observe(view.state)
     async with peers.listening():

@@ -50,7 +50,7 @@ class Postman:
         excusable = (*_OVERTAKEN, "CoordinatorErrorDuplicateWitness", "CoordinatorErrorInvalidWitness")
         return await self._post("witness", self._run.witness(self._wallet, witness, metadata), excusable)
 
-    async def accuse(self, duty: Accuse) -> bool:
+    async def accuse(self, duty: Accuse) -> None:
         check = self._run.health_check(
             self._wallet, duty.client, Committee.Trainer, duty.position, duty.index
         )
@@ -59,7 +59,7 @@ class Postman:
             "CoordinatorErrorInvalidHealthCheck",
             "CoordinatorErrorInvalidCommitteeProof",
         )
-        return await self._post("health check", check, excusable)
+        await self._post("health check", check, excusable)
 
     async def _post(self, what: str, instruction: Instruction, excusable: Collection[str | None]) -> bool:
         try:

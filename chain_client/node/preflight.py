@@ -9,6 +9,7 @@ from chain_client.chain.authorizer import find_authorization
 from chain_client.chain.connection import Connection
 from chain_client.chain.coordinator import Run
 from chain_client.chain.funds import SIGNATURE_FEE, require_funds
+from chain_client.chain.treasurer import Treasury
 from chain_client.errors import UserError
 from chain_client.node import events, job
 from chain_client.protocol.attendance import roster_is_full
@@ -21,6 +22,7 @@ _OPENING_TRANSACTIONS = 20  # a join and a few rounds: with less, the wallet wou
 class Admission:
     run: Run
     state: InstanceState
+    owner: Pubkey
     authorization: Pubkey
     balance: int
 
@@ -36,7 +38,7 @@ async def admit(
         if state.clients_state.find(bytes(wallet)) is None:
             raise UserError(f"run {run_id!r} has finished, and {wallet} took no part; choose another run")
         # All that is left is to fetch the model, which takes no transaction.
-        return Admission(run, state, Pubkey.default(), await connection.balance(wallet))
+        return Admission(run, state, await owner_of(run), Pubkey.default(), await connection.balance(wallet))
 
     balance = await require_funds(connection, wallet, _OPENING_TRANSACTIONS * SIGNATURE_FEE, "training")
     authorization = await find_authorization(connection, run.join_authority, wallet, authorizer)
@@ -50,7 +52,13 @@ async def admit(
             f"run {run_id!r} has no place left: {len(state.clients_state.clients)} wallets have joined it; "
             "use one of them, or ask its owner to raise global_batch_size_end (256 at most)"
         )
-    return Admission(run, state, authorization, balance)
+    return Admission(run, state, await owner_of(run), authorization, balance)
+
+
+async def owner_of(run: Run) -> Pubkey:
+    """The wallet behind the run, which with a treasurer is not the coordinator's authority."""
+    treasury = await Treasury.find(run)
+    return treasury.main_authority if treasury else run.main_authority
 
 
 async def _once_started(run: Run) -> InstanceState:

@@ -7,9 +7,10 @@ from chain_client.chain.clock import ChainClock
 from chain_client.concurrency import unless
 from chain_client.node.postman import Postman
 from chain_client.node.view import View
-from chain_client.protocol.attendance import join_is_due, tick_time
+from chain_client.protocol.attendance import join_is_due, tick_could_hurt, tick_time
 from chain_client.protocol.state import NodeIdentity
 
+_GRACE_SECONDS = 2.0  # real ones, since it is a transaction or a process that we wait for
 _QUICKEST_RETRY = 0.02
 _SLOWEST_RETRY = 5.0
 
@@ -21,6 +22,7 @@ async def keep_ticking(
 
     async def tick_from(moment: float) -> None:
         await clock.sleep_until(moment)
+        await view.changed.until(lambda: not tick_could_hurt(view.state, me), _GRACE_SECONDS)
         pause = max(0.5 / clock.rate, _QUICKEST_RETRY)
         while True:
             if not is_busy():

@@ -17,7 +17,7 @@ from chain_client.protocol import duties
 from chain_client.protocol.announcements import Announcement, Kind
 from chain_client.protocol.bloom import random_keys
 from chain_client.protocol.epoch import Epoch
-from chain_client.protocol.state import InstanceState, Witness
+from chain_client.protocol.state import ClientState, InstanceState, Witness
 from chain_client.swarm.exchange import Exchange
 from chain_client.swarm.peers import Peers
 from trainer.engine import EngineCrashed, NonFinite
@@ -47,6 +47,7 @@ class Shift:
         self._tasks: dict[duties.Duty, asyncio.Task[None]] = {}
         self._group: Tasks | None = None
         self._last_witnessed = 0
+        self._dropped: set[bytes] = set()
         self._random = random.Random()
 
     @property
@@ -67,6 +68,10 @@ class Shift:
         for ledger in epoch.rounds.values():
             if ledger.has_witness(epoch.me):
                 self._witnessed(ledger.step)
+        listed = (*epoch.coordinator.epoch_state.clients, *epoch.coordinator.epoch_state.exited_clients)
+        for wallet in {c.id.signer for c in listed if c.state is ClientState.Dropped} - self._dropped:
+            self._dropped.add(wallet)
+            self._report(events.Dropped(epoch.step, str(Pubkey(wallet)), is_us=wallet == epoch.me))
         self._reconcile()  # at once: a witness names no round, so a late one would describe the wrong round
         self.changed.notify()
 
@@ -99,7 +104,7 @@ class Shift:
     async def _finish_applying(self) -> None:
         epoch = self.epoch
         while not await self.changed.until(
-            lambda: epoch.caught_up or not epoch.has_weights, CATCH_UP_SECONDS
+            lambda: epoch.caught_up or epoch.out_of_step or not epoch.has_weights, CATCH_UP_SECONDS
         ):
             if not any(isinstance(duty, duties.Apply) for duty in self._tasks):
                 self._report(events.Trouble(f"nobody sent the results of round {epoch.applied}"))
@@ -139,8 +144,7 @@ class Shift:
                     if await self._postman.witness(self._witness(), self._meter.metadata(step)):
                         self._witnessed(step)
                 case duties.Accuse():
-                    if await self._postman.accuse(duty):
-                        self._report(events.Accused(self.epoch.step, str(Pubkey(duty.client.signer))))
+                    await self._postman.accuse(duty)
         except EngineCrashed as crash:
             self.failure = crash
             self.epoch.fall_out(str(crash))

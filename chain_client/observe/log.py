@@ -100,8 +100,10 @@ def _lines(event: events.Event) -> Iterator[str]:
             yield f"{warning}{event.rounds} audits of {event.wallet}: {event.verdict}, {_scores(event)}"
         case events.Witnessed():
             yield f"step {event.step}: witness landed"
-        case events.Accused():
-            yield f"step {event.step}: reported {event.wallet} as gone"
+        case events.Dropped(is_us=True):
+            yield f"warning: step {event.step}: our results were missed, so we are out until the next epoch"
+        case events.Dropped():
+            yield f"step {event.step}: {event.wallet} was reported as gone"
         case events.Saved():
             yield f"saved {event.folder} (weights {event.weights_hash[:16]})"
         case events.Finished():

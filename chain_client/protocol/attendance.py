@@ -3,7 +3,7 @@
 import math
 
 from chain_client.protocol.assignment import batch_size
-from chain_client.protocol.state import MAX_CLIENTS, InstanceState, NodeIdentity, RunState
+from chain_client.protocol.state import MAX_CLIENTS, MAX_WITNESSES, InstanceState, NodeIdentity, RunState
 
 
 def phase_deadline(state: InstanceState) -> int | None:
@@ -35,6 +35,16 @@ def tick_time(state: InstanceState, me: bytes) -> float | None:
     if deadline is None or me not in queue:
         return None
     return deadline + math.log2(1 + (queue.index(me) + state.coordinator.progress.step) % len(queue))
+
+
+def tick_could_hurt(state: InstanceState, me: bytes) -> bool:
+    """Whether a tick that is due had better wait a moment: for a witness on its way, or for a member's."""
+    coordinator, epoch = state.coordinator, state.coordinator.epoch_state
+    if coordinator.run_state is RunState.WaitingForMembers:
+        return False
+    expected = coordinator.config.witness_nodes or min(len(epoch.clients), MAX_WITNESSES)
+    lacks_witnesses = len(epoch.current_round.witnesses) < expected
+    return epoch.index_of(me) is None or (coordinator.run_state is RunState.RoundWitness and lacks_witnesses)
 
 
 def join_is_due(state: InstanceState, me: NodeIdentity) -> bool:

@@ -1,7 +1,7 @@
 """The witnesses' Bloom filter: 1024 bits and 8 keys, hashed with FNV-1a."""
 
 import random
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 KEYS = 8
@@ -32,6 +32,27 @@ class Bloom:
 
     def __contains__(self, item: bytes) -> bool:
         return all(self.bits[(bit := _bit(key, item)) // 64] >> bit % 64 & 1 for key in self.keys)
+
+
+def holders(blooms: Sequence[Bloom], items: Sequence[bytes]) -> list[int]:
+    """For each 32-byte item, a mask of the filters that contain it.
+
+    A full round asks 32 filters about 256 items, which takes half a second one at a time.
+    """
+    import numpy as np  # commands that only decode an account start faster without it
+
+    if not blooms or not items:
+        return [0] * len(items)
+    keys = np.array([[key % BITS for key in bloom.keys] for bloom in blooms], np.uint16)
+    states = np.tile(keys, (len(items), 1, 1))  # [item, filter, key]; wrapping at 16 bits keeps the low ten
+    for column in np.frombuffer(b"".join(items), np.uint8).reshape(len(items), -1).T:
+        states ^= column[:, None, None]
+        states *= _FNV_PRIME % BITS
+    bits = np.unpackbits(np.array([b.bits for b in blooms], "<u8").view(np.uint8), axis=1, bitorder="little")
+    contained = bits[np.arange(len(blooms))[:, None], states % BITS].all(axis=2)
+    return [
+        int.from_bytes(row.tobytes(), "little") for row in np.packbits(contained, axis=1, bitorder="little")
+    ]
 
 
 def random_keys(source: random.Random) -> tuple[int, ...]:

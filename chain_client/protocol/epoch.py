@@ -60,7 +60,7 @@ class Epoch:
                 self.fall_out("the epoch's last rounds passed unseen")
             return
         self.coordinator = coordinator
-        self.over = not (coordinator.run_state.in_round or coordinator.run_state is RunState.Warmup)
+        self.over = not coordinator.run_state.in_epoch
         if epoch.current_round.clients_len == 0:  # no round has begun
             return
         latest = epoch.current_round.height
@@ -161,6 +161,10 @@ class Epoch:
         return self._opening.epoch_state.start_step + self.height
 
     @property
+    def rounds_missed(self) -> int:
+        return max(self.height - 1 - self.applied, 0)
+
+    @property
     def has_weights(self) -> bool:
         """Whether the engine holds weights that are worth saving."""
         return self._can_apply or self._is_at_dead_end
@@ -171,7 +175,7 @@ class Epoch:
 
     @property
     def caught_up(self) -> bool:
-        return self._can_apply and self.applied >= self.height - 1
+        return self._can_apply and not self.rounds_missed
 
     def due(self) -> Iterator[duties.Duty]:
         if self._loaded_at is not None:
@@ -253,9 +257,12 @@ class Epoch:
             collected or self._loaded_at < now.height
         )
         all_done = collected and now.finished.issuperset(healthy)
+        # If nobody can train, empty rounds would use up the run's steps. One with no witness ends the epoch.
+        is_futile = before and not before.delivered and self.me in before.abstained & now.abstained
         if (
             now.elected
             and followed
+            and not is_futile
             and (all_done or self.coordinator.run_state is RunState.RoundWitness)
             and not now.has_witness(self.me)
         ):

@@ -1,10 +1,13 @@
 """What one client knows of one round: who owed what, who said what, and which results it holds."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import reduce
+from operator import or_
 
 from chain_client.protocol.announcements import Announcement, Kind
 from chain_client.protocol.assignment import BatchId, assign
+from chain_client.protocol.bloom import holders
 from chain_client.protocol.committee import Selection
 from chain_client.protocol.state import MAX_WITNESSES, InstanceState, NodeIdentity, Round, Witness
 from chain_client.protocol.votes import elect, health_score, is_late, participant_key
@@ -111,21 +114,29 @@ class RoundLedger:
 
     def judge(self, witnesses: Sequence[Witness], quorum: int) -> list[Announcement] | None:
         """The results that count, by the next round's final witnesses. None while we lack one of them."""
-        for author in self.batches.keys() - self.verdicts.keys():
-            self._judge_batch(author, witnesses, quorum)
+        undecided = self.batches.keys() - self.verdicts.keys()
+        commitments = [commitment for author in undecided for commitment in self.candidates.get(author, ())]
+        held_by = dict(
+            zip(commitments, holders([w.broadcast_bloom for w in witnesses], commitments), strict=True)
+        )
+        for author in undecided:
+            self._judge_batch(author, witnesses, held_by, quorum)
         if len(self.verdicts) < len(self.batches):
             return None
         winners = [self.candidates[a][commitment] for a in self.batches if (commitment := self.verdicts[a])]
         return winners if all(winner in self.held for winner in winners) else None
 
-    def _judge_batch(self, author: bytes, witnesses: Sequence[Witness], quorum: int) -> None:
+    def _judge_batch(
+        self, author: bytes, witnesses: Sequence[Witness], held_by: Mapping[bytes, int], quorum: int
+    ) -> None:
         known = sorted(self.candidates.get(author, ()))  # by hash, so that arrival order cannot matter
-        silent = [w for w in witnesses if not any(commitment in w.broadcast_bloom for commitment in known)]
+        voters = reduce(or_, (held_by[commitment] for commitment in known), 0)
+        silent = [w.participant_bloom for place, w in enumerate(witnesses) if not voters >> place & 1]
         # A witness that vouches for the author, yet for nothing we know, holds a result that we missed.
-        if health_score([w.participant_bloom for w in silent], author) < quorum:
-            winner = elect(known, [w.broadcast_bloom for w in witnesses], quorum)
+        if len(silent) < quorum or health_score(silent, author) < quorum:
+            winner = elect([held_by[commitment] for commitment in known], quorum)
             self.verdicts[author] = None if winner is None else known[winner]
         elif len(known) > MAX_WITNESSES:  # the author's decoys have left no room for the one that counts
             first, *rest = self.candidates[author]
-            vouched = [c for c in rest if any(c in w.broadcast_bloom for w in witnesses)]
-            self.candidates[author] = {c: self.candidates[author][c] for c in (first, *vouched)}
+            kept = (first, *(commitment for commitment in rest if held_by[commitment]))
+            self.candidates[author] = {commitment: self.candidates[author][commitment] for commitment in kept}

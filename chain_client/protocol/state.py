@@ -29,6 +29,10 @@ class RunState(StrEnum):
     def in_round(self) -> bool:
         return self in (RunState.RoundTrain, RunState.RoundWitness)
 
+    @property
+    def in_epoch(self) -> bool:
+        return self.in_round or self is RunState.Warmup
+
 
 class ClientState(StrEnum):
     Healthy = "Healthy"

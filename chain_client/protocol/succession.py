@@ -17,7 +17,7 @@ from chain_client.protocol.state import ClientState, InstanceState, RunState
 class SnapshotId:
     epoch: int
     step: int  # the epoch's last
-    rounds_applied: int
+    rounds_missed: int  # whose results should have been applied, and could not be had
     origin: bytes  # the checkpoint that this line of training began from
     weights_hash: bytes
 
@@ -39,6 +39,13 @@ def origin_of(checkpoint: Checkpoint) -> bytes:
     return sha256("\0".join(part or "" for part in place).encode()).digest()
 
 
+def resumes(state: InstanceState) -> int:
+    """A count that changes only when the owner resumes the run. The chain's own also counts epochs."""
+    coordinator = state.coordinator
+    began = coordinator.run_state.in_round or coordinator.run_state is RunState.Cooldown
+    return state.clients_state.next_active - coordinator.progress.epoch - began
+
+
 @dataclass(frozen=True)
 class Boundary:
     """The latest point between two epochs. Two are equal when they call for the same weights."""
@@ -52,7 +59,7 @@ class Boundary:
     @classmethod
     def of(cls, state: InstanceState) -> "Boundary":
         coordinator, epoch = state.coordinator, state.coordinator.epoch_state
-        under_way = coordinator.run_state.in_round or coordinator.run_state is RunState.Warmup
+        under_way = coordinator.run_state.in_epoch
         stayed = {c.id.signer for c in epoch.clients} | {
             c.id.signer for c in epoch.exited_clients if c.state is ClientState.Withdrawn
         }
@@ -66,6 +73,10 @@ class Boundary:
                 c.id.signer for c in state.clients_state.clients if ended and c.id.signer in stayed
             ),
         )
+
+    def could_follow(self, snapshot: SnapshotId) -> bool:
+        """A snapshot is from a later step only if the owner has rewound the run, which takes a pause."""
+        return snapshot.epoch < self.epochs_done and (snapshot.step <= self.steps_done or self.after_pause)
 
     def loses_training(self, snapshot: SnapshotId | None) -> bool:
         """Whether an epoch since `snapshot`, or since the run began, can have applied a step.
@@ -94,18 +105,18 @@ class Tally:
 def tally(
     boundary: Boundary, roster: Sequence[bytes], votes: Iterable[Vote], awaited: Collection[bytes]
 ) -> Tally:
-    """Most votes win. A tie goes to more rounds applied, and then to the lowest index.
+    """Most votes win. A tie goes to fewer rounds missed, and then to the lowest index.
 
     The last epoch's members decide. If none of them has a snapshot of it, the whole roster does.
     """
-    cast = {vote.voter: vote.snapshot for vote in votes if vote.snapshot.epoch < boundary.epochs_done}
+    cast = {vote.voter: vote.snapshot for vote in votes if boundary.could_follow(vote.snapshot)}
     last_epoch = boundary.epochs_done - 1
     by_members = any(member in cast and cast[member].epoch == last_epoch for member in boundary.members)
     voters = boundary.members if by_members else roster
     newest = max((cast[voter].epoch for voter in voters if voter in cast), default=None)
     counts = Counter(cast[voter] for voter in voters if voter in cast and cast[voter].epoch == newest)
     # Counter keeps the order of first votes, and the sort is stable, so the lowest index wins what is left.
-    ranked = sorted(counts, key=lambda snapshot: (-counts[snapshot], -snapshot.rounds_applied))
+    ranked = sorted(counts, key=lambda snapshot: (-counts[snapshot], snapshot.rounds_missed))
     undecided = sum(v in awaited and not (v in cast and cast[v].epoch == last_epoch) for v in voters)
     if not ranked:
         return Tally(None, undecided == 0)

@@ -27,13 +27,15 @@ def health_score(participant_filters: Sequence[Bloom], signer: bytes) -> int:
     return sum(key in bloom for bloom in participant_filters)
 
 
-def elect(commitments: Sequence[bytes], broadcast_filters: Sequence[Bloom], quorum: int) -> int | None:
-    """The winner's place in `commitments`. A witness votes for the first it holds; the last wins a tie."""
-    votes = [0] * len(commitments)
-    for bloom in broadcast_filters:
-        choice = next((place for place, commitment in enumerate(commitments) if commitment in bloom), None)
-        if choice is not None:
-            votes[choice] += 1
+def elect(holders: Sequence[int], quorum: int) -> int | None:
+    """The place of the winning commitment, given for each a mask of the witnesses whose filters hold it.
+
+    A witness votes for the first that it holds, and the last wins a tie.
+    """
+    votes, voted = [], 0
+    for mask in holders:
+        votes.append((mask & ~voted).bit_count())
+        voted |= mask
     return max(
         (place for place, count in enumerate(votes) if count >= quorum),
         key=lambda place: (votes[place], place),

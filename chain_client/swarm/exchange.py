@@ -5,12 +5,13 @@ lack, so a message is never too early, and a lost one is simply asked for again.
 """
 
 import asyncio
+import itertools
 import random
 from collections.abc import Callable
 from contextlib import suppress
 from hashlib import sha256
 
-from chain_client.concurrency import Signal
+from chain_client.concurrency import Signal, background
 from chain_client.protocol.announcements import Announcement, Kind, ResultClaim
 from chain_client.protocol.epoch import Epoch
 from chain_client.protocol.state import NodeIdentity
@@ -19,6 +20,7 @@ from chain_client.swarm.peers import Peers, retry_pauses
 from chain_client.swarm.transport import PeerError
 
 NEWS_WAIT_SECONDS = 8.0  # under the transport's patience with a silent stream
+_EXPECTED_RATE = 1 << 20  # bytes a second
 _NEWS_LIMIT = 16 * 1024
 
 
@@ -78,15 +80,25 @@ class Exchange:
         """The bytes that the author signed for, from it or else from anyone. Tries until cancelled."""
         claim, author = announcement.result, self._epoch.members[announcement.sender].p2p_identity
         assert claim
-        pauses = retry_pauses()
-        while True:
-            for source in (author, *self._others()[:2]):
+        others = [peer for peer in self._others() if peer != author]
+
+        async def first_from(sources: list[bytes], head_start: float) -> bytes:
+            await asyncio.sleep(head_start)
+            in_turn, pauses = itertools.cycle(sources), retry_pauses()
+            while True:
                 with suppress(PeerError):
-                    payload = await self._peers.ask(source, GetPayload(claim.digest), claim.size)
+                    payload = await self._peers.ask(next(in_turn), GetPayload(claim.digest), claim.size)
                     self._on_download(len(payload))
                     if sha256(payload).digest() == claim.digest:
                         return payload
-            await asyncio.sleep(next(pauses))
+                await asyncio.sleep(next(pauses))
+
+        # A dead author takes long to time out, so the others are asked meanwhile.
+        async with background() as tasks:
+            racing = [tasks.start(first_from([author], 0))]
+            racing += [tasks.start(first_from(others, 1 + claim.size / _EXPECTED_RATE))] if others else []
+            done, _ = await asyncio.wait(racing, return_when=asyncio.FIRST_COMPLETED)
+        return done.pop().result()
 
     async def ask_around(self, height: int) -> None:
         """Learn of results whose authors we did not hear. Asks until cancelled."""

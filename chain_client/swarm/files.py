@@ -46,7 +46,7 @@ def describe(files: Iterable[Path]) -> FileList:
     for path in sorted(files):
         with path.open("rb") as file:
             pieces = tuple(sha256(piece).hexdigest() for piece in iter(lambda: file.read(PIECE_SIZE), b""))
-            described.append(ModelFile(name=path.name, size=file.tell(), pieces=pieces))
+            described.append(ModelFile.model_construct(name=path.name, size=file.tell(), pieces=pieces))
     return tuple(described)
 
 

@@ -130,7 +130,7 @@ _ANNOUNCEMENT = _record(
     signature=_SIGNATURE,
 )
 _SNAPSHOT = _record(
-    SnapshotId, epoch=Int16ul, step=Int32ul, rounds_applied=Int32ul, origin=_HASH, weights_hash=_HASH
+    SnapshotId, epoch=Int16ul, step=Int32ul, rounds_missed=Int32ul, origin=_HASH, weights_hash=_HASH
 )
 _VOTE = _record(Vote, voter=_KEY, snapshot=_SNAPSHOT, signature=_SIGNATURE)
 _ADDRESS_RECORD = _record(

@@ -2,6 +2,7 @@ import asyncio
 import json
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -61,7 +62,7 @@ def test_a_table_beside_the_model_is_followed(plan, model):
 
 def test_a_run_gives_the_model_the_share_and_the_deadline(plan, network, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    write_llama("tiny")
+    write_llama(Path("tiny"))
     run_id, model = fresh_id(), Model(replace(SAMPLE.model.LLM, checkpoint=HubCheckpoint("./tiny")))
 
     async def create():

@@ -33,7 +33,10 @@ def test_one_client_trains_three_epochs_and_its_owner_fetches_the_model(stage):
     losses = [event["loss"] for event in client.events("Trained")]
     assert fmean(losses[-3:]) < losses[0] - 1
 
+    assert "its own wallet" in stage.command("train", "-w", client.wallet_file, code=1).stderr
+
     step = stage.pause().coordinator.progress.step - 1
+    assert client.checkpoint(step).exists()  # so it is safe to stop a client once the run shows as paused
     fetched = json.loads(stage.command("fetch", "--out", "fetched", "--json").stdout)
     assert fetched["step"] == step
     assert contents(stage.folder / fetched["folder"]) == contents(client.checkpoint(step))

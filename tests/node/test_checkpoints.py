@@ -41,7 +41,7 @@ def test_the_first_version_of_the_manifest_opens(tmp_path):
         "coordinator_account": "Account1",
         "epoch": 2,
         "step": 30,
-        "rounds_applied": 8,
+        "rounds_missed": 0,
         "origin": "00" * 32,
         "weights_hash": "49f47500f3d71e81897be157dfcf58bf088157321b8e8660106f2d750658ca2d",
         "files": [{"name": "model.safetensors", "size": 1, "pieces": [piece]}],
@@ -74,6 +74,17 @@ def test_a_reused_run_id_neither_sees_nor_touches_the_earlier_runs_weights(tmp_p
     save(later, 1)
     assert earlier.is_intact()
     assert store(tmp_path).snapshots() == [earlier]
+
+
+def test_a_foreign_folder_hides_none_of_our_checkpoints_and_is_never_replaced(tmp_path):
+    checkpoints = store(tmp_path)
+    first = save(checkpoints, 0)
+    (tmp_path / "run-step20").mkdir()
+    (tmp_path / "run-step20/notes.txt").touch()
+    second = save(checkpoints, 1)
+    assert second.folder == tmp_path / "Account1/run-step20"
+    assert store(tmp_path).snapshots() == [first, second]
+    assert names(tmp_path / "run-step20") == ["notes.txt"]
 
 
 def test_clients_can_share_a_folder_and_only_an_elected_snapshot_displaces_another(tmp_path):

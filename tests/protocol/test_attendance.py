@@ -7,6 +7,7 @@ from chain_client.protocol.attendance import (
     join_is_due,
     phase_deadline,
     roster_is_full,
+    tick_could_hurt,
     tick_time,
 )
 from chain_client.protocol.state import RunState
@@ -59,6 +60,14 @@ def test_a_dropped_client_ticks_through_a_cooldown_that_has_no_members_and_takes
     state = states.changed(states.cooldown(emptied), coordinator={"pending_pause": True})
     assert not join_is_due(state, identity(0))
     assert tick_time(state, wallet(0)) == phase_deadline(state) + 1
+
+
+def test_a_tick_gives_way_to_missing_witnesses_and_a_bystanders_to_the_members():
+    closing = states.entering(TRAINING, RunState.RoundWitness)
+    assert tick_could_hurt(closing, wallet(0))
+    assert not tick_could_hurt(states.witnessed(closing, "one", "other"), wallet(0))
+    assert not tick_could_hurt(TRAINING, wallet(0))
+    assert tick_could_hurt(TRAINING, NEWCOMER.signer)
 
 
 @pytest.mark.parametrize("run_state", RunState)

@@ -302,6 +302,13 @@ def test_rounds_first_seen_in_a_pause_are_read_with_the_epochs_own_settings():
     assert [batch.size for batch in swarm.epochs[0].rounds[1].batches.values()] == [6, 6]
 
 
+def test_when_nobody_can_train_the_epoch_is_left_to_end():
+    swarm = Swarm(states.warmup(1)).play()
+    swarm.epochs[0].fall_out("its worker died")
+    swarm.play(2)
+    assert [duty.height for duty in swarm.did(0, duties.SendWitness)] == [0, 1]
+
+
 def test_an_unseen_end_of_the_epoch_leaves_a_client_out_of_step():
     for next_start, out_of_step in [(3, False), (4, True)]:
         swarm = Swarm(states.warmup(1)).play(2)

@@ -11,8 +11,8 @@ from tests.protocol.states import wallet
 ORIGIN = origin_of(states.LLM.checkpoint)
 ROSTER = [wallet(n) for n in range(5)]
 BOUNDARY = Boundary(epochs_done=3, steps_done=30, origin=ORIGIN, after_pause=False, members=tuple(ROSTER[:3]))
-A, B = (SnapshotId(2, 30, 8, ORIGIN, letter * 32) for letter in (b"a", b"b"))
-OLDER = SnapshotId(1, 20, 8, ORIGIN, b"o" * 32)
+A, B = (SnapshotId(2, 30, 0, ORIGIN, letter * 32) for letter in (b"a", b"b"))
+OLDER = SnapshotId(1, 20, 0, ORIGIN, b"o" * 32)
 
 
 def count(snapshots, awaited=(), boundary=BOUNDARY):
@@ -25,7 +25,7 @@ def count(snapshots, awaited=(), boundary=BOUNDARY):
     [
         ([A, B, B], B),
         ([B, A], B),
-        ([replace(A, rounds_applied=7), B], B),
+        ([replace(A, rounds_missed=1), B], B),
         ([A, None, None, B, B], A),
         ([OLDER, OLDER, A], A),
         ([OLDER, None, None, B], B),
@@ -45,6 +45,12 @@ def count(snapshots, awaited=(), boundary=BOUNDARY):
 )
 def test_who_wins(snapshots, leader):
     assert count(snapshots) == Tally(leader, final=True)
+
+
+def test_a_vote_for_a_later_step_counts_only_after_a_pause():
+    ahead = replace(A, step=31)
+    assert count([ahead, B]).leader == B
+    assert count([ahead, B], boundary=replace(BOUNDARY, after_pause=True)).leader == ahead
 
 
 def test_the_count_is_final_once_no_awaited_vote_could_change_it():

@@ -1,6 +1,7 @@
 """The pure algorithms against answers from upstream's own code."""
 
 import itertools
+import random
 import struct
 from dataclasses import replace
 
@@ -8,7 +9,7 @@ import pytest
 
 from chain_client.protocol import model
 from chain_client.protocol.assignment import assign, batch_size, data_index_for_step, draws, shuffled, split
-from chain_client.protocol.bloom import Bloom
+from chain_client.protocol.bloom import Bloom, holders
 from chain_client.protocol.committee import Selection, quorum, shuffled_position
 from chain_client.protocol.merkle import merkle_levels, merkle_root
 from chain_client.protocol.schedule import scheduled_rate
@@ -116,10 +117,22 @@ def test_bloom_filters():
         assert [bytes.fromhex(probe) in bloom for probe in case["probes"]] == case["contains"]
 
 
+def test_asking_many_filters_at_once_agrees_with_asking_each():
+    source = random.Random(0)
+    items = [source.randbytes(32) for _ in range(300)]
+    filters = [
+        Bloom.of(source.sample(items, 200), tuple(source.getrandbits(64) for _ in range(8)))
+        for _ in range(32)
+    ]
+    assert holders(filters, items) == [sum((item in f) << n for n, f in enumerate(filters)) for item in items]
+
+
 def test_consensus_and_health_scores():
     for case in vectors("bloom", "consensus"):
         commitments = [bytes.fromhex(item) for item in case["data_hashes"]]
-        assert elect(commitments, blooms(case["broadcast_blooms"]), case["quorum"]) == case["selected"]
+        assert (
+            elect(holders(blooms(case["broadcast_blooms"]), commitments), case["quorum"]) == case["selected"]
+        )
     for case in vectors("bloom", "health_score"):
         assert (
             health_score(blooms(case["participant_blooms"]), bytes.fromhex(case["signer"])) == case["score"]

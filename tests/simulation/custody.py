@@ -37,7 +37,7 @@ class Custody:
     def save(self, shift):
         yield self._world.network.work(self._node.number, 0.5)
         epoch, origin = shift.epoch, Boundary.of(self._node.state).origin
-        snapshot = SnapshotId(epoch.number, epoch.step, epoch.applied, origin, shift.weights)
+        snapshot = SnapshotId(epoch.number, epoch.step, epoch.rounds_missed, origin, shift.weights)
         self.disk[snapshot.step] = snapshot
         self._vote(snapshot)
         self._world.referee.saved(shift, snapshot)

@@ -138,7 +138,7 @@ class Referee:
 
     def saved(self, shift, snapshot):
         self.epochs[shift.epoch.id].saved[shift.node.number] = snapshot, shift.complained
-        detail = f"{snapshot.weights_hash.hex()[:6]}, {snapshot.rounds_applied} rounds"
+        detail = f"{snapshot.weights_hash.hex()[:6]}, {snapshot.rounds_missed} rounds missed"
         self.note(shift.node, "snapshots saved", detail)
 
     def concluded(self, shift):
@@ -171,7 +171,7 @@ class Referee:
     def _check_nothing_is_lost(self, last, snapshot):
         if snapshot is None or snapshot.epoch < last.number:
             raise Violation(f"the training of epoch {last.number} was lost in silence")
-        if snapshot.epoch == last.number and snapshot.rounds_applied < len(last.results):
+        if snapshot.epoch == last.number and last.height - 1 - snapshot.rounds_missed < len(last.results):
             if (snapshot, False) in last.saved.values():
                 raise Violation(f"the last steps of epoch {last.number} were lost in silence")
             self.counts["starts from a snapshot that fell short"] += 1
@@ -180,7 +180,7 @@ class Referee:
         for client, (other, complained) in last.saved.items():
             stayed = self._world.chain.identities[client].signer in last.stayed
             is_rival = snapshot and snapshot.epoch == other.epoch and stayed and not complained
-            if is_rival and other.rounds_applied > snapshot.rounds_applied:
+            if is_rival and other.rounds_missed < snapshot.rounds_missed:
                 raise Violation(f"client {client} had all of epoch {last.number}, and less was elected")
 
     # A run waits for lost weights only if they died with every process that had them.

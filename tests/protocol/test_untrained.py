@@ -1,7 +1,7 @@
-from chain_client.chain.untrained import untrained_batches
 from chain_client.protocol.assignment import assign
 from chain_client.protocol.bloom import Bloom
 from chain_client.protocol.state import Witness, WitnessProof
+from chain_client.protocol.untrained import untrained_batches
 from chain_client.protocol.votes import participant_key, stamped
 from tests.protocol.states import dropped, next_round, wallet, warmup, witnessed
 
@@ -22,7 +22,7 @@ def test_a_batch_without_a_quorum_is_listed_once_its_witnesses_are_final():
 
     # Its owner has left the list since, which shifts the others.
     state = next_round(dropped(state, 1))
-    assert [(b.step, b.samples, bytes(b.owner)) for b in untrained_batches(state)] == [(1, batch, wallet(1))]
+    assert [(b.step, b.samples, b.owner) for b in untrained_batches(state)] == [(1, batch, wallet(1))]
     state = next_round(vouching(state, (0, 1, 2), (0, 1, 2)))
     assert [b.step for b in untrained_batches(state)] == [1]
     assert untrained_batches(next_round(vouching(state, (0, 2), (0, 2)))) == []

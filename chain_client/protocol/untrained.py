@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-from solders.pubkey import Pubkey
-
 from chain_client.protocol.assignment import BatchId
 from chain_client.protocol.committee import quorum
 from chain_client.protocol.ledger import RoundLedger
@@ -15,7 +13,7 @@ from chain_client.protocol.votes import health_score, is_late
 class UntrainedBatch:
     step: int
     samples: BatchId
-    owner: Pubkey
+    owner: bytes
 
 
 def untrained_batches(state: InstanceState) -> list[UntrainedBatch]:
@@ -34,7 +32,7 @@ def untrained_batches(state: InstanceState) -> list[UntrainedBatch]:
         filters = [witness.participant_bloom for witness in timely]
         needed = quorum(coordinator.config.witness_nodes, len(filters))
         found += [
-            UntrainedBatch(ledger.step, samples, Pubkey(owner))
+            UntrainedBatch(ledger.step, samples, owner)
             for owner, samples in ledger.batches.items()
             if health_score(filters, owner) < needed
         ]

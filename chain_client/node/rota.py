@@ -1,0 +1,122 @@
+"""The client's epochs, one after another: have the right weights for each, work it, and keep the result."""
+
+from collections import deque
+
+from chain_client.concurrency import in_daemon_thread, unless
+from chain_client.errors import UserError
+from chain_client.node import events, job
+from chain_client.node.custody import Custody, Weights
+from chain_client.node.shift import Shift
+from chain_client.node.trust import Trust
+from chain_client.node.view import View
+from chain_client.node.workbench import Workbench
+from chain_client.protocol.schedule import is_cold_start
+from chain_client.protocol.state import NodeIdentity, RunState
+from chain_client.protocol.succession import Boundary
+from trainer.engine import EngineCrashed
+from trainer.errors import TrainerError
+from trainer.models.folder import CONFIG
+
+_CRASHES_IN_A_ROW = 3
+
+
+class Rota:
+    def __init__(
+        self, me: NodeIdentity, view: View, custody: Custody, bench: Workbench, report: events.Report
+    ) -> None:
+        self._me, self._view, self._custody, self._bench, self._report = me, view, custody, bench, report
+        self.shifts: deque[Shift] = deque()  # those that we have yet to conclude, oldest first
+        self._prepared: tuple[object, Weights] | None = None
+        self._has_loaded = False
+        self._crashes = 0
+
+    def is_busy(self) -> bool:
+        """Whether ending the current phase now would waste our work, or announce a pause before we saved."""
+        if self._view.state.coordinator.run_state is RunState.Cooldown:
+            return bool(self.shifts)
+        return any(shift.is_busy for shift in self.shifts if not shift.epoch.over)
+
+    def is_willing(self) -> bool:
+        """Whether to join. We load first where we can, but peers give their weights only to the roster."""
+        if self._custody.lost or any(shift.failure for shift in self.shifts):
+            return False
+        return self._has_loaded or not self._can_prepare()
+
+    def next_vote_epoch(self) -> int:
+        return self.shifts[0].epoch.number if self.shifts else Boundary.of(self._view.state).epochs_done
+
+    async def plan_ahead(self, trust: Trust) -> None:
+        """Refuse a run that this machine cannot train, and start the workers."""
+        state, own = self._view.state, self._custody.newest_folder
+        if state.coordinator.run_state is RunState.Finished:
+            return
+        try:
+            llm = state.coordinator.llm
+            config = own / CONFIG if own else await in_daemon_thread(job.model_config, llm, trust)
+            await self._bench.arrange(state, config)
+        except (UserError, TrainerError) as error:
+            # Any member can overwrite the chain's checkpoint, so it cannot be what keeps us out.
+            if Boundary.of(state).epochs_done == 0:
+                raise
+            self._report(events.Trouble(f"planning waits for the members' copy of the model: {error}"))
+
+    async def work(self) -> None:
+        """Returns when the run has finished, and our last epoch is saved."""
+        view = self._view
+        while self.shifts or view.state.coordinator.run_state is not RunState.Finished:
+            shift, need = self.shifts[0] if self.shifts else None, self._need()
+            weights = self._prepared[1] if self._prepared and self._prepared[0] == need else None
+            if shift and (shift.weights or shift.epoch.over):
+                await self._conclude(shift)
+            elif shift and weights:
+                await self._begin(shift, weights)
+            elif weights or not self._can_prepare():
+                await view.changed.wait()
+            else:
+                await self._prepare(need)
+
+    def _need(self) -> object:
+        """Everything that decides what the engine must hold."""
+        coordinator = self._view.state.coordinator
+        llm, finished = coordinator.llm, coordinator.run_state is RunState.Finished
+        settings = llm.optimizer, llm.max_seq_len, llm.data_location, coordinator.config
+        return Boundary.of(self._view.state), settings, finished
+
+    def _can_prepare(self) -> bool:
+        state = self._view.state
+        if state.coordinator.run_state.in_epoch:
+            return bool(self.shifts)
+        is_on_roster = self._view.roster.get(self._me.signer) == self._me.p2p_identity
+        return is_on_roster or Boundary.of(state).epochs_done == 0
+
+    async def _prepare(self, need: object) -> None:
+        async def load() -> None:
+            weights = await self._custody.starting_weights(self._view.state)
+            await self._bench.load(self._view.state, weights)
+            self._prepared, self._has_loaded = (need, weights), True
+            self._view.changed.notify()
+
+        job.require_trainable(self._view.state)
+        self._prepared = None
+        await unless(load(), self._view.changed.until(lambda: self._need() != need))
+
+    async def _begin(self, shift: Shift, weights: Weights) -> None:
+        await self._bench.load(self._view.state, weights)  # plans again if our share has changed
+        if is_cold_start(shift.epoch.coordinator):
+            await self._bench.engine.reset_momentum()
+        if not shift.epoch.over:
+            shift.begin(weights)
+
+    async def _conclude(self, shift: Shift) -> None:
+        await shift.changed.until(lambda: shift.ended)
+        epoch, failure, bench = shift.epoch, shift.failure, self._bench
+        if shift.weights and epoch.has_weights and epoch.height >= 0:
+            bench.saved_as(await self._custody.save(epoch, shift.weights.origin, bench.engine.save))
+        self._crashes = self._crashes + 1 if failure else 0
+        if isinstance(failure, EngineCrashed) and self._crashes < _CRASHES_IN_A_ROW:
+            await bench.close()
+        elif failure and epoch.step + 1 < epoch.coordinator.config.total_steps:
+            raise failure
+        self.shifts.popleft()
+        self._prepared = None
+        self._view.changed.notify()
