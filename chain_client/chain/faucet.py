@@ -33,8 +33,8 @@ class Faucet:
     async def open(cls, connection: Connection, name: str, decimals: int | None = None) -> "Faucet":
         """Makes the token called `name`, unless the network has it already."""
         # The endpoint is judged first, so that no other machine is even asked.
-        cluster = await connection.cluster_name() if connection.is_loopback else "not on this machine"
-        if cluster != "a local network":
+        if not await connection.is_local_network():
+            cluster = await connection.cluster_name() if connection.is_loopback else "not on this machine"
             raise UserError(
                 f"test tokens are for a local network, and {connection.endpoint} is {cluster}; "
                 "start one with `chain-client localnet`, and name it with --rpc"

@@ -81,6 +81,7 @@ async def treasurer_claim_rewards(
     sender: Sender,
     run_id: RunId,
     treasurer_index: TreasurerIndex = None,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="A claim never asks.")] = False,
     dry_run: DryRun = False,
     as_json: Json = False,
 ) -> None:

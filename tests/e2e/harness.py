@@ -242,9 +242,11 @@ class Stage:
             if client.process:
                 with suppress(ProcessLookupError):
                     client.kill()
-                # Shown only if the test failed.
-                lines = client.log.read_text().splitlines()[-25:]
-                short = (
-                    re.sub(r'"\w+": |[{}"]|\d+-\d+-\d+T|(?<=\.\d{3})\d+|\+00:00', "", line) for line in lines
-                )
-                print(f"--- {client.name}", *short, client.errors.read_text(), sep="\n")
+
+    def last_words(self):
+        """The end of each client's log, without the JSON."""
+        for client in filter(lambda client: client.process, self.clients):
+            yield f"--- {client.name}"
+            for line in client.log.read_text().splitlines()[-25:]:
+                yield re.sub(r'"\w+": |[{}"]|\d+-\d+-\d+T|(?<=\.\d{3})\d+|\+00:00', "", line)
+            yield client.errors.read_text()

@@ -75,15 +75,6 @@ def apply_all(
             torch._foreach_add_(strip.views, strip.split(signs), alpha=-lr)
 
 
-def apply_results(
-    weights: Tensor, results: Sequence[Result], chunking: Chunking, settings: DistroSettings, lr: float
-) -> None:
-    """`apply_all` for one tensor."""
-    if any(len(result.indices) * chunking.size != weights.numel() for result in results):
-        raise ValueError("the results do not cover the same chunks as the weights")
-    apply_all({"": weights}, lambda _: results, {"": chunking}, settings, lr)
-
-
 def _shrink_factor(lr: float, weight_decay: float) -> float:
     loss = lr * as_float32(weight_decay, "weight decay")  # exact in float64
     if loss > 1:

@@ -20,7 +20,7 @@ class Chunking:
     Chunks are numbered in row-major order, so a range of whole bands of rows is a range of chunks.
     """
 
-    shape: tuple[int, ...]  # of the whole tensor, however it is sharded
+    shape: tuple[int, ...]
     height: int
     width: int
     kept: int  # coefficients sent for each chunk
@@ -50,15 +50,3 @@ class Chunking:
     @property
     def xshape(self) -> tuple[int, ...]:
         return (*self.grid, self.width) if len(self.shape) == 1 else (*self.grid, self.height, self.width)
-
-    @property
-    def row_alignment(self) -> int:
-        """The first dimension may be split at multiples of this without cutting a chunk."""
-        return self.shape[0] // self.grid[0]
-
-    def chunks_of_rows(self, start: int, stop: int) -> slice:
-        """The chunks that make up `tensor[start:stop]`."""
-        if start % self.row_alignment or stop % self.row_alignment:
-            raise ValueError(f"rows {start} to {stop} cut through chunks of {self.row_alignment} rows")
-        across = self.count // self.grid[0]
-        return slice(start // self.row_alignment * across, stop // self.row_alignment * across)

@@ -1,7 +1,7 @@
 """From gradients to results. All of this is private to a client.
 
-A momentum is contiguous float32 on any device: the whole tensor that its chunking describes, or a part
-of it made of whole chunks. Nothing here waits for the device, except `check_gradients` and `to_host`.
+A momentum is contiguous float32 on any device. Nothing here waits for the device,
+except `check_gradients` and `to_host`.
 """
 
 from collections.abc import Mapping, Sequence
@@ -22,13 +22,10 @@ _MAX_GRADIENT = 2.0**96  # leaves float32 room for the momentum's and the transf
 
 
 class Coefficients(NamedTuple):
-    """The unquantised coefficients that `encode` chose, on the momentum's device."""
+    """The unquantised coefficients that `encode_all` chose, on the momentum's device."""
 
     indices: Tensor  # [chunks, kept] int64
     values: Tensor  # [chunks, kept] float32
-
-    def to_host(self) -> Result:
-        return Result(self.indices.cpu().numpy(), self.values.cpu().numpy())
 
 
 def to_host(chosen: Mapping[str, Coefficients]) -> dict[str, Result]:
@@ -94,28 +91,6 @@ def encode_all(
             for piece, part in zip(strip.pieces, parts, strict=True):
                 chosen[piece.name].append(part)
     return {name: _join(parts) if parts else _nothing(chunkings[name]) for name, parts in chosen.items()}
-
-
-def encode(
-    momentum: Tensor,
-    gradient: Tensor | None,
-    chunking: Chunking,
-    *,
-    lr: float,
-    decay: float,
-    previous: Coefficients | None = None,
-) -> Coefficients:
-    """`encode_all` for one tensor."""
-    gradients = {} if gradient is None else {"": gradient}
-    sent = {} if previous is None else {"": previous}
-    return encode_all({"": momentum}, gradients, {"": chunking}, lr=lr, decay=decay, previous=sent)[""]
-
-
-def subtract(momentum: Tensor, sent: Coefficients, chunking: Chunking) -> None:
-    """Error feedback alone. Passing `previous` to `encode` does the same in one pass less."""
-    with true_float32([momentum]):
-        for strip in strips({"": momentum}, {"": chunking}, results=1):
-            _subtract(strip, {"": sent})
 
 
 def look_ahead(master: Tensor, momentum: Tensor, lr: float, out: Tensor) -> None:

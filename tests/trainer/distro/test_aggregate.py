@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from tests.trainer.distro import reference
+from tests.trainer.distro import reference, single
 from trainer.distro import strips
-from trainer.distro.aggregate import BASIS_BITS, _inverse, apply_results, integer_basis, value_bits
+from trainer.distro.aggregate import BASIS_BITS, _inverse, integer_basis, value_bits
 from trainer.distro.chunking import Chunking
 from trainer.distro.means import _dense, _sparse
 from trainer.distro.payload import Result
@@ -44,7 +44,7 @@ def random_results(chunking, peers, seed=0, spread=1):
 
 def stepped(weights, results, settings, lr=3e-4, device=CPU):
     tensor = torch.tensor(weights, device=device)
-    apply_results(tensor, results, Chunking.of(weights.shape, settings), settings, lr)
+    single.apply_results(tensor, results, Chunking.of(weights.shape, settings), settings, lr)
     return tensor.cpu().numpy().tobytes()
 
 
@@ -175,16 +175,6 @@ def test_products_are_true_float32_under_the_newer_switches(monkeypatch):
 def test_the_learning_rate_is_one_float32():
     weights, results, settings = problem()
     assert stepped(weights, results, settings, 0.1) == stepped(weights, results, settings, 0.1 + 1e-9)
-
-
-@pytest.mark.parametrize(("shape", "chunk"), SHAPES[:4])
-def test_shards_step_as_the_whole_does(shape, chunk):
-    weights, results, settings = problem(shape, chunk)
-    chunking, tensor = Chunking.of(shape, settings), torch.tensor(weights)
-    for start, stop in [(0, 0), (0, chunking.row_alignment), (chunking.row_alignment, shape[0])]:
-        chunks = chunking.chunks_of_rows(start, stop)
-        apply_results(tensor[start:stop], [result[chunks] for result in results], chunking, settings, 3e-4)
-    assert tensor.numpy().tobytes() == stepped(weights, results, settings)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")

@@ -2,9 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from tests.trainer.distro import reference
+from tests.trainer.distro import reference, single
 from trainer.distro import compress, strips
-from trainer.distro.aggregate import apply_results
 from trainer.distro.chunking import Chunking
 from trainer.distro.settings import DistroSettings
 from trainer.distro.topk import top_k
@@ -42,33 +41,17 @@ def test_matches_float64_over_several_steps(shape, chunk, k, device, monkeypatch
         None,
         torch.randn(shape[::-1]).bfloat16().permute(*range(len(shape))[::-1]),
     ]:
-        sent = compress.encode(momentum, gradient, chunking, lr=0.5, decay=0.9, previous=sent)
+        sent = single.encode(momentum, gradient, chunking, lr=0.5, decay=0.9, previous=sent)
         expected = 0.9 * expected + (0 if gradient is None else 0.5 * gradient.double().numpy())
         np.testing.assert_allclose(momentum.cpu(), expected, atol=1e-5)
 
-        result, coefficients = sent.to_host(), reference.coefficients(expected, chunk)
+        result, coefficients = single.to_host(sent), reference.coefficients(expected, chunk)
         np.testing.assert_allclose(
             result.values, np.take_along_axis(coefficients, result.indices, 1), atol=1e-5
         )
         largest = -np.sort(-np.abs(coefficients))[:, : chunking.kept]
         np.testing.assert_allclose(np.abs(result.values), largest, atol=1e-5)
         expected -= reference.reconstruct(shape, chunk, result.indices, result.values)
-
-
-@pytest.mark.parametrize("shape", [(24, 16), (24,), (3, 8, 16)])
-def test_shards_encode_as_the_whole_does(shape):
-    chunking, gradient = Chunking.of(shape, DistroSettings(8, 4)), torch.randn(shape)
-    whole = compress.encode(torch.zeros(shape), gradient, chunking, lr=1, decay=1)
-    for start, stop in [(0, 0), (0, chunking.row_alignment), (chunking.row_alignment, shape[0])]:
-        part = compress.encode(torch.zeros(shape)[start:stop], gradient[start:stop], chunking, lr=1, decay=1)
-        chunks = chunking.chunks_of_rows(start, stop)
-        assert torch.equal(part.indices, whole.indices[chunks])
-        torch.testing.assert_close(part.values, whole.values[chunks])
-
-
-def test_rows_that_cut_a_chunk_are_refused():
-    with pytest.raises(ValueError, match="cut through"):
-        Chunking.of((24, 16), DistroSettings(8)).chunks_of_rows(0, 12)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -92,11 +75,11 @@ def test_cuda_steps_never_wait_for_the_device():
     settings = DistroSettings()
     momentum, gradient, weights = torch.randn(3, 256, 192, device="cuda")
     chunking = Chunking.of(weights.shape, settings)
-    sent = compress.encode(momentum, gradient, chunking, lr=0.1, decay=0.9)
-    result = sent.to_host()
+    sent = single.encode(momentum, gradient, chunking, lr=0.1, decay=0.9)
+    result = single.to_host(sent)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        compress.encode(momentum, gradient, chunking, lr=0.1, decay=0.9, previous=sent)
-        apply_results(weights, [result, result], chunking, settings, 0.1)
+        single.encode(momentum, gradient, chunking, lr=0.1, decay=0.9, previous=sent)
+        single.apply_results(weights, [result, result], chunking, settings, 0.1)
     finally:
         torch.cuda.set_sync_debug_mode("default")

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from trainer.distro import compress, strips
+from tests.trainer.distro import single
+from trainer.distro import strips
 from trainer.distro.chunking import Chunking
 from trainer.distro.payload import Result
 from trainer.distro.score import count_votes, support
@@ -15,7 +16,7 @@ def random(*shape, seed=0):
 
 
 def result_of(gradient, chunking):
-    return compress.encode(torch.zeros(gradient.shape), gradient, chunking, lr=1, decay=1).to_host()
+    return single.to_host(single.encode(torch.zeros(gradient.shape), gradient, chunking, lr=1, decay=1))
 
 
 @pytest.mark.parametrize("shape", [(48,), (32, 48), (35, 18), (3, 16, 32)])

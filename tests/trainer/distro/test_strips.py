@@ -5,9 +5,10 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from tests.trainer.distro import single
 from trainer import Distro
 from trainer.distro import compress, strips
-from trainer.distro.aggregate import apply_all, apply_results
+from trainer.distro.aggregate import apply_all
 from trainer.distro.chunking import Chunking
 from trainer.distro.settings import DistroSettings
 from trainer.distro.topk import top_k
@@ -59,9 +60,9 @@ def test_tensors_together_step_as_they_do_alone(accelerator, size, top_k, one_bi
     for name, chunking in chunkings.items():
         sent = None
         for gradients in steps:
-            sent = compress.encode(momenta[name], gradients.get(name), chunking, previous=sent, **rates)
-            results[name].append(sent.to_host())
-        apply_results(alone[name], results[name], chunking, settings, 0.1)
+            sent = single.encode(momenta[name], gradients.get(name), chunking, previous=sent, **rates)
+            results[name].append(single.to_host(sent))
+        single.apply_results(alone[name], results[name], chunking, settings, 0.1)
 
     if accelerator:
         as_accelerator(monkeypatch)

@@ -7,10 +7,9 @@ import pytest
 import torch
 
 from tests import conformance
-from tests.trainer.distro import reference
+from tests.trainer.distro import reference, single
 from trainer import Distro
 from trainer.distro import compress
-from trainer.distro.aggregate import apply_results
 from trainer.distro.chunking import Chunking, chunk_length
 from trainer.distro.payload import PayloadSchema, Result, read_payload, write_header
 from trainer.distro.settings import DistroSettings
@@ -55,7 +54,7 @@ def test_transform():
         assert_close(encoded, case["encoded"])
         values, restored = encoded.reshape(chunking.count, -1).clone(), torch.zeros(case["shape"])
         everything = compress.Coefficients(torch.arange(chunking.size).expand_as(values), -values)
-        compress.subtract(restored, everything, replace(chunking, kept=chunking.size))
+        single.subtract(restored, everything, replace(chunking, kept=chunking.size))
         assert_close(restored, case["input"])
     upstream = vectors["from_upstream_tests"]
     assert_close(cosines(4), upstream["basis_4_rows_are_frequencies"], upstream["abs_tol"])
@@ -67,11 +66,11 @@ def test_compression():
     for case in vectors["cases"]:
         chunking = Chunking.of(case["shape"], DistroSettings(chunk=case["chunk"], top_k=case["topk"]))
         momentum, gradient = torch.zeros(case["shape"]), torch.tensor(case["input"])
-        sent = compress.encode(momentum, gradient, chunking, lr=1, decay=1)
+        sent = single.encode(momentum, gradient, chunking, lr=1, decay=1)
         assert (list(chunking.xshape), chunking.size) == (case["xshape"], case["totalk"])
-        assert_result(sent.to_host(), case)
+        assert_result(single.to_host(sent), case)
         assert_close(sent.values.gather(1, sent.indices.argsort()).signbit().int(), case["sign_bits"])
-        compress.subtract(momentum, sent, chunking)
+        single.subtract(momentum, sent, chunking)
         assert_close(gradient - momentum, case["reconstruction"])
     for case in vectors["from_upstream_tests"]:
         coefficients = torch.tensor(case["coefficients"]).view(-1, case["totalk"])
@@ -83,7 +82,7 @@ def test_aggregation():
         results = [as_result(peer) for peer in case["peers"]]
         settings = DistroSettings(case["chunk"], results[0].indices.shape[1], case["one_bit"])
         weights = torch.zeros(case["shape"])
-        apply_results(weights, results, Chunking.of(case["shape"], settings), settings, lr=1)
+        single.apply_results(weights, results, Chunking.of(case["shape"], settings), settings, lr=1)
         assert np.array_equal(
             -weights, reference.signs(case["shape"], case["chunk"], results, case["one_bit"])
         )
@@ -103,12 +102,12 @@ def test_synchronous_demo_steps():
             results = []
             for momentum, client in zip(momenta, step["clients"], strict=True):
                 gradient = torch.tensor(client["grad"][name])
-                sent = compress.encode(momentum, gradient, chunking, lr=vectors["lr"], decay=settings.decay)
-                compress.subtract(momentum, sent, chunking)
-                results.append(sent.to_host())
+                sent = single.encode(momentum, gradient, chunking, lr=vectors["lr"], decay=settings.decay)
+                single.subtract(momentum, sent, chunking)
+                results.append(single.to_host(sent))
                 assert_result(results[-1], client["sent"][name])
                 assert_close(momentum, client["delta_after"][name])
-            apply_results(weights, results, chunking, settings, vectors["lr"])
+            single.apply_results(weights, results, chunking, settings, vectors["lr"])
             for client in step["clients"]:
                 assert_close(weights, client["params_after"][name])
 

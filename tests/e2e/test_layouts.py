@@ -1,0 +1,56 @@
+"""A client's layout is its own business."""
+
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from tests.e2e.harness import COMMAND, PATIENCE, PATIENT
+from tests.trainer.engine.reference import memory_limit
+
+
+def test_clients_with_different_layouts_end_with_the_same_bytes(stage):
+    sizes = {"global_batch_size_start": 20, "global_batch_size_end": 20}  # which nothing divides evenly
+    stage.create_run(clients=3, steps=6, **sizes, **PATIENT)
+    single = stage.client().start("--micro-batch-size", 4)
+    grid = stage.client().start("--data-parallelism", 2, "--shards", 2, "--tensor-parallelism", 2)
+
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes", "2", "--nproc-per-node", "1"]
+        torchrun += ["--master-addr", "127.0.0.1", "--master-port", str(free.getsockname()[1])]
+    two_machines = stage.client().start(command=[*torchrun, "--node-rank", "0", *COMMAND[1:]])
+    lending = [*torchrun, "--node-rank", "1", *COMMAND[1:], "train", "--run-id", stage.run_id]
+    with subprocess.Popen(lending) as follower:
+        try:
+            stage.finish(single, grid, two_machines)
+            assert follower.wait(PATIENCE) == 0
+        finally:
+            follower.terminate()
+
+    assert [event["results"] for event in single.events("Applied")] == [3] * 4
+    plans = [client.events("Planned")[-1]["summary"] for client in (single, grid, two_machines)]
+    assert "micro batch 4" in plans[0]
+    assert "2 shards x 2 tensor ranks" in plans[1]
+    assert "2 replicas" in plans[2] or "2 shards" in plans[2]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs prlimit")
+def test_running_out_of_memory_in_mid_round_loses_neither_the_batch_nor_the_place(stage, monkeypatch):
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "65536")  # so that freed tensors leave the heap
+    sizes = {"global_batch_size_start": 256, "global_batch_size_end": 256}
+    stage.create_run(clients=1, steps=6, round_witness_time=10, **sizes, **PATIENT)
+    client = stage.client().start("--micro-batch-size", 256)
+    client.wait_for("Trained", step=1)
+    with memory_limit(client.workers()[0], headroom=80 << 20):
+        client.wait_for("Trained", step=4)
+    stage.finish(client)
+
+    trained = client.events("Trained")
+    assert [(event["step"], event["tokens"]) for event in trained] == [
+        (step, 256 * 64) for step in range(1, 7)
+    ]
+    assert trained[0]["micro_batch"] == 256 > trained[3]["micro_batch"]
+    assert [event["results"] for event in client.events("Applied")] == [1] * 4
+    assert stage.state().coordinator.progress.epoch == 1
