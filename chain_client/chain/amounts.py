@@ -48,7 +48,7 @@ def parse_amount(amount: Amount, decimals: int, *, allow_zero: bool = False) -> 
         numerator, denominator = number.as_integer_ratio()
         units, remainder = divmod(numerator * 10**decimals, denominator)
         if not remainder:
-            return units
+            return int(units)
     remedy = f"at most {decimals} decimal{'s' * (decimals > 1)}" if decimals else "a whole number"
     raise UserError(
         f"the amount is finer than the smallest unit, {format_amount(1, decimals)}; give {remedy}"

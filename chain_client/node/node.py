@@ -161,7 +161,8 @@ class Node:
             )
         self._report(events.Finished(snapshot.id.step, str(snapshot.folder), snapshot.id.weights_hash.hex()))
         epoch = state.coordinator.epoch_state
-        owed = {c.id.signer for c in (*epoch.clients, *epoch.exited_clients, *state.clients_state.pending)}
+        owed = {c.id.signer for c in (*epoch.clients, *epoch.exited_clients)}
+        owed |= {c.id.signer for c in state.clients_state.pending}
         if not await self._ballot.spread(owed, self._settings.linger):
             self._report(
                 events.Notice("not every client has fetched the final weights; leaving all the same")
