@@ -20,7 +20,7 @@ async def claim(rpc: str, wallet: str | None, pool: int) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rpc", default="localhost")
-    parser.add_argument("-w", "--wallet", help="a wallet file; otherwise the Solana CLI's")
+    parser.add_argument("-w", "--wallet", help="a wallet file; otherwise the one that the commands use")
     parser.add_argument("--pool", type=int, required=True)
     try:
         asyncio.run(claim(**vars(parser.parse_args())))

@@ -12,6 +12,7 @@ from solders.signature import Signature
 from chain_client.errors import UserError
 
 RAW_KEY_VARIABLE = "RAW_WALLET_PRIVATE_KEY"
+PATH_VARIABLE = "WALLET_PRIVATE_KEY_PATH"
 _MAX_FILE_BYTES = 16 << 10
 _LOOKS_LIKE_A_KEY = re.compile(r"\s*\"?(\[\s*\d+\s*,.*|[1-9A-HJ-NP-Za-km-z]{80,}\"?\s*)", re.DOTALL)
 
@@ -21,7 +22,12 @@ class NoWallet(UserError):
 
 
 def load_wallet(path: Path | None) -> Keypair:
-    """The key in RAW_WALLET_PRIVATE_KEY or at `path`, which must agree, or else the Solana CLI's."""
+    """The key in RAW_WALLET_PRIVATE_KEY or at `path`, which must agree, or else the Solana CLI's.
+
+    Without a `path`, the one in WALLET_PRIVATE_KEY_PATH is taken.
+    """
+    if path is None and (named := os.environ.get(PATH_VARIABLE)):
+        path = Path(named)
     raw = os.environ.get(RAW_KEY_VARIABLE, "").strip()
     if not raw:
         return _read(path or _solana_cli_wallet())

@@ -8,14 +8,13 @@ from typing import Annotated
 
 import typer
 
-from chain_client.chain.wallet import RAW_KEY_VARIABLE
+from chain_client.chain.wallet import PATH_VARIABLE, RAW_KEY_VARIABLE
 from chain_client.cli.output import warn
 from chain_client.errors import UserError
 
 _MAX_BYTES = 256 << 10
 _SETTING = re.compile(r"(?:export\s+)?([A-Za-z_]\w*)\s*=(.*)", re.ASCII | re.IGNORECASE)
 _QUOTED = re.compile(r"""(?:"(.*?)"|'(.*?)'|\u201c(.*?)\u201d|\u2018(.*?)\u2019)\s*(?:#.*)?""")
-_WALLET_PATH = "WALLET_PRIVATE_KEY_PATH"
 # Psyche's documentation uses these names too.
 _OTHER_WALLET_PATHS = ("WALLET_PATH", "WALLET_FILE")
 
@@ -34,9 +33,9 @@ def read_env_file(path: Path) -> dict[str, str]:
             warn(f"{path}, line {number}, is not NAME=value, and was skipped")
     if not settings:
         raise UserError(f"{path} sets nothing; an env file has lines such as RPC=http://127.0.0.1:8899")
-    if not settings.get(_WALLET_PATH) and not settings.get(RAW_KEY_VARIABLE):
+    if not settings.get(PATH_VARIABLE) and not settings.get(RAW_KEY_VARIABLE):
         for name in filter(settings.get, _OTHER_WALLET_PATHS):
-            settings[_WALLET_PATH] = settings[name]
+            settings[PATH_VARIABLE] = settings[name]
     return settings
 
 

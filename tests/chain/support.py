@@ -1,6 +1,7 @@
 """Wallets and runs on a local network, and a relay in front of it that can misbehave."""
 
 import asyncio
+import base64
 import secrets
 from collections import Counter
 from contextlib import asynccontextmanager
@@ -10,6 +11,7 @@ from pathlib import Path
 import aiohttp
 from aiohttp import web
 from solders.keypair import Keypair
+from solders.transaction import Transaction
 
 from chain_client.chain.authorizer import find_authorization
 from chain_client.chain.connection import Connection
@@ -27,6 +29,10 @@ API_KEY = "s3cr3t-api-key"
 
 def fresh_id():
     return f"run-{secrets.token_hex(6)}"
+
+
+def signature_of(encoded):
+    return Transaction.from_bytes(base64.b64decode(encoded)).signatures[0]
 
 
 def identity(sender):

@@ -1,18 +1,21 @@
 import asyncio
 import secrets
+import signal
 import subprocess
 import sys
 from decimal import Decimal
 from pathlib import Path
 
 import pytest
+from solders.keypair import Keypair
 
 from chain_client import Client, Receipt, UserError
 from chain_client.chain.connection import Connection
 from chain_client.chain.endpoint import Endpoint
 from chain_client.chain.owner import create_run
+from chain_client.chain.wallet import create_wallet
 from tests.chain.pools import OpenPool, Token
-from tests.chain.support import SAMPLE, fresh_id, funded, new_run
+from tests.chain.support import SAMPLE, fresh_id, funded, new_run, relayed, response, signature_of, until
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -48,6 +51,7 @@ async def test_the_deposit_and_claim_scripts(owner, start, tmp_path):
 
     preview = await finish(await start("deposit.py", *options, "--amount", "12.5"), code=1)
     assert "cannot be withdrawn" in preview
+    assert f"{lender.pubkey()} pays" in preview
     assert "Deposited 12.5 in" in await finish(
         await start("deposit.py", *options, "--amount", "12.5", "--yes")
     )
@@ -55,6 +59,31 @@ async def test_the_deposit_and_claim_scripts(owner, start, tmp_path):
     rewards = await pool.reward(40)
     assert "Claimed 40 in" in await finish(await start("claim.py", *options))
     assert await rewards.units(lender.pubkey()) == 40
+
+
+async def test_ctrl_c_in_the_deposit_script_gives_the_signature(owner, start, network, monkeypatch):
+    pool = await OpenPool.create(owner)
+    monkeypatch.setenv("RAW_WALLET_PRIVATE_KEY", str((await pool.token.holder("1")).payer))
+    async with relayed(network) as relay:
+        relay.tamper["sendTransaction"] = [response(status=502)] * 100
+        options = "--rpc", relay.connection.endpoint.http_url, "--pool", pool.index, "--amount", "1", "--yes"
+        process = await start("deposit.py", *options)
+        await until(lambda: relay.sent)
+        process.send_signal(signal.SIGINT)
+        output = await finish(process, code=130)
+    assert "Traceback" not in output
+    assert f"not known whether transaction {signature_of(relay.sent[0])}" in output
+
+
+def test_the_client_takes_the_wallet_that_the_commands_would(tmp_path, monkeypatch):
+    create_wallet(Path.home() / ".config" / "solana" / "id.json")
+    named, given = create_wallet(tmp_path / "named.json"), create_wallet(tmp_path / "given.json")
+    monkeypatch.setenv("WALLET_PRIVATE_KEY_PATH", str(tmp_path / "named.json"))
+    assert Client().address == named.pubkey()
+    assert Client(wallet=tmp_path / "given.json").address == given.pubkey()
+    monkeypatch.setenv("RAW_WALLET_PRIVATE_KEY", str(Keypair()))
+    with pytest.raises(UserError, match=f"holds {named.pubkey()}"):
+        _ = Client().address
 
 
 async def test_the_script_that_follows_a_run(owner, start):
