@@ -43,12 +43,20 @@ class Outcome:
         return cls(fields.get("err"), tuple(map(str, logs)) if isinstance(logs, list) else ())
 
 
+@dataclass(frozen=True)
+class Expired:
+    """The transaction did not land and never will."""
+
+    refusal: RpcUnavailable | None  # the last failure to send it, which may be why
+
+
 async def deliver(
     connection: Connection, transaction: Transaction, last_valid_height: int, trust_preflight: bool = False
-) -> Outcome | None:
-    """None if it did not land and never will. Raises `OutcomeUnknown` if that cannot be told."""
+) -> Outcome | Expired:
+    """Raises `OutcomeUnknown` if it cannot be told whether the transaction landed."""
     signature = transaction.signatures[0]
     submitted, resends, expired_by = time.monotonic(), 0, None
+    last_refusal = None
     try:
         await _submit(connection, transaction, preflight=trust_preflight)
     except RpcUnavailable as failure:
@@ -56,7 +64,7 @@ async def deliver(
         # A node that lags may simply not know the blockhash yet.
         if trust_preflight and refusal.error not in (None, "AlreadyProcessed", "BlockhashNotFound"):
             return refusal
-        submitted -= RESEND_SECONDS
+        submitted, last_refusal = submitted - RESEND_SECONDS, failure
     for pause in poll_pauses(connection):
         await asyncio.sleep(pause)
         with suppress(RpcUnavailable):
@@ -67,11 +75,13 @@ async def deliver(
             if status:
                 continue
             if expired_by is not None and slot >= expired_by:
-                return None
+                return Expired(last_refusal)
         if expired_by is None and time.monotonic() - submitted >= RESEND_SECONDS:
             submitted, resends = time.monotonic(), resends + 1
-            with suppress(RpcUnavailable):
+            try:
                 await _submit(connection, transaction, preflight=False)
+            except RpcUnavailable as failure:
+                last_refusal = failure
             if resends % _RESENDS_BETWEEN_HEIGHTS == 0:
                 with suppress(RpcUnavailable):
                     # One reply holds both numbers, so they cannot come from two nodes.

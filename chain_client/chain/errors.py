@@ -48,12 +48,23 @@ class TransactionExpired(UserError):
 class OutcomeUnknown(UserError):
     """The transaction may have landed. Sending a new one could pay twice."""
 
+    exit_code = 3
+
     def __init__(self, signature: Signature, cause: str) -> None:
         super().__init__(
             f"it is not known whether transaction {signature} landed: {cause}; do not repeat it before "
             "you have looked that signature up, two minutes from now or later"
         )
         self.signature = signature
+
+
+class FailedAfterLanding(UserError):
+    """A command failed, but a transaction of its stands. Repeating the command could pay twice."""
+
+    exit_code = OutcomeUnknown.exit_code
+
+    def __init__(self, signature: Signature, cause: str) -> None:
+        super().__init__(f"transaction {signature} landed and stands, but then the command failed: {cause}")
 
 
 class RunNotFound(UserError):

@@ -3,7 +3,7 @@
 import asyncio
 import base64
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from solders.hash import Hash
@@ -15,7 +15,7 @@ from solders.signature import Signature
 from solders.transaction import Transaction
 
 from chain_client.chain.connection import MAINNET, Connection
-from chain_client.chain.delivery import Outcome, deliver, is_confirmed, poll_pauses, read_status
+from chain_client.chain.delivery import Expired, Outcome, deliver, is_confirmed, poll_pauses, read_status
 from chain_client.chain.errors import (
     InsufficientFunds,
     OutcomeUnknown,
@@ -54,16 +54,24 @@ class Sender:
 
     `routine` is for transactions that are harmless to repeat, such as ticks and witnesses. It saves a request
     by believing the RPC's preflight check, and raises `RpcUnavailable` in place of `OutcomeUnknown`.
+    `announce` is given each signature just before its transaction first leaves.
     """
 
     def __init__(
-        self, connection: Connection, payer: Keypair, fees: Fees | None = None, *, routine: bool = False
+        self,
+        connection: Connection,
+        payer: Keypair,
+        fees: Fees | None = None,
+        *,
+        routine: bool = False,
+        announce: Callable[[Signature], None] = lambda _: None,
     ) -> None:
         self.connection = connection
         self.payer = payer
         self.last_landed: Signature | None = None
         self.unsettled: set[Signature] = set()  # sent, and not yet known to have landed or not
         self._routine = routine
+        self._announce = announce
         self._budgets = Budgets(connection, fees or Fees())
         self._blockhash: _Blockhash | None = None
         self._fetching = asyncio.Lock()
@@ -89,26 +97,29 @@ class Sender:
 
         A cancelled call stops resending, but what it left in `unsettled` may still land.
         """
+        refusal = None
         for _ in range(_SIGNINGS):
             if not self._routine:
                 await self.simulate(instructions)
             message, fee = await self._compose(instructions)
             blockhash = await self._recent_blockhash()
             transaction = Transaction([self.payer, *extra_signers], message, blockhash.value)
-            if (outcome := await self._deliver(transaction, blockhash.last_valid_height)) is None:
-                self._blockhash = None
+            outcome = await self._deliver(transaction, blockhash.last_valid_height)
+            if isinstance(outcome, Expired):
+                self._blockhash, refusal = None, outcome.refusal or refusal
             elif outcome.error is not None:
                 raise await self._refusal(outcome, instructions, fee)
             else:
                 self.last_landed = transaction.signatures[0]
                 return self.last_landed
-        raise TransactionExpired(
-            f"nothing was done: the transaction expired {_SIGNINGS} times before it landed; "
-            "try again, with a higher --priority-fee or another --rpc"
-        )
+        expired = f"nothing was done: the transaction expired {_SIGNINGS} times before it landed"
+        if refusal:
+            raise TransactionExpired(f"{expired}, and when it was sent, {refusal}")
+        raise TransactionExpired(f"{expired}; try again, with a higher --priority-fee or another --rpc")
 
-    async def _deliver(self, transaction: Transaction, last_valid_height: int) -> Outcome | None:
+    async def _deliver(self, transaction: Transaction, last_valid_height: int) -> Outcome | Expired:
         signature = transaction.signatures[0]
+        self._announce(signature)
         if self._routine:
             try:
                 return await deliver(self.connection, transaction, last_valid_height, trust_preflight=True)

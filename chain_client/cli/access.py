@@ -14,7 +14,7 @@ from chain_client.chain.coordinator import Run
 from chain_client.chain.sender import Sender
 from chain_client.chain.wallet import load_wallet
 from chain_client.cli.options import Address, Authorizer, Json, RunId, WalletPath, key_option, parse_key
-from chain_client.cli.output import aligned, note, report, say_json, warn
+from chain_client.cli.output import aligned, report, say_json, warn
 from chain_client.cli.session import chain_command
 from chain_client.protocol.attendance import roster_is_full
 from chain_client.protocol.state import InstanceState, RunState
@@ -96,8 +96,6 @@ async def join_authorization_delegate(
     keys = [parse_key(key) for key in re.findall(r"[^\s,]+", " ".join([*(added or ()), *(more or ())]))]
     delegates, signatures = await grants.delegate(sender, join_authority, keys, clear)
     address = _address(sender.connection, join_authority, sender.payer.pubkey())
-    for signature in signatures:
-        note(f"Sent transaction {signature}.")
     document = {"authorization": address, "delegates": delegates, "signatures": signatures}
     report(as_json, document, aligned({"Authorization": address, "Delegates": len(delegates)}))
 

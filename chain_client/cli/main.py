@@ -22,9 +22,9 @@ from chain_client.cli import (
 from chain_client.cli.demo import demo
 from chain_client.cli.fetch import fetch
 from chain_client.cli.localnet import app as localnet
+from chain_client.cli.output import note
 from chain_client.cli.plan import plan
 from chain_client.errors import UserError
-from chain_client.text import printable
 from localnet.errors import LocalnetError
 from trainer.errors import TrainerError
 
@@ -85,5 +85,5 @@ def main() -> None:
     try:
         app()
     except (UserError, TrainerError, LocalnetError) as error:
-        print(f"error: {printable(str(error), 2000)}", file=sys.stderr)
+        note(f"error: {error}")
         sys.exit(error.exit_code if isinstance(error, UserError) else 1)

@@ -2,10 +2,13 @@
 
 import json
 import math
+import os
 import sys
 from collections.abc import Iterable, Mapping
-from typing import Any
+from contextlib import suppress
+from typing import Any, TextIO
 
+from chain_client.errors import UserError
 from chain_client.text import printable
 
 _LONGEST_LINE = 2000
@@ -14,11 +17,13 @@ _LONGEST_LINE = 2000
 def say(line: str) -> None:
     # A run's name may hold characters that the terminal's encoding lacks.
     encoding = sys.stdout.encoding or "utf-8"
-    print(printable(line, _LONGEST_LINE).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    _print_result(printable(line, _LONGEST_LINE).encode(encoding, "backslashreplace").decode(encoding))
 
 
 def note(line: str) -> None:
-    print(printable(line, _LONGEST_LINE), file=sys.stderr, flush=True)
+    # With nowhere left to complain, the exit code must still be the right one.
+    with suppress(OSError):
+        _print(printable(line, _LONGEST_LINE), sys.stderr)
 
 
 def warn(warning: object) -> None:
@@ -27,7 +32,7 @@ def warn(warning: object) -> None:
 
 def say_json(document: Mapping[str, Any]) -> None:
     """On one line. Keys and signatures become base58, and infinities, which JSON lacks, become text."""
-    print(json.dumps(_finite(document), default=str), flush=True)
+    _print_result(json.dumps(_finite(document), default=str))
 
 
 def report(as_json: bool, document: Mapping[str, Any], lines: Iterable[str]) -> None:
@@ -42,6 +47,25 @@ def aligned(rows: Mapping[str, object]) -> list[str]:
     """Labels and values in two columns. A row whose value is None is left out."""
     width = max(map(len, rows))
     return [f"{label:<{width}}  {value}" for label, value in rows.items() if value is not None]
+
+
+def _print_result(line: str) -> None:
+    try:
+        _print(line, sys.stdout)
+    except BrokenPipeError:
+        raise  # the reader has had enough, and Typer ends quietly
+    except OSError as error:
+        raise UserError(f"cannot write to standard output ({error.strerror}); check where it goes") from None
+
+
+def _print(line: str, stream: TextIO) -> None:
+    try:
+        print(line, file=stream, flush=True)
+    except OSError:
+        # Python flushes again as it exits, and a failure then would replace the exit code with 120.
+        with open(os.devnull, "wb") as nowhere:  # noqa: PTH123
+            os.dup2(nowhere.fileno(), stream.fileno())
+        raise
 
 
 def _finite(value: Any) -> Any:

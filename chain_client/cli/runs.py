@@ -138,7 +138,6 @@ async def set_paused(
     """Pause a run, or start or resume it. A pause in mid-epoch cancels that epoch's rewards."""
     run = await Run.find(sender.connection, run_id)
     signature = await owner.set_paused(sender, run, not resume, treasurer_index)
-    note(f"Sent transaction {signature}.")
     coordinator = (await run.read()).state.coordinator
     state, pending = coordinator.run_state, coordinator.pending_pause
     outcome = "will pause after this round and its cooldown" if pending else f"is {state}"

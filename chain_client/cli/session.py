@@ -20,10 +20,11 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 from solders.pubkey import Pubkey
+from solders.signature import Signature
 
 from chain_client.chain.connection import Connection
 from chain_client.chain.endpoint import Endpoint, unquoted
-from chain_client.chain.errors import OutcomeUnknown
+from chain_client.chain.errors import FailedAfterLanding, OutcomeUnknown
 from chain_client.chain.fees import DEFAULT_CAP, MOST_UNITS, Fees
 from chain_client.chain.programs import Programs
 from chain_client.chain.sender import Sender
@@ -135,7 +136,7 @@ async def _connected(cluster: Cluster, action: Callable[[Connection], Awaitable[
 def _spend(chain: Chain, action: Callable[[Sender], Awaitable[None]]) -> None:
     """However the command ends, the user learns of any transaction that has landed or still may."""
     payer = load_wallet(chain.wallet)
-    sender = Sender(chain.connect(), payer, chain.fees)
+    sender = Sender(chain.connect(), payer, chain.fees, announce=_note_sent)
 
     async def announced() -> None:
         async with sender.connection as connection:
@@ -145,11 +146,19 @@ def _spend(chain: Chain, action: Callable[[Sender], Awaitable[None]]) -> None:
     try:
         _run(announced())
     except BaseException as error:
+        stopped = isinstance(error, typer.Exit | KeyboardInterrupt)
+        if sender.last_landed and not (stopped or sender.unsettled):
+            cause = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
+            raise FailedAfterLanding(sender.last_landed, cause) from error
         if sender.last_landed:
             note(f"Before this command stopped, transaction {sender.last_landed} had landed.")
         if sender.unsettled and not isinstance(error, OutcomeUnknown):
             raise OutcomeUnknown(sender.unsettled.pop(), "the command was interrupted") from None
         raise
+
+
+def _note_sent(signature: Signature) -> None:
+    note(f"Sent {signature}; waiting for its confirmation.")
 
 
 def _run(work: Coroutine[Any, Any, None]) -> None:

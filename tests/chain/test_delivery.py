@@ -1,18 +1,16 @@
 """A payment happens once, or is reported as not done, or is reported as unknown. Never otherwise."""
 
 import asyncio
-import base64
 
 import pytest
 from solders.hash import Hash
 from solders.keypair import Keypair
 from solders.system_program import transfer
-from solders.transaction import Transaction
 
 from chain_client.chain import delivery
 from chain_client.chain.errors import InsufficientFunds, OutcomeUnknown, RpcUnavailable, TransactionExpired
 from chain_client.chain.sender import Sender
-from tests.chain.support import refusal, response, result, until
+from tests.chain.support import refusal, response, result, signature_of, until
 
 AMOUNT = 10**7
 POOR = refusal(-32002, "Transaction simulation failed", {"err": "InsufficientFundsForFee"})
@@ -34,10 +32,6 @@ class Payment:
 def payment(relay, owner, connection, monkeypatch):
     monkeypatch.setattr(delivery, "RESEND_SECONDS", 0.001)
     return Payment(Sender(relay.connection, owner.payer), connection)
-
-
-def signature_of(encoded):
-    return Transaction.from_bytes(base64.b64decode(encoded)).signatures[0]
 
 
 async def swallow(request):
@@ -132,6 +126,13 @@ async def test_expiring_every_time_is_not_done(payment, expire):
     with pytest.raises(TransactionExpired, match="nothing was done"):
         await payment.send()
     assert (await payment.times_paid(), payment.sender.unsettled) == (0, set())
+
+
+async def test_expiry_quotes_the_last_refusal_to_send(relay, payment, expire):
+    expire(3)
+    relay.tamper["sendTransaction"] = [refusal(-32600, "busy"), refusal(-32600, "your plan is read-only")]
+    with pytest.raises(TransactionExpired, match=r"nothing was done.*your plan is read-only"):
+        await payment.send()
 
 
 async def test_silence_ends_with_the_signature(relay, payment, monkeypatch):

@@ -94,14 +94,17 @@ def test_runs_are_listed_and_chosen(cli, owner, stranger, on_chain, tmp_path):
         choose(Trust(False))
 
 
-def test_an_interrupted_command_prints_the_signature(cli, refused, owner, monkeypatch):
+def test_an_interrupted_command_prints_the_signature(cli, owner, monkeypatch):
     async def interrupt(*_, **__):
         os.kill(os.getpid(), signal.SIGINT)
         return 0, None
 
     cli("create-run", "--config-path", RUN_FILE, "--start")
     monkeypatch.setattr(delivery, "read_status", interrupt)
-    assert "it is not known whether transaction" in refused("set-paused")
+    *_, sent, last = cli("set-paused", code=3).err.splitlines()
+    signature, waiting = sent.removeprefix("Sent ").split("; ")
+    assert waiting.startswith("waiting")
+    assert f"it is not known whether transaction {signature} landed" in last
 
 
 def test_shared_options(cli, refused, owner, network, monkeypatch):

@@ -5,6 +5,7 @@ import secrets
 import signal
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -132,6 +133,24 @@ def test_ctrl_c_at_the_question_sends_nothing(pool):
         process.send_signal(signal.SIGINT)
         assert (process.wait(60), process.stderr.read().strip()) == (130, b"")
     assert pool.show()["deposited"] == "0"
+
+
+@pytest.mark.parametrize("sink", ["full disk", "closed pipe"])
+def test_a_deposit_that_cannot_be_reported_exits_with_3(pool, sink):
+    if sink == "closed pipe":
+        reader, output = os.pipe()
+        os.close(reader)
+    elif Path("/dev/full").exists():
+        output = os.open("/dev/full", os.O_WRONLY)
+    else:
+        pytest.skip("there is no /dev/full")
+    command = [*COMMAND, "pool", "deposit", "--pool", str(pool.index), "--amount", "2", "--yes"]
+    with os.fdopen(output, "wb"):
+        ended = subprocess.run(command, stdout=output, stderr=subprocess.PIPE, text=True, check=False)
+        *_, sent, last = ended.stderr.splitlines()
+        assert last.startswith(f"error: transaction {sent.split()[1].rstrip(';')} landed and stands")
+        assert (ended.returncode, pool.show()["deposited"]) == (3, "2")
+        assert subprocess.run(command, stdout=output, stderr=output, check=False).returncode == 3
 
 
 def test_bad_input_gets_one_line(cli, pool):
