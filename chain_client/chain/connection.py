@@ -1,6 +1,6 @@
 """A connection to a Solana cluster."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, Self
 
@@ -25,6 +25,9 @@ _ACCOUNTS_A_REQUEST = 50  # so that as many runs fit in one reply, even uncompre
 
 class Connection:
     """`rpc` is solana-py's client at `confirmed` commitment. Its every failure is an `RpcUnavailable`.
+
+    Its replies keep blockhashes, listed signatures, transactions and token amounts as unchecked text, and
+    solders panics when it reads a bad one. Ask for those with `call` and a parser.
 
     The fallbacks stand in, in their order, for as long as the endpoints before them fail.
     """
@@ -62,9 +65,12 @@ class Connection:
         """From now on, ask again when a node answers from before `slot`."""
         self._transport.floor = max(self._transport.floor, slot)
 
-    async def call(self, method: str, *params: Any) -> Any:
-        """A method's result as plain JSON, which may have any shape."""
-        return await self._transport.request({"method": method, "params": params})
+    async def call(self, method: str, *params: Any, parse: Callable[[Any], Any] | None = None) -> Any:
+        """A method's result as plain JSON, which may have any shape, or as `parse` reads it.
+
+        A result that `parse` fails on counts as a failure of the endpoint.
+        """
+        return await self._transport.request({"method": method, "params": params}, parse)
 
     async def read(self, address: Pubkey, *, compressed: bool = False) -> Reading:
         return (await self._read("getAccountInfo", str(address), 1, compressed))[0]

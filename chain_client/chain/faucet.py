@@ -6,6 +6,7 @@ and no process has to keep a secret for the next.
 
 from contextlib import suppress
 from hashlib import sha256
+from typing import Any
 
 from solders.keypair import Keypair
 from solders.pubkey import Pubkey
@@ -58,8 +59,9 @@ class Faucet:
         """Returns what the wallet then holds."""
         connection, authority = self._sender.connection, self._sender.payer.pubkey()
         units, holding = self.mint.units(amount), await read_holding(connection, wallet, self.mint)
-        left = MOST_UNITS - int((await connection.rpc.get_token_supply(self.mint.address)).value.amount)
-        if units > left:
+        asked = str(self.mint.address), {"commitment": "confirmed"}
+        supply = await connection.call("getTokenSupply", *asked, parse=_supply)
+        if units > (left := MOST_UNITS - supply):
             raise UserError(
                 f"only {self.mint.format(left)} more can ever be minted; give less, "
                 "or make another token with --token"
@@ -85,6 +87,10 @@ async def _create_mint(sender: Sender, key: Keypair, decimals: int) -> None:
     )
     initialization = initialize_mint(InitializeMintParams(decimals, TOKEN_PROGRAM_ID, address, authority))
     await sender.send([creation, initialization], [key])
+
+
+def _supply(result: Any) -> int:
+    return int(str(result["value"]["amount"]))
 
 
 def _key(purpose: str) -> Keypair:

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 
 from solders.pubkey import Pubkey
 from solders.signature import Signature
-from solders.transaction import VersionedTransaction
 
 from chain_client.chain.errors import RpcUnavailable
 from chain_client.chain.pool import Lender, Pool
+from chain_client.chain.transactions import read_transaction, signature_pages
 
 PAGE_SIZE = 1000
 # Solana's public endpoints allow four requests of one kind a second.
@@ -55,30 +55,17 @@ async def rank(pool: Pool, most_transactions: int, known: Sequence[Pubkey] = ())
 
 async def _batches(pool: Pool) -> AsyncGenerator[list[Signature], None]:
     """The vault's transactions: unlike the pool's, they leave out claims and updates."""
-    before: Signature | None = None
-    while True:
-        await _pause(pool)
-        reply = await pool.connection.rpc.get_signatures_for_address(
-            pool.vault.address, before, limit=PAGE_SIZE
-        )
-        if not reply.value or reply.value[-1].signature == before:
-            return
-        before = reply.value[-1].signature
-        for start in range(0, len(reply.value), _TRANSACTIONS_PER_CHECK):
-            yield [entry.signature for entry in reply.value[start : start + _TRANSACTIONS_PER_CHECK]]
+    async with aclosing(signature_pages(pool.connection, pool.vault.address, PAGE_SIZE)) as pages:
+        async for page in pages:
+            for start in range(0, len(page), _TRANSACTIONS_PER_CHECK):
+                yield [entry.signature for entry in page[start : start + _TRANSACTIONS_PER_CHECK]]
 
 
 async def _wallets_in(pool: Pool, signature: Signature) -> list[Pubkey]:
     """The keys that appear beside their own Lender. That also finds deposits made through a multisig."""
     await _pause(pool)
-    reply = await pool.connection.rpc.get_transaction(
-        signature, "base64", max_supported_transaction_version=0
-    )
-    if reply.value is None or not isinstance(reply.value.transaction.transaction, VersionedTransaction):
-        return []
-    keys = set(reply.value.transaction.transaction.message.account_keys)
-    if (meta := reply.value.transaction.meta) and (loaded := meta.loaded_addresses):
-        keys |= {*loaded.writable, *loaded.readonly}
+    landed = await read_transaction(pool.connection, signature)
+    keys = set(landed.keys if landed else ())
     return [key for key in keys if pool.lender_address(key) in keys]
 
 

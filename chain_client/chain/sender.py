@@ -5,6 +5,8 @@ import base64
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 from solders.hash import Hash
 from solders.instruction import Instruction
@@ -47,6 +49,13 @@ class _Blockhash:
     value: Hash
     last_valid_height: int
     fetched: float
+
+    @classmethod
+    def of(cls, fetched: float, result: Any) -> "_Blockhash":
+        match result:
+            case {"value": {"blockhash": str(text), "lastValidBlockHeight": int(height)}}:
+                return cls(Hash.from_string(text), height, fetched)
+        raise ValueError("not a blockhash")
 
 
 class Sender:
@@ -146,8 +155,9 @@ class Sender:
         async with self._fetching:
             if self._blockhash is None or time.monotonic() - self._blockhash.fetched > BLOCKHASH_SECONDS:
                 asked = time.monotonic()
-                latest = (await self.connection.rpc.get_latest_blockhash()).value
-                self._blockhash = _Blockhash(latest.blockhash, latest.last_valid_block_height, asked)
+                self._blockhash = await self.connection.call(
+                    "getLatestBlockhash", {"commitment": "confirmed"}, parse=partial(_Blockhash.of, asked)
+                )
             return self._blockhash
 
     async def _refusal(self, outcome: Outcome, instructions: Sequence[Instruction], fee: int) -> UserError:

@@ -13,7 +13,7 @@ from solders.rpc.requests import Body
 
 from chain_client.chain.errors import RpcRefusal
 from chain_client.chain.routes import Route, Routes, Traffic
-from chain_client.chain.wire import Fault, Wire
+from chain_client.chain.wire import Fault, Parser, Wire
 from chain_client.errors import UserError
 
 RETRY_PAUSES = (0.25, 1.0)
@@ -48,10 +48,13 @@ class Transport:
             elif mismatch := self._admit(route, genesis):
                 raise UserError(mismatch)
 
-    async def make_request(self, body: Body, parser: Any) -> Any:
-        return await self.request(json.loads(body.to_json()), parser)
+    async def make_request(self, body: Body, reply_type: Any) -> Any:
+        def parse(result: Any) -> Any:
+            return reply_type.from_json(json.dumps({"jsonrpc": "2.0", "id": 0, "result": result}))
 
-    async def request(self, body: dict[str, Any], parser: Any = None) -> Any:
+        return await self.request(json.loads(body.to_json()), parse)
+
+    async def request(self, body: dict[str, Any], parser: Parser | None = None) -> Any:
         self._start_probes()
         if body["method"] == "sendTransaction":
             # The caller must know how many copies have left, so it does its own resending.
@@ -59,7 +62,7 @@ class Transport:
         return await self._ask_in_turn(self._routes.in_order(), body, parser, RETRY_PAUSES)
 
     async def _ask_in_turn(
-        self, routes: list[Route], body: dict[str, Any], parser: Any, pauses: tuple[float, ...]
+        self, routes: list[Route], body: dict[str, Any], parser: Parser | None, pauses: tuple[float, ...]
     ) -> Any:
         faults: dict[Route, Fault] = {}
         stale: list[tuple[int, Any]] = []
@@ -92,7 +95,7 @@ class Transport:
         self.floor, answer = max(stale, key=lambda reply: reply[0])
         return answer
 
-    async def _ask(self, route: Route, body: dict[str, Any], parser: Any) -> tuple[Any, int | None]:
+    async def _ask(self, route: Route, body: dict[str, Any], parser: Parser | None) -> tuple[Any, int | None]:
         wire = self._wires[route]
         if (limited := route.limited_until - time.monotonic()) > 0:
             remedy = "wait, or use another --rpc"

@@ -5,6 +5,7 @@ import itertools
 import json
 import logging
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
 from email.utils import parsedate_to_datetime
@@ -12,6 +13,7 @@ from typing import Any
 
 import httpx
 from solders.errors import SerdeJSONError
+from solders.hash import ParseHashError
 
 from chain_client.chain.endpoint import Endpoint
 from chain_client.chain.errors import RpcRefusal, RpcUnavailable
@@ -24,6 +26,18 @@ _LONGEST_RETRY_AFTER = 600.0
 
 # Internal error, node behind, slot not reached yet, and the codes that providers use for a rate limit.
 _PASSING_CODES = (-32603, -32005, -32016, -32429, 429)
+
+# Turns a reply's result into what the caller wants, and raises one of `_MALFORMED` if it cannot.
+Parser = Callable[[Any], Any]
+_MALFORMED = (
+    ValueError,
+    LookupError,
+    TypeError,
+    AttributeError,
+    RecursionError,
+    SerdeJSONError,
+    ParseHashError,
+)
 
 # httpx logs each request's whole URL, API key included. Drop those lines for our requests only.
 _requesting = ContextVar("requesting", default=False)
@@ -59,22 +73,19 @@ class Wire:
     async def close(self) -> None:
         await self._http.aclose()
 
-    async def ask(self, body: dict[str, Any], parser: Any = None) -> tuple[Any, int | None]:
-        """The reply as solders' `parser` reads it, or else its plain result, and its slot if it has one."""
+    async def ask(self, body: dict[str, Any], parser: Parser | None = None) -> tuple[Any, int | None]:
+        """The reply's result, through `parser` if there is one, and its slot if it has one."""
         request_id = next(self._ids)
         content = await self._post(json.dumps(body | {"jsonrpc": "2.0", "id": request_id}))
-        with suppress(ValueError, KeyError, AttributeError, RecursionError, SerdeJSONError):
-            text = content.decode()
-            reply = json.loads(text)
+        with suppress(*_MALFORMED):
+            reply = json.loads(content.decode())
             # solders panics on error codes that it does not know, so it only sees results.
             if (error := reply.get("error")) is not None and reply.get("id") in (request_id, None):
                 raise self._refusal(error if isinstance(error, dict) else {"message": error})
             if reply["id"] != request_id:
                 raise Fault(self.failure("answered another request"))
-            if parser is None:
-                return reply["result"], _slot_of(reply["result"])
-            if isinstance(parsed := parser.from_json(text), parser):
-                return parsed, _slot_of(reply["result"])
+            result = reply["result"]
+            return parser(result) if parser else result, _slot_of(result)
         raise Fault(self.failure("did not answer as a Solana RPC does"))
 
     def failure(self, what: str, remedy: str = "check --rpc, or try again later") -> RpcUnavailable:

@@ -1,0 +1,70 @@
+"""A reply with one broken field is an RPC failure, and never a panic in solders."""
+
+import pytest
+
+from chain_client.chain import history
+from chain_client.chain.coordinator import Run
+from chain_client.chain.errors import RpcUnavailable
+from chain_client.chain.faucet import Faucet
+from chain_client.chain.pool import read_pool
+from chain_client.chain.pool_ranking import rank
+from chain_client.chain.sender import Sender
+from tests.chain.pools import OpenPool
+from tests.chain.support import new_run
+
+NOT_AN_RPC = "did not answer as a Solana RPC does"
+HISTORY_FAULTS = [
+    ("getSignaturesForAddress", (0, "signature"), "0!"),
+    ("getSignaturesForAddress", (0, "signature"), None),
+    ("getSignaturesForAddress", (0,), 7),
+    ("getTransaction", ("transaction",), ["!!", "base64"]),
+    ("getTransaction", ("transaction",), ["AAAA", "base64"]),
+    ("getTransaction", ("transaction",), ["AAAA", "base58"]),
+    ("getTransaction", ("meta", "loadedAddresses"), {"writable": ["0!"], "readonly": []}),
+    ("getTransaction", ("meta", "loadedAddresses"), {"writable": [], "readonly": [1]}),
+    ("getTransaction", ("meta",), "text"),
+]
+
+
+def spoil(relay, method, path, value, times=100):
+    async def answer(request):
+        reply = await relay.forward(request)
+        *parents, field = path
+        holder = reply["result"]
+        for step in parents:
+            holder = holder[step]
+        holder[field] = value
+        return reply
+
+    relay.tamper = {method: [answer] * times}
+
+
+async def test_a_blockhash(relay, owner):
+    tick = [(await new_run(owner)).tick(owner.payer.pubkey())]
+    sender = Sender(relay.connection, owner.payer)
+    for field, value in [("blockhash", "0!"), ("blockhash", "11"), ("lastValidBlockHeight", "9")]:
+        spoil(relay, "getLatestBlockhash", ("value", field), value)
+        with pytest.raises(RpcUnavailable, match=NOT_AN_RPC):
+            await sender.send(tick)
+    assert not relay.sent
+    spoil(relay, "getLatestBlockhash", ("value", "blockhash"), "0!", times=1)
+    assert await sender.send(tick)
+
+
+async def test_history(relay, owner):
+    run = await Run.find(relay.connection, (await new_run(owner)).run_id)
+    pool = await OpenPool.create(owner)
+    await pool.depositor("1")
+    seen = await read_pool(relay.connection, pool.index)
+    for fault in HISTORY_FAULTS:
+        spoil(relay, *fault)
+        with pytest.raises(RpcUnavailable, match=NOT_AN_RPC):
+            await anext(history.witnesses(run))
+        assert NOT_AN_RPC in (await rank(seen, 10)).gap
+
+
+async def test_a_token_supply(relay, owner):
+    faucet = await Faucet.open(relay.connection, "supply")
+    spoil(relay, "getTokenSupply", ("value", "amount"), "much")
+    with pytest.raises(RpcUnavailable, match=NOT_AN_RPC):
+        await faucet.give(owner.payer.pubkey(), 1)
