@@ -50,8 +50,8 @@ def apply_all(
 ) -> None:
     """Decay the weights, then move each by `lr` against the sign of the mean of its tensor's results.
 
-    Weights are contiguous float32 on any device: whole tensors or parts made of whole chunks, with results,
-    from checked payloads, cut to match. Each has as many results. With none there is no step, and no decay.
+    Weights are contiguous float32 on any device, and results come from checked payloads. Each tensor has
+    as many results. With none there is no step, and no decay.
     """
     lr = as_float32(lr)
     shrink = _shrink_factor(lr, settings.weight_decay)

@@ -90,7 +90,7 @@ def encode_all(
             parts = map(Coefficients, indices.split_with_sizes(counts), values.split_with_sizes(counts))
             for piece, part in zip(strip.pieces, parts, strict=True):
                 chosen[piece.name].append(part)
-    return {name: _join(parts) if parts else _nothing(chunkings[name]) for name, parts in chosen.items()}
+    return {name: _join(parts) for name, parts in chosen.items()}
 
 
 def look_ahead(master: Tensor, momentum: Tensor, lr: float, out: Tensor) -> None:
@@ -111,7 +111,11 @@ def _largest(coefficients: Tensor, kept: int) -> tuple[Tensor, Tensor]:
     bands, across, height, width = coefficients.shape
     magnitudes = scratch("first", coefficients.shape, coefficients.device)
     torch.abs(coefficients, out=magnitudes)  # which also makes each chunk contiguous
-    indices = top_k(magnitudes.view(bands * across, height * width), kept)
+    rows = magnitudes.view(bands * across, height * width)
+    indices = top_k(rows, kept)
+    if is_accelerator(rows.device):  # MPS has no `take`, which spares a CPU this copy
+        magnitudes.copy_(coefficients)
+        return indices, rows.gather(1, indices)
     starts = torch.arange(0, magnitudes.numel(), height * width, device=indices.device)
     return indices, coefficients.take(indices + starts[:, None])
 
@@ -147,8 +151,3 @@ def _accumulate(strip: Strip, gradients: Mapping[str, Tensor], lr: float) -> Non
 
 def _join(parts: Sequence[Coefficients]) -> Coefficients:
     return parts[0] if len(parts) == 1 else Coefficients(*map(torch.cat, zip(*parts, strict=True)))
-
-
-def _nothing(chunking: Chunking) -> Coefficients:
-    indices = torch.empty(0, chunking.kept, dtype=torch.int64)
-    return Coefficients(indices, indices.float())

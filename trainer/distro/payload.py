@@ -35,13 +35,10 @@ class PayloadHeader:
 
 @dataclass(frozen=True, eq=False)
 class Result:
-    """One tensor's coefficients, in host memory. Indexing gives those of a range of chunks."""
+    """One tensor's coefficients, in host memory."""
 
     indices: NDArray[Any]  # [chunks, kept]: row frequency * width + column frequency
     values: NDArray[Any]  # [chunks, kept]
-
-    def __getitem__(self, chunks: slice) -> "Result":
-        return Result(self.indices[chunks], self.values[chunks])
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainer.distro.strips import is_accelerator
+WIDE_KEY_TYPES = ("cuda",)  # whose topk compares all 64 bits: MPS narrows them to 32
 
 
 def top_k(magnitudes: Tensor, k: int) -> Tensor:
@@ -28,8 +28,8 @@ def _select(magnitudes: Tensor, k: int) -> Tensor:
     # Non-negative floats are ordered as their bits are. With the position below those bits no two
     # keys are equal, and the earlier of a tie wins whatever the algorithm.
     length, bits = magnitudes.shape[1], magnitudes.view(torch.int32)
-    if is_accelerator(bits.device):
+    if bits.device.type in WIDE_KEY_TYPES:
         return torch.add(torch.arange(0, -length, -1, device=bits.device), bits, alpha=length).topk(k).indices
-    keys = np.arange(length) - (bits.numpy().astype(np.int64) << 32)
+    keys = np.arange(length) - (bits.cpu().numpy().astype(np.int64) << 32)
     keys.sort()  # vectorised, and so faster than torch's selection
-    return torch.from_numpy(keys[:, :k] & (2**32 - 1))
+    return torch.from_numpy(keys[:, :k] & (2**32 - 1)).to(bits.device)

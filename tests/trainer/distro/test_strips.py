@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.trainer.distro import single
 from trainer import Distro
-from trainer.distro import compress, strips
+from trainer.distro import compress, strips, topk
 from trainer.distro.aggregate import apply_all
 from trainer.distro.chunking import Chunking
 from trainer.distro.settings import DistroSettings
@@ -41,6 +41,7 @@ class Operations(TorchDispatchMode):
 
 def as_accelerator(monkeypatch):
     monkeypatch.setattr(strips, "HOST_TYPES", ())
+    monkeypatch.setattr(topk, "WIDE_KEY_TYPES", ("cpu",))
 
 
 def model(layers, seed=0):
@@ -95,6 +96,18 @@ def test_an_accelerators_launches_do_not_grow_with_the_tensors_and_none_waits(mo
     assert launches[0] == launches[1]
     assert "bmm" in launches[0]
     assert not WAITING & set(launches[0])
+
+
+def test_an_accelerator_other_than_cuda_needs_neither_take_nor_topk(monkeypatch):
+    weights = model(1)
+    for tensor in weights.values():
+        tensor.grad = torch.randn_like(tensor)
+    expected = Distro(weights, chunk=16, top_k=2).encode(0.1)
+    monkeypatch.setattr(strips, "HOST_TYPES", ())
+    with Operations() as operations:
+        assert Distro(weights, chunk=16, top_k=2).encode(0.1) == expected
+    assert "gather" in operations.names
+    assert not {"take", "topk"} & set(operations.names)
 
 
 def test_an_accelerator_settles_ties_as_the_host_does(monkeypatch):
