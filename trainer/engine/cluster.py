@@ -5,7 +5,6 @@ The others wait there. Each engine that opens invites them to start workers, whi
 """
 
 import asyncio
-import ipaddress
 import os
 import socket
 import time
@@ -128,10 +127,6 @@ def listen(host: str, port: int = 0) -> socket.socket:
         ) from None
 
 
-def is_loopback(host: str) -> bool:
-    return ipaddress.ip_address(socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0][4][0]).is_loopback
-
-
 @cache
 def _lobby(cluster: Cluster) -> socket.socket:
     lobby = listen(cluster.host, cluster.port)
@@ -149,7 +144,7 @@ def _await_leader(cluster: Cluster) -> socket.socket:
 
 
 def _serve(cluster: Cluster, port: int, workers: int, threads: int | None) -> None:
-    environment = worker_environment(workers, threads, loopback=is_loopback(cluster.host))
+    environment = worker_environment(workers, threads, leader=cluster.host)
     processes = []
     try:
         for rank in range(cluster.machine * workers, (cluster.machine + 1) * workers):

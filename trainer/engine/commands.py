@@ -72,6 +72,7 @@ class Commands:
             )
         meeting = None if self._store is None else dist.PrefixStore(str(attempt), self._store)  # type: ignore[attr-defined]
         self._team = Team(Layout(**layout), rank, meeting)
+        memory.reset_peak(self._team.device)  # or a probe would report the attempt that did not fit
 
     def do_check_split(self, config: dict[str, Any], tensor: int) -> None:
         plan_splits(outline(config), tensor)
@@ -187,7 +188,7 @@ class Commands:
 
     def do_rehearse(self) -> Message:
         for name in list(self._gradients):
-            self._state.rehearse(name, self._gradients.pop(name).to(self._team.device))
+            self._state.rehearse(name, self._gradients.pop(name))
         return Message("done", {"peak_bytes": memory.peak_bytes(self._team.device)})
 
     def do_apply(self, lr: float, blobs: Sequence[bytes]) -> None:

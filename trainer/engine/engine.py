@@ -14,6 +14,7 @@ from trainer.data import IGNORED, Batch
 from trainer.distro.payload import PayloadSchema, Result, write_header
 from trainer.distro.settings import DistroSettings, as_float32
 from trainer.engine.errors import NonFinite, OutOfMemory
+from trainer.engine.fallback import leaner
 from trainer.engine.pool import Pool
 from trainer.engine.wire import Message
 from trainer.errors import TrainerError
@@ -111,7 +112,10 @@ class Engine:
         await self._in_turn(work, needs_model=False)
 
     async def probe(self, samples_per_batch: int) -> Probe:
-        """Time up to two micro batches on each worker and an encode, and scale up. Changes no state."""
+        """Time up to two micro batches on each worker and an encode, and scale up.
+
+        Weights and momentum are unchanged. The figures are for `layout` as it is afterwards, perhaps leaner.
+        """
 
         async def work() -> Probe:
             await self._call("reset_peak")
@@ -231,6 +235,10 @@ class Engine:
     def set_micro_batch(self, samples: int) -> None:
         self.layout = replace(self.layout, micro_batch=samples)
 
+    def set_patience(self, seconds: float) -> None:
+        """Take workers for hung, and crash, once a command that touches no files has taken this long."""
+        self._pool.patience = seconds
+
     async def set_layout(self, layout: Layout) -> None:
         """Arrange the same devices another way, keeping the weights and the momentum."""
         if (layout.devices, layout.machines) != (self.layout.devices, self.layout.machines):
@@ -293,16 +301,14 @@ class Engine:
             raise await self._pool.fail(str(error)) from None
 
     async def _gradient(self, batch: Batch, lookahead_lr: float, stop: asyncio.Event) -> _Gradient | None:
-        """Halves the micro batch until it fits."""
+        """Makes the layout leaner until the batch fits."""
         while not stop.is_set():
             await self._arrange()
             micro_batch = min(self.layout.micro_batch, self._share(len(batch)))
             try:
                 return await self._attempt(batch, micro_batch, lookahead_lr, stop)
             except OutOfMemory:
-                if micro_batch == 1:
-                    raise
-                self.set_micro_batch(micro_batch // 2)
+                self.layout, self._arranged = leaner(replace(self.layout, micro_batch=micro_batch)), False
         return None
 
     async def _attempt(

@@ -1,13 +1,14 @@
 """The engine's workers as one unit: a command goes to all of them, and one's death ends them all."""
 
 import asyncio
+import math
 import socket
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 from trainer.engine import wire
-from trainer.engine.cluster import Streams, invite, is_loopback, join_cluster, listen
+from trainer.engine.cluster import Streams, invite, join_cluster, listen
 from trainer.engine.errors import EngineCrashed, OutOfMemory
 from trainer.engine.process import WorkerProcess, worker_environment
 from trainer.engine.wire import Message
@@ -16,12 +17,15 @@ from trainer.errors import TrainerError
 _STREAM_BUFFER_BYTES = 1 << 22
 _INTERRUPT_SECONDS = 600  # a CPU worker notices only when its micro batch ends
 _CAUSE_SECONDS = 0.25
+_TICK_SECONDS = 0.5
+_DISK_BOUND = ("inspect", "load", "save")  # their time has nothing to do with a round's
 
 
 class Pool:
     def __init__(self) -> None:
         self.store: tuple[str, int] | None = None  # where the workers meet
         self.interrupted = False  # their process groups are broken, and must be formed again
+        self.patience = math.inf  # seconds to wait for a reply
         self._processes: list[WorkerProcess] = []
         self._writers: list[asyncio.StreamWriter] = []
         self._outboxes: list[asyncio.Queue[Message]] = []
@@ -36,7 +40,7 @@ class Pool:
                 f"this layout spans {machines} machines: start it with torchrun --nnodes {machines}"
             )
         host = cluster.host if cluster else "127.0.0.1"
-        environment = worker_environment(per_machine, threads, loopback=is_loopback(host))
+        environment = worker_environment(per_machine, threads, leader=host)
         for rank in range(per_machine):
             ours, theirs = socket.socketpair()
             sockets = [theirs]
@@ -71,12 +75,16 @@ class Pool:
                 outbox.put_nowait(command)
         replies: dict[int, Message] = {}
         setback: TrainerError | None = None
+        patience = math.inf if commands[0].kind in _DISK_BOUND else self.patience
         while self._ending is None and len(replies) < len(commands):
             try:
-                async with asyncio.timeout(_INTERRUPT_SECONDS if setback else None):
-                    rank, reply = await self._replies.get()
+                rank, reply = await self._next_reply(_INTERRUPT_SECONDS if setback else patience)
             except TimeoutError:
-                self._end(f"{setback}; the other workers then hung")
+                self._end(
+                    f"{setback}; the other workers then hung"
+                    if setback
+                    else f"the training workers hung for {patience:.0f} s: check the devices and their links"
+                )
                 break
             replies[rank] = reply
             if setback is None and reply.kind == "failed":
@@ -95,6 +103,15 @@ class Pool:
 
     async def fail(self, reason: str) -> EngineCrashed:
         return EngineCrashed(await asyncio.shield(self._end(reason)))
+
+    async def _next_reply(self, seconds: float) -> tuple[int, Message]:
+        # Ticks are counted, not the clock, so however long this process is suspended costs only one.
+        while seconds > 0:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_TICK_SECONDS):
+                    return await self._replies.get()
+            seconds -= _TICK_SECONDS
+        raise TimeoutError
 
     def _attach(self, streams: Streams) -> None:
         reader, writer = streams

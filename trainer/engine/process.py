@@ -1,5 +1,6 @@
 """Starting and stopping one worker process."""
 
+import ipaddress
 import os
 import signal
 import socket
@@ -9,10 +10,12 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import psutil
+
 _TAIL_BYTES = 2048
 
 
-def worker_environment(workers: int, threads: int | None, *, loopback: bool) -> dict[str, str]:
+def worker_environment(workers: int, threads: int | None, *, leader: str) -> dict[str, str]:
     """For each of this machine's `workers`. The user's settings win, and OMP_NUM_THREADS caps `threads`."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     wanted = os.environ.get("OMP_NUM_THREADS", "").strip()
@@ -30,10 +33,29 @@ def worker_environment(workers: int, threads: int | None, *, loopback: bool) -> 
         "HF_HUB_OFFLINE": "1",  # whatever a config says, a worker downloads nothing
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",  # NCCL's watchdog would end a worker that we only interrupt
     }
-    if loopback:
+    address = _address_towards(leader)
+    if ipaddress.ip_address(address).is_loopback:
         interface = "lo0" if sys.platform == "darwin" else "lo"
         required |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface}
+    elif name := _interface_with(address):
+        # Left alone, gloo advertises the hostname's address: 127.0.1.1 on Debian. NCCL's "=" means exactly.
+        defaults |= {"GLOO_SOCKET_IFNAME": name, "NCCL_SOCKET_IFNAME": f"={name}"}
     return defaults | dict(os.environ) | required
+
+
+def _address_towards(host: str) -> str:
+    """Our own address on the route to `host`. Connecting a datagram socket sends nothing."""
+    family, *_, address = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)[0]
+    with socket.socket(family, socket.SOCK_DGRAM) as route:
+        route.connect(address)
+        return str(route.getsockname()[0])
+
+
+def _interface_with(address: str) -> str | None:
+    for name, entries in psutil.net_if_addrs().items():
+        if any(entry.address.partition("%")[0] == address for entry in entries):
+            return name
+    return None
 
 
 class WorkerProcess:

@@ -103,7 +103,7 @@ class State:
         lr: float,
         previous: Mapping[str, compress.Coefficients],
     ) -> dict[str, compress.Coefficients]:
-        own = {name: gradients[name].to(self._device) for name in momenta}
+        own = {name: gradients[name] for name in momenta}  # from the host, they go up a strip at a time
         chunkings, decay = self._schema.chunkings, self._settings.decay
         return compress.encode_all(momenta, own, chunkings, lr=lr, decay=decay, previous=previous)
 

@@ -53,7 +53,7 @@ def answer(perform: Callable[[Message], Message], command: Message) -> Message:
     except Exception as error:  # noqa: BLE001 - the parent reports it, and decides what follows
         text = " ".join(str(error).split())
         if isinstance(error, MemoryError) or any(sign in text for sign in _OUT_OF_MEMORY):
-            advice = "free some, or use more devices, host state or activation checkpointing"
+            advice = "free some, or use more or larger devices"
             return Message("out_of_memory", {"error": f"a training worker ran out of memory: {advice}"})
         return Message("failed", {"error": f"{type(error).__name__}: {text!r:.400}"})
 

@@ -204,7 +204,27 @@ async def test_a_sample_that_cannot_fit_is_an_error_and_not_a_crash(arranged, tm
     await engine.reset_momentum()
     with (
         reference.memory_limit(engine.processes[0], 120 << 20),
-        pytest.raises(OutOfMemory, match="free some"),
+        pytest.raises(OutOfMemory, match="even with activation checkpointing: free some"),
     ):
         await train(engine, batch)
     assert (await engine.probe(1)).peak_bytes > 500 << 20
+
+
+@linux_only
+async def test_a_sample_that_does_not_fit_is_checkpointed(arranged, tmp_path):
+    folder = write_llama(tmp_path, hidden=4, mlp=25_000, heads=2, layers=20)  # a sample keeps 256 MB
+    engine = await arranged("single", folder, micro_batch=4)
+    await engine.reset_momentum()
+    with reference.memory_limit(engine.processes[0], 160 << 20):
+        await engine.probe(1)
+    assert (engine.layout.micro_batch, engine.layout.activation_checkpointing) == (1, True)
+
+
+@linux_only
+async def test_a_probe_reports_the_peak_of_the_attempt_that_fitted(arranged, wide):
+    engine = await arranged("single", wide[0], micro_batch=16)
+    await engine.probe(1)
+    with reference.memory_limit(engine.processes[0], 260 << 20):
+        halved = await engine.probe(16)
+    assert halved.micro_batch == engine.layout.micro_batch < 16
+    assert halved.peak_bytes == pytest.approx((await engine.probe(16)).peak_bytes, abs=20 << 20)

@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+import time
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from types import SimpleNamespace
@@ -59,6 +60,23 @@ async def test_a_dead_worker_stops_the_rest(tmp_path):
         assert not alive(first)
         with pytest.raises(EngineCrashed, match="worker 1 was killed"):
             await engine.reset_momentum()
+
+
+async def test_a_hung_worker_ends_the_engine_and_a_suspended_client_does_not(tmp_path):
+    async with Engine(Layout(("cpu",)), LOSSLESS, CLIP, SEQ_LEN, threads=1) as engine:
+        await engine.load(write_llama(tmp_path))
+        (worker,) = reference.workers()
+        engine.set_patience(2)
+        worker.suspend()
+        call = asyncio.create_task(engine.reset_momentum())
+        await asyncio.sleep(0.1)
+        time.sleep(2.5)  # noqa: ASYNC251 - to the loop, this is a suspension
+        await asyncio.sleep(0.1)
+        assert alive(worker)
+        assert not call.done()
+        with pytest.raises(EngineCrashed, match="hung for 2 s"):
+            await call
+        assert not alive(worker)
 
 
 async def test_closing_does_not_wait_for_a_worker(tmp_path):
@@ -134,4 +152,22 @@ async def test_several_machines_need_torchrun_with_one_process_each(monkeypatch)
 def test_threads(monkeypatch, variable, argument, wanted):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8), raising=False)
     monkeypatch.setenv("OMP_NUM_THREADS", variable)
-    assert worker_environment(2, argument, loopback=True)["OMP_NUM_THREADS"] == str(wanted)
+    assert worker_environment(2, argument, leader="127.0.0.1")["OMP_NUM_THREADS"] == str(wanted)
+
+
+def test_workers_meet_on_the_interface_that_leads_to_the_first_machine(monkeypatch):
+    def interfaces(leader):
+        environment = worker_environment(1, 1, leader=leader)
+        return environment["GLOO_SOCKET_IFNAME"], environment["NCCL_SOCKET_IFNAME"]
+
+    monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "ib0")
+    assert interfaces("127.0.0.1") in [("lo", "lo"), ("lo0", "lo0")]
+
+    addresses = {"lo": "127.0.0.1", "eth0": "192.0.2.1", "eth1": "192.0.2.2"}
+    table = {name: [SimpleNamespace(address=address)] for name, address in addresses.items()}
+    monkeypatch.setattr(psutil, "net_if_addrs", lambda: table)
+    monkeypatch.setattr("trainer.engine.process._address_towards", {"first": "192.0.2.2"}.get)
+    assert interfaces("first") == ("eth1", "ib0")
+    monkeypatch.delenv("NCCL_SOCKET_IFNAME")
+    assert interfaces("first") == ("eth1", "=eth1")
