@@ -62,6 +62,11 @@ def open_samples(llm: LLM, vocab_size: int, trust: Trust) -> Samples:
     return LocalTokens(trust.folder(llm.data_location.path, "data"), llm.max_seq_len, vocab_size)
 
 
+def require_data(llm: LLM, trust: Trust) -> None:
+    """For when the vocabulary is unknown: files that serve for any serve for the smallest."""
+    open_samples(llm, 1, trust)
+
+
 def optimizer_of(llm: LLM) -> tuple[DistroSettings, float | None]:
     """With the norm at which gradients are clipped."""
     chosen = llm.optimizer

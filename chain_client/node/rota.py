@@ -1,6 +1,8 @@
 """The client's epochs, one after another: have the right weights for each, work it, and keep the result."""
 
 from collections import deque
+from contextlib import suppress
+from pathlib import Path
 
 from chain_client.concurrency import in_daemon_thread, unless
 from chain_client.errors import UserError
@@ -16,6 +18,7 @@ from chain_client.protocol.succession import Boundary
 from trainer.engine import EngineCrashed
 from trainer.errors import TrainerError
 from trainer.models.folder import CONFIG
+from trainer.parallelism import ModelShape, NoPlan
 
 _CRASHES_IN_A_ROW = 3
 
@@ -47,18 +50,33 @@ class Rota:
 
     async def plan_ahead(self, trust: Trust) -> None:
         """Refuse a run that this machine cannot train, and start the workers."""
-        state, own = self._view.state, self._custody.newest_folder
+        state = self._view.state
         if state.coordinator.run_state is RunState.Finished:
             return
+        if own := self._own_config():
+            await self._bench.arrange(state, own)
+            return
+        llm, has_trained = state.coordinator.llm, Boundary.of(state).epochs_done > 0
         try:
-            llm = state.coordinator.llm
-            config = own / CONFIG if own else await in_daemon_thread(job.model_config, llm, trust)
-            await self._bench.arrange(state, config)
+            config = await in_daemon_thread(job.model_config, llm, trust)
+            ModelShape.from_config(config)
         except (UserError, TrainerError) as error:
-            # Any member can overwrite the chain's checkpoint, so it cannot be what keeps us out.
-            if Boundary.of(state).epochs_done == 0:
+            # Any member can overwrite the chain's checkpoint, and the model will come from peers anyway.
+            if not has_trained:
                 raise
+            await in_daemon_thread(job.require_data, llm, trust)
             self._report(events.Trouble(f"planning waits for the members' copy of the model: {error}"))
+            return
+        try:
+            await self._bench.arrange(state, config)
+        except NoPlan as refusal:
+            if not has_trained:
+                raise
+            # This too may be a member's doing, but joining only to fail would cost the whole epoch a client.
+            raise NoPlan(
+                f"the model that the chain names does not suit this machine: {refusal}. If the run trains "
+                "another, ask its owner to set the checkpoint right"
+            ) from None
 
     async def work(self) -> None:
         """Returns when the run has finished, and our last epoch is saved."""
@@ -74,6 +92,13 @@ class Rota:
                 await view.changed.wait()
             else:
                 await self._prepare(need)
+
+    def _own_config(self) -> Path | None:
+        if folder := self._custody.newest_folder:
+            with suppress(TrainerError):  # a damaged snapshot is fetched again
+                ModelShape.from_config(folder / CONFIG)
+                return folder / CONFIG
+        return None
 
     def _need(self) -> object:
         """Everything that decides what the engine must hold."""

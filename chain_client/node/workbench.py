@@ -15,9 +15,12 @@ from trainer.data import Samples
 from trainer.distro.payload import PayloadSchema
 from trainer.engine import Engine, Trained
 from trainer.models.folder import CONFIG
-from trainer.parallelism import Job, Machine, NoPlan, discover, plan, record_probe
+from trainer.parallelism import Job, Machine, ModelShape, NoPlan, discover, plan, record_probe
+from trainer.parallelism.estimate import describe
+from trainer.parallelism.table import TABLE_NAME
 
-_TABLE = "parallelism_data.json"
+_HUNG_AFTER_ROUNDS = 10
+_HUNG_AFTER_SECONDS = 600  # at the least
 
 
 class Workbench:
@@ -31,6 +34,7 @@ class Workbench:
         self._built_for: object = None
         self._job: Job | None = None
         self._probed: Job | None = None
+        self._tables: dict[ModelShape, Path] = {}  # found beside a model; its snapshots have none
         self._samples: Samples
         self._loaded: bytes | None = None  # the hash of the engine's weights, until a step changes them
         self._origin = b""
@@ -48,9 +52,9 @@ class Workbench:
             return
         if self._job is None:
             self._warn_of_short_data(state)
-        table = self._settings.parallelism_table or (
-            beside if (beside := config.parent / _TABLE).exists() else None
-        )
+        if (beside := config.with_name(TABLE_NAME)).exists():
+            self._tables[wanted.model] = beside
+        table = self._settings.parallelism_table or self._tables.get(wanted.model)
         try:
             chosen = plan(wanted, self._machine, self._settings.pins, table)
         except NoPlan as refusal:
@@ -74,6 +78,7 @@ class Workbench:
             )
             self.engine = await self._running.enter_async_context(engine)
         self._built_for, self._job = purpose, wanted
+        self._expect_rounds_of(wanted.deadline or 0)
 
     async def load(self, state: InstanceState, weights: Weights) -> None:
         await self.arrange(state, weights.folder / CONFIG)
@@ -130,9 +135,15 @@ class Workbench:
     def _threads(self, devices: Sequence[str]) -> int:
         return max(1, self._machine.cpu_threads // len(devices))
 
+    def _expect_rounds_of(self, seconds: float) -> None:
+        self.engine.set_patience(max(_HUNG_AFTER_SECONDS, _HUNG_AFTER_ROUNDS * seconds))
+
     async def _probe(self, work: Job) -> None:
-        probe = await self.engine.probe(work.samples)
+        planned, probe = self.engine.layout, await self.engine.probe(work.samples)
         self._probed = work
+        self._expect_rounds_of(max(work.deadline or 0, probe.seconds))
+        if self.engine.layout != planned:
+            self._report(events.Notice(f"the plan ran out of memory; using {describe(self.engine.layout)}"))
         record_probe(work, self._machine, self.engine.layout, probe.seconds, probe.peak_bytes)
         self._report(events.Probed(work.samples, probe.seconds, probe.peak_bytes, probe.micro_batch))
         if work.deadline and probe.seconds > work.deadline:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from glob import escape
 from pathlib import Path
 
@@ -11,20 +11,24 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from trainer.errors import TrainerError
 from trainer.models.folder import COMPANIONS, CONFIG, INDEX, WEIGHTS, shard_names
+from trainer.parallelism.table import TABLE_NAME
 
 _REVISION = re.compile(r"\w[\w.+@-]*(/\w[\w.+@-]*)*")
 
 
 def fetch_config(repo_id: str, revision: str | None = None) -> Path:
-    """The model's config.json. Blocks."""
+    """The model's config.json, with the planner's table beside it if there is one. Blocks."""
     with _explained(repo_id, revision):
-        return Path(hf_hub_download(repo_id, CONFIG, revision=revision))
+        config = Path(hf_hub_download(repo_id, CONFIG, revision=revision))
+        with suppress(errors.EntryNotFoundError, errors.HfHubHTTPError):
+            hf_hub_download(repo_id, TABLE_NAME, revision=config.parent.name)
+        return config
 
 
 def fetch_model(repo_id: str, revision: str | None = None) -> Path:
     """A folder with the model's config, weights and tokenizer. Blocks."""
     with _explained(repo_id, revision):
-        wanted = [CONFIG, WEIGHTS, INDEX, *COMPANIONS]
+        wanted = [CONFIG, WEIGHTS, INDEX, TABLE_NAME, *COMPANIONS]
         folder = Path(snapshot_download(repo_id, revision=revision, allow_patterns=wanted))
         if not (folder / WEIGHTS).exists():
             if not (folder / INDEX).exists():

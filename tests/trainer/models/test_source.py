@@ -28,6 +28,7 @@ REPOS = {
     "hostile": index("modeling.py") | UNWANTED,
     "pickled": {"config.json": "{}"} | UNWANTED,
     "bare": UNWANTED,
+    "tuned": {"config.json": "{}", "model.safetensors": "w", "parallelism_data.json": "{}"},
 }
 
 
@@ -104,10 +105,16 @@ def test_only_what_training_needs_is_fetched(capfd):
     assert capfd.readouterr() == ("", "")
 
 
+@pytest.mark.parametrize("fetch", [lambda repo: fetch_config(repo).parent, fetch_model])
+def test_the_planners_table_comes_along(fetch):
+    assert "parallelism_data.json" in names(fetch("owner/tuned"))
+
+
 def test_offline_only_the_cache_serves(monkeypatch):
     folder = fetch_model("owner/sharded", None)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert fetch_model("owner/sharded", None) == folder
+    assert fetch_config("owner/sharded", None).parent == folder
     with pytest.raises(TrainerError, match="cannot be reached and it is not cached"):
         fetch_model("owner/whole", None)
 
