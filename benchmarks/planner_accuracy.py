@@ -228,16 +228,13 @@ def report(tables: dict[str, list[Run]]) -> None:
     measured = [run for run in runs if run.measured.fits is not None]
     if not measured:
         raise TrainerError("no row has a result to score against: use --json for the predictions")
-    folds = {
-        model: fit(others)
-        for model in {run.model for run in runs}
-        if (others := [run for run in measured if run.model != model])
-    }
+    folds = {}
+    if len({run.model for run in measured}) > 1:  # or leaving one out would leave nothing to fit to
+        models = {run.model for run in runs}
+        folds = {model: fit([run for run in measured if run.model != model]) for model in models}
     for name, table in tables.items():
         plain = scores(table, [predict(run.setup) for run in table])
-        unseen = (
-            scores(table, [predict(run.setup, folds[run.model]) for run in table]) if len(folds) > 1 else {}
-        )
+        unseen = scores(table, [predict(run.setup, folds[run.model]) for run in table]) if folds else {}
         print(f"{name:<40}{'as shipped':>16}{'model left out':>18}")
         for measure, score in plain.items():
             print(f"  {measure:<38}{score:>16}{unseen.get(measure, ''):>18}")

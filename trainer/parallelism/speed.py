@@ -108,9 +108,13 @@ def _update(work: Workload, hardware: Hardware) -> float:
     seconds = work.recipe.update_traffic / hardware.bandwidth
     if work.layout.host_state:  # all of the state goes to the device and back, and the host reads it once
         seconds += (3 * work.recipe.optimizer + work.recipe.element) / _host_rate(hardware)
-    if work.layout.host_gradients:  # the sum goes to the device to be collected, back, and there again
-        seconds += 3 * work.recipe.gradients / _host_rate(hardware)
-    return work.optimizer_parameters * seconds
+    seconds *= work.optimizer_parameters
+    if work.layout.host_gradients:
+        # Each worker's sum goes up to be collected, and each owner's gradients to be encoded. In between,
+        # owners take turns to bring theirs down, since the next tensor's sum waits for every worker.
+        moved = work.worker_parameters + work.model.parameters + work.optimizer_parameters
+        seconds += moved * work.recipe.gradients / _host_rate(hardware)
+    return seconds
 
 
 def _host_rate(hardware: Hardware) -> float:

@@ -5,6 +5,7 @@ and MIG slices. So CUDA itself says which cards are visible and in what order, a
 """
 
 import json
+import re
 import subprocess
 import sys
 import warnings
@@ -47,6 +48,20 @@ def ask_torch() -> TorchDevices:
     return TorchDevices(**{**answer, "cuda": [CudaCard(**card) for card in answer["cuda"]]})
 
 
+def has_kernels(architectures: list[str], major: int, minor: int) -> bool:
+    """Machine code (sm_) runs on later cards of its major version, and PTX (compute_) on any later card.
+
+    The suffix "a" ties either to one version, and "f" to one major version.
+    """
+    targets = re.findall(r"(sm|compute)_(\d+)(\d)([af]?)", " ".join(architectures))
+    for kind, built_major, built_minor, suffix in targets:
+        oldest = int(built_major), int(built_minor)
+        newest = oldest if suffix == "a" else (oldest[0], 9) if kind == "sm" or suffix else (major, minor)
+        if oldest <= (major, minor) <= newest:
+            return True
+    return not targets  # a build that names none cannot be judged
+
+
 def _look() -> TorchDevices:
     import torch
 
@@ -60,8 +75,6 @@ def _look() -> TorchDevices:
             cause = str(complaints[0].message).split(". ")[0] if complaints else "CUDA sees no card"
             return TorchDevices(no_cuda=cause)
     torch.cuda.init()  # type: ignore[no-untyped-call]  # until now torch counts cards without asking CUDA
-    digits = ("".join(filter(str.isdecimal, name)) for name in torch.cuda.get_arch_list() if "sm_" in name)
-    oldest = min(map(int, digits), default=0)
     cards = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
     return TorchDevices(
         [
@@ -72,7 +85,7 @@ def _look() -> TorchDevices:
                 card.major,
                 card.minor,
                 card.multi_processor_count,
-                has_kernels=10 * card.major + card.minor >= oldest,
+                has_kernels=has_kernels(torch.cuda.get_arch_list(), card.major, card.minor),
             )
             for card in cards
         ]

@@ -59,6 +59,16 @@ def test_the_shipped_constants_are_the_fitted_ones():
     assert [float(row[1]) for row in rows] == pytest.approx([float(row[2]) for row in rows], rel=0.02)
 
 
+def test_one_model_with_results_among_several_is_scored(tmp_path):
+    table = conformance.load("parallelism/published.json")["tables"][0]
+    scored, *others = {row["model"]: row for row in table["rows"] if row["status"] == "ok"}.values()
+    table["rows"] = [scored, *({key: row[key] for key in row.keys() - RESULTS} for row in others)]
+    (tmp_path / "few.json").write_text(json.dumps({"tables": [table]}))
+    result = benchmark(tmp_path / "few.json")
+    assert (result.returncode, result.stderr) == (0, "")
+    assert "median error of speed" in result.stdout
+
+
 def test_another_kind_of_file_gets_one_line(tmp_path):
     (tmp_path / "other.json").write_text('{"tables": [{"name": "x", "rows": [{}]}]}')
     result = benchmark(tmp_path / "other.json")

@@ -8,7 +8,7 @@ import pytest
 
 from trainer.errors import TrainerError
 from trainer.parallelism import discover, inventory
-from trainer.parallelism.torch_devices import CudaCard, TorchDevices, ask_torch
+from trainer.parallelism.torch_devices import CudaCard, TorchDevices, ask_torch, has_kernels
 
 GIB = 1 << 30
 
@@ -101,6 +101,21 @@ def test_full_old_and_lost_cards_are_left_out_and_a_busy_one_is_slower(install):
     assert all(reason in note for reason, note in zip(reasons, machine.notes, strict=True))
     with pytest.raises(TrainerError, match=r"cuda:1 .* in use"):
         discover("cuda:0,1")
+
+
+@pytest.mark.parametrize(
+    ("built", "usable"),
+    [
+        ("sm_75 sm_80 sm_90", [75, 80, 89, 90]),
+        ("sm_86 compute_90", [89, 90, 100, 103, 120]),
+        ("sm_100a compute_90a", [90, 100]),
+        ("compute_100f", [100, 103]),
+        ("", [70, 75, 80, 89, 90, 100, 103, 120]),
+    ],
+)
+def test_a_card_needs_kernels_that_are_neither_too_new_nor_too_old(built, usable):
+    cards = [70, 75, 80, 89, 90, 100, 103, 120]
+    assert [card for card in cards if has_kernels(built.split(), *divmod(card, 10))] == usable
 
 
 def test_links(install):

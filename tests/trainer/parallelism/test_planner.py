@@ -10,8 +10,12 @@ from hypothesis import strategies as st
 from tests import conformance
 from tests.trainer.parallelism.shapes import CONFIG_8B, LLAMA_1B, LLAMA_8B, LLAMA_70B, TINY
 from trainer.errors import TrainerError
+from trainer.layout import Layout
 from trainer.parallelism import Job, Machine, ModelShape, NoPlan, Pins, discover, plan
 from trainer.parallelism.catalogue import CARDS
+from trainer.parallelism.estimate import estimate as estimate_of
+from trainer.parallelism.hardware import Hardware
+from trainer.parallelism.speed import PAGEABLE_COPY
 
 GIB = 1 << 30
 H100, NODE = Machine.from_text("H100"), Machine.from_text("8xH100")
@@ -45,6 +49,17 @@ def test_long_sequences_bring_checkpointing():
 
 def test_one_long_sample_is_split_over_tensor_ranks():
     assert plan(Job(LLAMA_8B, 16384, 1), NODE).layout.tensor > 1
+
+
+def test_more_cards_do_not_speed_up_bringing_gradients_to_the_host():
+    ids, hardware = tuple(device.id for device in NODE.devices), Hardware.of(NODE.devices)
+    kept, offloaded = (
+        estimate_of(
+            Job(LLAMA_8B, 2048, 8), hardware, Layout(ids, shards=8, host_gradients=host)
+        ).timing.update
+        for host in (False, True)
+    )
+    assert offloaded - kept > 4 * LLAMA_8B.parameters / PAGEABLE_COPY
 
 
 def hand_tuned_setups():
