@@ -24,7 +24,7 @@ from chain_client.chain.pool_summary import PoolInfo, Position, position, summar
 from chain_client.chain.programs import Programs
 from chain_client.chain.proposal import Proposal
 from chain_client.chain.sender import Sender
-from chain_client.chain.treasurer import NothingToClaim, Treasury
+from chain_client.chain.treasurer import Treasury
 from chain_client.chain.wallet import load_wallet
 from chain_client.errors import UserError
 from chain_client.protocol.state import CoordinatorAccount
@@ -95,11 +95,7 @@ class Client:
     async def claim_run(self, run_id: str, *, dry_run: bool = False) -> Receipt:
         """Take what this wallet has earned by training, as far as the run's vault can pay."""
         treasury = await Treasury.require(await Run.find(self._connection, run_id))
-        try:
-            proposal = await treasury.claim(self.address)
-        except NothingToClaim:
-            return Receipt(None, Decimal(0), treasury.mint.address, ())
-        return await self._carry_out(proposal, dry_run)
+        return await self._carry_out(await treasury.claim(self.address), dry_run)
 
     async def fund_run(self, run_id: str, amount: Amount, *, dry_run: bool = False) -> Receipt:
         """Add to the vault that pays a run's clients. The tokens cannot be taken back."""

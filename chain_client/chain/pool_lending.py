@@ -33,19 +33,21 @@ async def deposit(pool: Pool, wallet: Pubkey, amount: Amount) -> Proposal:
 
 
 async def claim(pool: Pool, wallet: Pubkey, amount: Amount | None = None) -> Proposal:
-    """Without an amount, all that the wallet can claim now."""
+    """Without an amount, all that the wallet can claim now. Nothing is no failure: scripts use a timer."""
     if (vault := pool.reward_vault) is None:
-        raise UserError(
+        reason = (
             f"pool {pool.index} pays no rewards yet, so nothing is owed; "
             f"wait for its authority, {pool.authority}, to enable claiming"
         )
+        if amount is not None:
+            raise UserError(reason)
+        nothing = {"mint": None, "amount": "0", "base_units": 0}
+        return Proposal(f"claim nothing: {reason}", [], facts=identify(pool, wallet) | nothing)
     mint, lender = vault.mint, await pool.lender(wallet)
+    if amount is None and not pool.owed(lender):
+        reason = _settled(pool, vault, lender) if lender.deposited else _no_deposit(pool, lender)
+        return Proposal(f"claim nothing: {reason}", [], mint, facts=identify(pool, wallet))
     units = pool.claimable(lender) if amount is None else mint.units(amount)
-    if amount is None and lender.deposited and not pool.owed(lender):
-        # Not a failure: scripts claim on a timer.
-        return Proposal(
-            f"claim nothing: {_settled(pool, vault, lender)}", [], mint, facts=identify(pool, wallet)
-        )
     _require_claimable(pool, vault, lender, units)
     destination = await read_holding(pool.connection, wallet, mint)
     destination.require_usable(f"the claim of {mint.format(units)}")
@@ -98,10 +100,7 @@ def _require_room(pool: Pool, units: int) -> None:
 def _require_claimable(pool: Pool, vault: Holding, lender: Lender, units: int) -> None:
     shown, owed = vault.mint.format, pool.owed(lender)
     if not lender.deposited:
-        raise UserError(
-            f"the wallet {lender.wallet} has no deposit in pool {pool.index}, so nothing is owed to it; "
-            "check --pool and -w"
-        )
+        raise UserError(_no_deposit(pool, lender))
     require_unfrozen(pool, f"claims: {shown(owed)} owed, and {shown(vault.units)} in its reward vault")
     vault.require_usable(f"the claim of {shown(units or owed)}")
     wait = f"wait for more rewards, which anyone can pay in with `chain-client pool fund --pool {pool.index}`"
@@ -113,6 +112,13 @@ def _require_claimable(pool: Pool, vault: Holding, lender: Lender, units: int) -
             f"pool {pool.index} cannot pay {shown(units or owed)}: it owes this wallet {shown(owed)}, "
             f"and its reward vault holds {shown(vault.units)}; {remedy}"
         )
+
+
+def _no_deposit(pool: Pool, lender: Lender) -> str:
+    return (
+        f"the wallet {lender.wallet} has no deposit in pool {pool.index}, so nothing is owed to it; "
+        "check --pool and -w"
+    )
 
 
 def _settled(pool: Pool, vault: Holding, lender: Lender) -> str:

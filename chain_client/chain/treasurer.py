@@ -13,7 +13,7 @@ from chain_client.chain.proposal import Proposal
 from chain_client.chain.token import Holding, Mint, TokenShortage, associated_address, read_holding, read_mint
 from chain_client.errors import UserError
 from chain_client.protocol.model import Model
-from chain_client.protocol.state import CoordinatorConfig, CoordinatorProgress, RunMetadata
+from chain_client.protocol.state import CoordinatorConfig, CoordinatorProgress, RunMetadata, RunState
 from chain_client.protocol.variant import to_plain
 from idl.program import DecodeError, Program
 
@@ -25,10 +25,6 @@ _UNCHANGED = dict.fromkeys(
         *("epoch_earning_rate_total_shared", "epoch_slashing_rate_per_client"),
     )
 )
-
-
-class NothingToClaim(UserError):
-    """The wallet has been paid for every point that it has earned."""
 
 
 @dataclass(frozen=True)
@@ -113,6 +109,7 @@ class Treasury:
         source = await read_holding(self.run.connection, wallet, self.mint)
         source.require_units(units, "the top-up", allow_delegate=True)
         vault.require_usable("the top-up")
+        await self._require_a_claimant(units, vault)
         cautions = ["A top-up cannot be taken back: tokens leave the vault only when a client claims them."]
         if wallet != self.main_authority:
             cautions.append(f"The run's owner, {self.main_authority}, sets the rates and can pay itself.")
@@ -129,9 +126,13 @@ class Treasury:
         """Takes all that the wallet is owed, or as much of it as the vault holds."""
         rewards, run_id, tokens = await self.rewards(user), self.run.run_id, self.mint.format
         if not rewards.owed:
-            raise NothingToClaim(
-                f"the wallet {user} has earned {tokens(rewards.earned)} in run {run_id!r} and claimed "
-                f"{tokens(rewards.claimed)}, so there is nothing to claim; points come at each epoch's end"
+            # Not a failure: scripts claim on a timer.
+            return Proposal(
+                f"claim nothing: the wallet {user} has earned {tokens(rewards.earned)} in run {run_id!r} and "
+                f"claimed {tokens(rewards.claimed)}; points come at each epoch's end",
+                [],
+                self.mint,
+                facts={"run_id": run_id, "still_owed_base_units": 0},
             )
         rewards.vault.require_usable(f"the claim of {tokens(rewards.owed)}")
         remedy = f"ask the run's owner, {self.main_authority}, to run `chain-client treasurer-top-up-rewards`"
@@ -160,6 +161,17 @@ class Treasury:
             new_accounts=(*holding.new_accounts, *[PARTICIPANT_SIZE] * len(registration)),
             facts={"run_id": run_id, "still_owed_base_units": rewards.owed - units},
         )
+
+    async def _require_a_claimant(self, units: int, vault: Holding) -> None:
+        """A finished run gives no more points, and only a claim takes tokens out of the vault."""
+        state, tokens = (await self.run.read()).state, self.mint.format
+        owed = max(sum(client.earned for client in state.clients_state.clients) - self.total_claimed, 0)
+        if state.coordinator.run_state is RunState.Finished and units > (short := max(owed - vault.units, 0)):
+            raise UserError(
+                f"run {self.run.run_id!r} has finished, its clients are owed {tokens(owed)} and its vault "
+                f"holds {tokens(vault.units)}, so this would lock {tokens(units - short)} for ever; "
+                + (f"add at most {tokens(short)}" if short else "it needs no top-up")
+            )
 
     # Instructions for the owner
 

@@ -7,9 +7,9 @@ import typer
 from chain_client.chain import owner
 from chain_client.chain.coordinator import Run
 from chain_client.chain.sender import Sender
-from chain_client.chain.treasurer import NothingToClaim, Treasury
+from chain_client.chain.treasurer import Treasury
 from chain_client.cli.options import Json, RunId, TreasurerIndex
-from chain_client.cli.output import aligned, note, report, warn
+from chain_client.cli.output import aligned, report, warn
 from chain_client.cli.session import chain_command
 from chain_client.cli.spending import DryRun, Yes, spend
 
@@ -87,13 +87,5 @@ async def treasurer_claim_rewards(
 ) -> None:
     """Take the tokens that your wallet has earned in a run. Safe to repeat."""
     treasury = await Treasury.require(await Run.find(sender.connection, run_id), treasurer_index)
-    try:
-        proposal = await treasury.claim(sender.payer.pubkey())
-    except NothingToClaim as reason:
-        # Not a failure: scripts claim on a timer.
-        note(f"note: {reason}")
-        nothing = {"mint": treasury.mint.address, "amount": "0", "base_units": 0, "still_owed_base_units": 0}
-        document = {"run_id": run_id, **nothing, "dry_run": dry_run, "signature": None}
-        report(as_json, document, ["Nothing to claim."])
-    else:
-        await spend(sender, proposal, yes=True, dry_run=dry_run, as_json=as_json)
+    proposal = await treasury.claim(sender.payer.pubkey())
+    await spend(sender, proposal, yes=True, dry_run=dry_run, as_json=as_json)

@@ -75,6 +75,18 @@ def test_a_pool_from_first_deposit_to_last_claim(cli, pool, owner, guest):
     assert f"{pool.index} " in cli("pool", "list").out
 
 
+def test_a_claim_of_nothing_succeeds_unless_it_names_an_amount(pool):
+    def claims_nothing(reason):
+        claim = pool.run("claim", "--json")
+        assert (reason in claim.err, claim.json["amount"], claim.json["signature"]) == (True, "0", None)
+        assert reason in pool.run("claim", "--amount", "1", code=1).err
+        return claim.json.keys()
+
+    keys = claims_nothing("pays no rewards yet")
+    pool.run("fund", "--amount", "1", "--mint", pool.mint, "--yes")
+    assert claims_nothing("has no deposit") == keys
+
+
 def test_nothing_is_sent_in_a_dry_run_or_without_consent(cli, pool, owner, on_chain):
     pool.run("deposit", "--amount", "10", "--yes")
     pool.run("fund", "--amount", "1", "--mint", pool.mint, "--yes")

@@ -47,7 +47,8 @@ def test_a_client_earns_and_is_paid(cli, refused, owner, stranger, mint, quick, 
     assert created.json["treasurer_index"] == default_index(run_id)
     assert "vault holds only 0" in cli("set-future-epoch-rates", "--earning-rate-total-shared", "12.5").err
     cli("set-paused", "--resume")
-    assert claim().json["base_units"] == 0
+    nothing = claim().json
+    assert nothing["base_units"] == 0
 
     train(enough=lambda state: state.coordinator.epoch_state.current_round.height == 2)
     assert f"Untrained in step 1: samples 0 to 7, of {stranger.address}" in cli("status").out
@@ -75,6 +76,7 @@ def test_a_client_earns_and_is_paid(cli, refused, owner, stranger, mint, quick, 
     part = claim()
     assert (part.json["amount"], part.json["still_owed_base_units"]) == ("10", 2_500_000)
     assert "of the 12.5 tokens owed" in part.err
+    assert part.json.keys() == nothing.keys()
     dump = cli("json-dump-run").json
     assert dump["treasurer_run"] == {
         "address": created.json["main_authority"],
@@ -95,7 +97,13 @@ def test_a_client_earns_and_is_paid(cli, refused, owner, stranger, mint, quick, 
         stranger.address: {"active": 1, "earned": 12_500_000, "slashed": 0}
     }
 
-    cli(*top_up, "100", "--yes")
+    assert stored(run_id).coordinator.run_state == "Finished"
+    assert refused(*top_up, "100", "--yes").endswith(
+        "owed 2.5 tokens and its vault holds 0 tokens, so this would lock 97.5 tokens for ever; "
+        "add at most 2.5 tokens"
+    )
+    cli(*top_up, "2.5", "--yes")
+    assert "needs no top-up" in refused(*top_up, "0.000001", "--yes")
     assert [claim().json["amount"] for _ in range(2)] == ["2.5", "0"]
     assert cli("json-dump-user", "--wallet", stranger.address).json["treasurer_participant"] == {
         "collateral_mint": mint,
@@ -103,7 +111,7 @@ def test_a_client_earns_and_is_paid(cli, refused, owner, stranger, mint, quick, 
         "claimed_earned_points": 12_500_000,
         "claimed_collateral_amount": 12_500_000,
     }
-    assert cli("status", "--json").json["treasury"]["vault"] == 97_500_000
+    assert cli("status", "--json").json["treasury"]["vault"] == 0
 
 
 def test_the_owner_goes_through_the_treasurer_at_any_index(cli, refused, owner, stranger, mint, stored):
