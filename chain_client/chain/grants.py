@@ -8,7 +8,7 @@ from solders.signature import Signature
 
 from chain_client.chain import authorizer
 from chain_client.chain.errors import OutcomeUnknown
-from chain_client.chain.funds import SIGNATURE_FEE, require_funds
+from chain_client.chain.funds import require_funds
 from chain_client.chain.sender import Sender
 from chain_client.errors import UserError
 
@@ -20,7 +20,8 @@ async def authorize(sender: Sender, grantee: Pubkey) -> Signature | None:
     instructions, rent = await authorizing(sender, grantee)
     if not instructions:
         return None
-    await require_funds(sender.connection, sender.payer.pubkey(), rent + SIGNATURE_FEE, "the authorization")
+    cost = rent + await sender.fee(instructions)
+    await require_funds(sender.connection, sender.payer.pubkey(), cost, "the authorization")
     return await sender.send(instructions)
 
 
@@ -55,18 +56,19 @@ async def delegate(
     if (after := [*kept, *new]) == list(before):
         return after, []
 
-    starts = range(0, max(len(new), 1), _DELEGATES_A_TRANSACTION)
-    sizes = (authorizer.JOIN_AUTHORIZATION_SIZE + 32 * len(keys) for keys in (before, after))
-    held, needed = [await connection.rent(size) for size in sizes]
-    cost = max(needed - held, 0) + len(starts) * SIGNATURE_FEE
-    await require_funds(connection, grantee, cost, f"listing {len(after)} delegates")
-
     program = connection.programs.authorizer
     address = authorizer.authorization_address(grantor, grantee, program=program)
+    steps = {}
+    for start in range(0, max(len(new), 1), _DELEGATES_A_TRANSACTION):
+        keys, clears = new[start : start + _DELEGATES_A_TRANSACTION], clear and not start
+        steps[start] = authorizer.delegate(grantee, grantee, address, keys, clears, program=program)
+    sizes = (authorizer.JOIN_AUTHORIZATION_SIZE + 32 * len(keys) for keys in (before, after))
+    held, needed = [await connection.rent(size) for size in sizes]
+    cost = max(needed - held, 0) + len(steps) * await sender.fee([steps[0]])
+    await require_funds(connection, grantee, cost, f"listing {len(after)} delegates")
+
     signatures: list[Signature] = []
-    for start in starts:
-        keys = new[start : start + _DELEGATES_A_TRANSACTION]
-        step = authorizer.delegate(grantee, grantee, address, keys, clear and not start, program=program)
+    for start, step in steps.items():
         try:
             signatures.append(await sender.send([step]))
         except UserError as error:

@@ -12,7 +12,7 @@ from chain_client.chain import authorizer
 from chain_client.chain.amounts import Amount, parse_amount
 from chain_client.chain.coordinator import INSTANCE_SIZE, Run, check_text, instance_address
 from chain_client.chain.errors import OutcomeUnknown, ProgramError
-from chain_client.chain.funds import SIGNATURE_FEE, format_sol, require_funds
+from chain_client.chain.funds import format_sol, require_funds
 from chain_client.chain.grants import authorizing
 from chain_client.chain.proposal import Proposal
 from chain_client.chain.sender import Sender
@@ -80,7 +80,6 @@ async def create_run(
     account_rent = await connection.rent(ACCOUNT_SIZE)
     sizes = (INSTANCE_SIZE, RUN_SIZE, ACCOUNT_LEN) if treasury else (INSTANCE_SIZE,)
     rent = account_rent + sum([await connection.rent(size) for size in sizes])
-    await require_funds(connection, owner, rent + opening_rent + 3 * SIGNATURE_FEE, "creating the run")
 
     # Whoever initialises an allocated account owns it, so the two steps share a transaction.
     allocation = CreateAccountParams(
@@ -93,6 +92,8 @@ async def create_run(
     creation = [create_account(allocation), controls.init(owner, client_version), *opening]
     setup = [controls.update(config=config, model=model)] if config or model else []
     setup += [controls.set_paused(False)] if start else []
+    fees = sum([await sender.fee(instructions) for instructions in (creation, setup) if instructions])
+    await require_funds(connection, owner, rent + opening_rent + fees, "creating the run")
     try:
         signatures = [await sender.send(creation, [account])]
     except ProgramError as error:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from solders.instruction import Instruction
 
-from chain_client.chain.funds import SIGNATURE_FEE, require_funds
+from chain_client.chain.funds import require_funds
 from chain_client.chain.sender import Sender
 from chain_client.chain.token import Mint
 
@@ -31,5 +31,6 @@ class Proposal:
         connection = sender.connection
         rent = sum([await connection.rent(size) for size in self.new_accounts])
         purpose = "this transaction, with the rent of its new accounts," if rent else "this transaction"
-        await require_funds(connection, sender.payer.pubkey(), rent + SIGNATURE_FEE, purpose)
+        fee = await sender.fee(self.instructions)
+        await require_funds(connection, sender.payer.pubkey(), rent + fee, purpose)
         return rent

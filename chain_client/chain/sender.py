@@ -85,6 +85,10 @@ class Sender:
         self._blockhash: _Blockhash | None = None
         self._fetching = asyncio.Lock()
 
+    async def fee(self, instructions: Sequence[Instruction]) -> int:
+        """The most that sending them would cost now, in lamports, with the priority fee and without rent."""
+        return (await self._compose(instructions))[1]
+
     async def simulate(self, instructions: Sequence[Instruction]) -> Simulation:
         """Raises what `send` would. Nothing is signed, so nothing can land."""
         message, fee = await self._compose(instructions)

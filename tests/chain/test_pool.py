@@ -5,10 +5,12 @@ import pytest
 from solders.keypair import Keypair
 
 from chain_client.chain import pool_ranking
+from chain_client.chain.fees import Fees
 from chain_client.chain.pool import Lender, pool_address, read_pool
 from chain_client.chain.pool_authority import create, extract, fund, update
 from chain_client.chain.pool_lending import claim, deposit
 from chain_client.chain.pool_ranking import rank
+from chain_client.chain.sender import Sender
 from chain_client.chain.token import USDC, associated_address
 from chain_client.errors import UserError
 from tests.chain.pools import OpenPool, Token
@@ -67,12 +69,12 @@ async def test_a_frozen_pool_stops_everything_but_funding(pool, owner, refused):
 
 async def test_a_late_depositor_is_owed_what_the_vault_no_longer_holds(pool, owner, refused):
     early = await pool.depositor("100")
-    await refused("pays no rewards yet", claim, early)
+    await refused("pays no rewards yet", claim, early, 1)
     rewards = await pool.reward(1000)
     await refused("cannot pay 1001 tokens: it owes this wallet 1000 tokens", claim, early, 1001)
     await pool.do(claim, early)
     late = await pool.token.holder("100")
-    await refused("has no deposit", claim, late)
+    await refused("has no deposit", claim, late, 1)
     assert mentions(await pool.do(deposit, late, "100"), "already claimed 1000 tokens")
 
     await refused("owes this wallet 500 tokens, and its reward vault holds 0 tokens; wait", claim, late)
@@ -149,10 +151,12 @@ async def test_unusable_token_accounts_are_caught_before_the_program_sees_them(p
     await refused("the claim of 9 tokens .* is frozen", claim, lender)
 
 
-async def test_too_little_sol_counts_the_rent_of_a_first_deposit(pool):
+async def test_too_little_sol_counts_the_rent_and_the_priority_fee(pool):
     poor = await pool.token.holder("1", sol=0.002)
-    with pytest.raises(UserError, match=r"has 0.002 SOL, and .* needs 0.00200948 SOL; send it SOL"):
-        await (await pool.propose(deposit, poor, "1")).require_sol(poor)
+    proposal = await pool.propose(deposit, poor, "1")
+    for price, needs in [(0, "0.00200948"), (100_000, "0.00205148")]:
+        with pytest.raises(UserError, match=f"has 0.002 SOL, and .* needs {needs} SOL; send it SOL"):
+            await proposal.require_sol(Sender(poor.connection, poor.payer, Fees(price)))
 
 
 async def test_an_index_that_cannot_be_had_is_refused(pool, owner, connection):
