@@ -3,6 +3,7 @@
 import os
 from typing import TYPE_CHECKING, Annotated, Any
 
+import typer
 from solders.pubkey import Pubkey
 
 from chain_client.chain.clock import read_timestamp
@@ -11,7 +12,7 @@ from chain_client.chain.directory import joinable_runs
 from chain_client.chain.wallet import load_wallet
 from chain_client.cli.env_file import EnvFile
 from chain_client.cli.options import Json, WalletPath, key_option, parse_key
-from chain_client.cli.output import note, report
+from chain_client.cli.output import note, report, table
 from chain_client.cli.session import chain_command
 from chain_client.errors import UserError
 from chain_client.protocol.attendance import roster_is_full
@@ -38,13 +39,11 @@ async def list_runs(
     as_json: Json = False,
 ) -> None:
     """List the runs under way that your wallet may join. A delegate sets AUTHORIZER to its master key."""
-    user, master = load_wallet(wallet).pubkey(), os.environ.get("AUTHORIZER", "").strip('" ')
-    found = await joinable_runs(connection, user, parse_key(master) if master else None, join_authority)
+    user = load_wallet(wallet).pubkey()
+    found = await joinable_runs(connection, user, _master_key(), join_authority)
     now = await read_timestamp(connection)
     entries = [{**_entry(state, user, now), "join_authority": run.join_authority} for run, state in found]
-    rows = [_HEADINGS, *map(_row, entries)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    lines = table([_HEADINGS, *map(_row, entries)])
     report(as_json, {"runs": entries}, lines if entries else [f"No run under way admits {user}."])
 
 
@@ -69,6 +68,15 @@ async def choose_run(
         f"there is no run under way at {connection.endpoint} {why}; see `chain-client list-runs`, "
         "or wait for a paused run by naming it with --run-id"
     )
+
+
+def _master_key() -> Pubkey | None:
+    """It has no flag, because Psyche's `list-runs --authorizer` names the join authority."""
+    text = os.environ.get("AUTHORIZER", "").strip('" ')
+    try:
+        return parse_key(text) if text else None
+    except typer.BadParameter as error:
+        raise typer.BadParameter(error.message, param_hint="the variable AUTHORIZER") from None
 
 
 def _obstacle(state: InstanceState, user: Pubkey) -> str | None:

@@ -4,7 +4,7 @@ import json
 import math
 import os
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TextIO
 
@@ -47,6 +47,12 @@ def aligned(rows: Mapping[str, object]) -> list[str]:
     """Labels and values in two columns. A row whose value is None is left out."""
     width = max(map(len, rows))
     return [f"{label:<{width}}  {value}" for label, value in rows.items() if value is not None]
+
+
+def table(rows: Sequence[Sequence[object]]) -> list[str]:
+    cells = [list(map(str, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
 
 
 def _print_result(line: str) -> None:

@@ -94,6 +94,11 @@ def test_runs_are_listed_and_chosen(cli, owner, stranger, on_chain, tmp_path):
         choose(Trust(False))
 
 
+def test_a_bad_master_key_names_its_variable(cli, owner, monkeypatch):
+    monkeypatch.setenv("AUTHORIZER", "bad")
+    assert "AUTHORIZER" in cli("list-runs", code=2).err
+
+
 def test_an_interrupted_command_prints_the_signature(cli, owner, monkeypatch):
     async def interrupt(*_, **__):
         os.kill(os.getpid(), signal.SIGINT)

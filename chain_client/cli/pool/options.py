@@ -6,7 +6,6 @@ from typing import Annotated, Any
 import typer
 
 from chain_client.chain.amounts import MOST_UNITS, read_amount
-from chain_client.cli.options import parse_key
 
 
 def _parse_index(text: str) -> int:
@@ -23,10 +22,6 @@ def amount_option(help: str, *, allow_zero: bool = False) -> Any:
         return text
 
     return typer.Option(parser=check, metavar="TOKENS", help=help)
-
-
-def mint_option(help: str) -> Any:
-    return typer.Option(parser=parse_key, metavar="KEY", help=help)
 
 
 Index = Annotated[int, typer.Option("--pool", parser=_parse_index, metavar="INDEX", help="The pool's index.")]

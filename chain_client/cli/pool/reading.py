@@ -15,8 +15,8 @@ from chain_client.chain.pool import Lender, Pool, list_pools, read_pool
 from chain_client.chain.pool_ranking import Ranking, rank
 from chain_client.chain.pool_summary import position, summarise
 from chain_client.chain.wallet import NoWallet, load_wallet
-from chain_client.cli.options import Json, WalletPath, parse_key
-from chain_client.cli.output import aligned, note, report
+from chain_client.cli.options import Address, Json, WalletPath
+from chain_client.cli.output import aligned, note, report, table
 from chain_client.cli.pool.options import Index
 from chain_client.cli.session import chain_command
 
@@ -26,10 +26,7 @@ async def show(
     connection: Connection,
     index: Index,
     wallet: WalletPath = None,
-    address: Annotated[
-        Pubkey | None,
-        typer.Option(parser=parse_key, metavar="KEY", help="Show this wallet's share, not yours."),
-    ] = None,
+    address: Address = None,
     top: Annotated[int, typer.Option(min=0, help="How many depositors to print. JSON has them all.")] = 10,
     max_transactions: Annotated[
         int, typer.Option(min=0, help="How many to read in search of depositors. 0 skips the search.")
@@ -67,9 +64,9 @@ async def show(
 async def list_(connection: Connection, as_json: Json = False) -> None:
     """Every pool on the cluster. Anyone can make one."""
     pools = await list_pools(connection)
-    table = _table([("Pool", "Deposited", "Cap", "State", "Mint", "Authority"), *map(_row, pools)])
+    lines = table([("Pool", "Deposited", "Cap", "State", "Mint", "Authority"), *map(_row, pools)])
     empty = f"There are no pools at {connection.endpoint}."
-    report(as_json, {"pools": [_document(pool) for pool in pools]}, table if pools else [empty])
+    report(as_json, {"pools": [_document(pool) for pool in pools]}, lines if pools else [empty])
 
 
 def _own_address(wallet: Path | None) -> Pubkey | None:
@@ -140,7 +137,7 @@ def _leaders(pool: Pool, ranking: Ranking, top: int, own: Pubkey | None) -> Iter
     ]
     if rows:
         yield ""
-        yield from _table([("Rank", "Depositor", "Deposited", "Share", ""), *rows])
+        yield from table([("Rank", "Depositor", "Deposited", "Share", ""), *rows])
     if rest := len(ranking.lenders) - len(rows):
         yield f"... and {rest} more, which --top shows"
 
@@ -149,12 +146,6 @@ def _percent(pool: Pool, lender: Lender) -> str:
     """Rounded down, so that 100% means all."""
     hundredths = lender.deposited * 10_000 // max(pool.deposited, lender.deposited, 1)
     return f"{format_amount(hundredths, 2)}%" if hundredths else "under 0.01%"
-
-
-def _table(rows: Sequence[Sequence[object]]) -> list[str]:
-    cells = [list(map(str, row)) for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
 
 
 def _document(pool: Pool) -> dict[str, Any]:

@@ -8,8 +8,8 @@ from solders.pubkey import Pubkey
 from chain_client.chain import pool_authority, pool_lending
 from chain_client.chain.pool import read_pool
 from chain_client.chain.sender import Sender
-from chain_client.cli.options import Json
-from chain_client.cli.pool.options import Index, amount_option, mint_option
+from chain_client.cli.options import Json, key_option
+from chain_client.cli.pool.options import Index, amount_option
 from chain_client.cli.session import chain_command
 from chain_client.cli.spending import DryRun, Yes, spend
 
@@ -51,7 +51,7 @@ async def claim(
 async def create(
     sender: Sender,
     index: Index,
-    mint: Annotated[Pubkey, mint_option("The token that it collects.")],
+    mint: Annotated[Pubkey, key_option("The token that it collects.")],
     cap: Annotated[str, _CAP] = "0",
     metadata: Annotated[str, _METADATA] = "",
     yes: Yes = False,
@@ -75,7 +75,7 @@ async def update(
     enable_claiming: Annotated[
         bool, typer.Option("--enable-claiming", help="Let depositors claim. Cannot be undone.")
     ] = False,
-    mint: Annotated[Pubkey | None, mint_option("The reward token, with --enable-claiming.")] = None,
+    mint: Annotated[Pubkey | None, key_option("The reward token, with --enable-claiming.")] = None,
     yes: Yes = False,
     dry_run: DryRun = False,
     as_json: Json = False,
@@ -113,7 +113,7 @@ async def fund(
     index: Index,
     amount: Annotated[str, amount_option("How much of the reward token.")],
     mint: Annotated[
-        Pubkey | None, mint_option("The reward token. The first time, this enables claiming for good.")
+        Pubkey | None, key_option("The reward token. The first time, this enables claiming for good.")
     ] = None,
     yes: Yes = False,
     dry_run: DryRun = False,
