@@ -15,6 +15,7 @@ from chain_client.chain.routes import Routes, Traffic
 from idl.program import Program
 
 MAINNET = "mainnet-beta"
+LOCAL_NETWORK = "a local network"
 _CLUSTERS_BY_GENESIS = {
     "5eykt4UsFv8P8NJdTREpY1vzqKqZKvdpKuc147dw2N9d": MAINNET,
     "EtWTRABZaYq6iMfeYKouRu166VU2xqa1wcaWoxPkrZBG": "devnet",
@@ -101,11 +102,11 @@ class Connection:
 
     async def cluster_name(self) -> str:
         """Told by the genesis hash, because a loopback address can be a tunnel to a public cluster."""
-        private = "a local network" if self.is_loopback else "a private cluster"
+        private = LOCAL_NETWORK if self.is_loopback else "a private cluster"
         return _CLUSTERS_BY_GENESIS.get(str(await self.genesis_hash()), private)
 
     async def is_local_network(self) -> bool:
-        return self.is_loopback and str(await self.genesis_hash()) not in _CLUSTERS_BY_GENESIS
+        return self.is_loopback and await self.cluster_name() == LOCAL_NETWORK
 
     async def mining_pool_program(self) -> Program:
         """It has another address on mainnet."""

@@ -15,7 +15,7 @@ from spl.token.constants import MINT_LEN, TOKEN_PROGRAM_ID
 from spl.token.instructions import InitializeMintParams, MintToParams, initialize_mint, mint_to
 
 from chain_client.chain.amounts import MOST_UNITS, Amount
-from chain_client.chain.connection import Connection
+from chain_client.chain.connection import LOCAL_NETWORK, Connection
 from chain_client.chain.errors import ProgramError
 from chain_client.chain.funds import LAMPORTS_PER_SOL
 from chain_client.chain.sender import Sender, airdrop
@@ -34,8 +34,8 @@ class Faucet:
     async def open(cls, connection: Connection, name: str, decimals: int | None = None) -> "Faucet":
         """Makes the token called `name`, unless the network has it already."""
         # The endpoint is judged first, so that no other machine is even asked.
-        if not await connection.is_local_network():
-            cluster = await connection.cluster_name() if connection.is_loopback else "not on this machine"
+        cluster = await connection.cluster_name() if connection.is_loopback else "not on this machine"
+        if cluster != LOCAL_NETWORK:
             raise UserError(
                 f"test tokens are for a local network, and {connection.endpoint} is {cluster}; "
                 "start one with `chain-client localnet`, and name it with --rpc"
