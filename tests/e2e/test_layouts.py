@@ -6,8 +6,10 @@ import sys
 
 import pytest
 
-from tests.e2e.harness import COMMAND, PATIENCE, PATIENT
+from tests.e2e.harness import PATIENCE, PATIENT
 from tests.trainer.engine.reference import memory_limit
+
+MODULE = ["-m", "--", "chain_client"]  # without the dashes, torchrun takes --logs for an option of its own
 
 
 def test_clients_with_different_layouts_end_with_the_same_bytes(stage):
@@ -20,8 +22,8 @@ def test_clients_with_different_layouts_end_with_the_same_bytes(stage):
         free.bind(("127.0.0.1", 0))
         torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes", "2", "--nproc-per-node", "1"]
         torchrun += ["--master-addr", "127.0.0.1", "--master-port", str(free.getsockname()[1])]
-    two_machines = stage.client().start(command=[*torchrun, "--node-rank", "0", *COMMAND[1:]])
-    lending = [*torchrun, "--node-rank", "1", *COMMAND[1:], "train", "--run-id", stage.run_id]
+    two_machines = stage.client().start(command=[*torchrun, "--node-rank", "0", *MODULE])
+    lending = [*torchrun, "--node-rank", "1", *MODULE, "train", "--run-id", stage.run_id]
     with subprocess.Popen(lending) as follower:
         try:
             stage.finish(single, grid, two_machines)

@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from chain_client.protocol.attendance import join_is_due, tick_time
+from chain_client.protocol.attendance import join_is_due, tick_could_hurt, tick_time
 from chain_client.protocol.epoch import Epoch
 from chain_client.protocol.state import RunState
 from chain_client.protocol.succession import Boundary
@@ -12,6 +12,8 @@ from tests.simulation.shift import Shift
 from tests.simulation.timeline import Signal, Task
 
 _RESEND_SECONDS = 3
+
+_GRACE_SECONDS = 2
 
 
 def is_under_way(state):
@@ -96,9 +98,15 @@ class Node:
         while True:
             yield from self.changed.until(lambda: self._tick_at is not None)
             early = self._tick_at - GENESIS - self.world.timeline.now
-            if early <= 0 and not any(shift.is_busy for shift in self.waiting if not shift.epoch.over):
+            grace = _GRACE_SECONDS if tick_could_hurt(self.state, self.me.signer) else 0
+            if early <= -grace and not self._is_busy():
                 yield from self.post(self.world.chain.tick(self.number))
             yield min(early + 0.001, 1) if early > 0 else 0.5
+
+    def _is_busy(self):
+        if self.state.coordinator.run_state is RunState.Cooldown:
+            return bool(self.waiting)
+        return any(shift.is_busy for shift in self.waiting if not shift.epoch.over)
 
     def _keep_joining(self):
         def is_due():

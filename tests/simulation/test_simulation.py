@@ -51,7 +51,7 @@ MUTATIONS = {
     ),
     "a late witness is believed": (
         (ledger, "is_late", lambda *_: False),
-        (2, scripted(3, (Trouble.LATE_WITNESS, 0, 70, (0, 1, 2)), epoch_time=40)),
+        (2, scripted(3, (Trouble.LATE_WITNESS, 0, 70, (0, 1)), epoch_time=25)),
         "a result that nobody published",
     ),
     "lineages are not compared": (
@@ -62,7 +62,7 @@ MUTATIONS = {
     "only one vote is counted": (
         (custody, "tally", lambda boundary, roster, votes, awaited: tally(boundary, roster, votes[:1], ())),
         (0, scripted(4, (Trouble.EQUIVOCATION, 0, 70, (0,)), cold_start_steps=1, epoch_time=14)),
-        "a client in reach has saved them",
+        "began with different weights",
     ),
     "lost weights go unnoticed": (
         (Boundary, "loses_training", lambda *_: False),
