@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import json
 import logging
+import secrets
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -58,7 +59,8 @@ class Wire:
 
     def __init__(self, endpoint: Endpoint, traffic: Traffic) -> None:
         self._endpoint, self._traffic = endpoint, traffic
-        self._ids = itertools.count(1)
+        # A status does not name its transaction, so a proxy's copy of another client's reply must not fit.
+        self._ids = itertools.count(secrets.randbelow(2**30))
         # Plain HTTP on loopback meets no certificate, so it is spared the time that they take to load.
         certified = not (endpoint.is_loopback and endpoint.http_url.startswith("http:"))
         try:

@@ -8,6 +8,7 @@ from solders.keypair import Keypair
 from solders.system_program import transfer
 
 from chain_client.chain import delivery
+from chain_client.chain.connection import Connection
 from chain_client.chain.errors import InsufficientFunds, OutcomeUnknown, RpcUnavailable, TransactionExpired
 from chain_client.chain.sender import Sender
 from tests.chain.support import refusal, response, result, signature_of, until
@@ -86,6 +87,20 @@ async def test_a_repeated_reply_confirms_nothing(relay, payment):
     relay.tamper = {"sendTransaction": [swallow], "getSignatureStatuses": [repeat] * 3}
     await payment.send()
     assert await payment.times_paid() == 2
+
+
+async def test_another_clients_reply_is_not_taken_for_ours(relay):
+    replies = []
+
+    async def repeat_the_first(request):
+        replies.append(await relay.forward(request))
+        return replies[0]
+
+    relay.tamper["getSlot"] = [repeat_the_first] * 2
+    for _ in range(2):
+        async with Connection(relay.connection.endpoint) as client:
+            await client.call("getSlot")
+    assert relay.calls["getSlot"] == 3
 
 
 async def test_a_lagging_node_proves_no_absence(relay, payment, connection):

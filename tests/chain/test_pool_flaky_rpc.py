@@ -6,6 +6,7 @@ import random
 from collections import Counter
 
 from aiohttp import web
+from solders.compute_budget import ID as BUDGET
 from solders.transaction import Transaction
 
 from chain_client import Client, OutcomeUnknown, UserError
@@ -46,6 +47,9 @@ class Havoc:
 
     async def settle(self):
         await asyncio.gather(*self._late)
+
+    def swallowed(self, signature):
+        return self._fates.get(str(signature)) == "never delivered"
 
     def _fate(self, signature):
         if signature not in self._fates:
@@ -118,4 +122,13 @@ async def test_200_deposits_each_happen_once_or_say_that_they_did_not(owner, con
     print(dict(tally))
     assert tally["done"] >= 50
     assert tally["unknown"] >= 1
+    # A deposit's own instruction names its wallet and amount.
+    signings = {}
+    for encoded in set(relay.sent):
+        transaction = Transaction.from_bytes(base64.b64decode(encoded))
+        message = transaction.message
+        *_, last = (i for i in message.instructions if message.account_keys[i.program_id_index] != BUDGET)
+        signings.setdefault((message.account_keys[0], last.data), set()).add(transaction.signatures[0])
+    # One that never arrived can only have been signed again because it expired.
+    assert any(len(each) > 1 and any(map(havoc.swallowed, each)) for each in signings.values())
     assert len({fault for method, fault in havoc.faults if method == "sendTransaction"}) == 7

@@ -106,5 +106,5 @@ def test_sol_is_exact(text, lamports):
     ["", "0", "-1", "nan", "inf", "1,5", "1.0000000001", "18446744073.709551616", "1e999999", "1e-999999"],
 )
 def test_bad_amounts(text):
-    with pytest.raises(UserError, match="amount.*; "):
+    with pytest.raises(UserError, match=r"amount.*; "):
         parse_sol(text)
