@@ -8,6 +8,7 @@ from chain_client.chain.authorizer import NotAuthorized, find_authorization
 from chain_client.chain.connection import Connection
 from chain_client.chain.coordinator import INSTANCE_SIZE, Run, instance_address
 from chain_client.errors import UserError
+from chain_client.protocol.attendance import roster_is_full
 from chain_client.protocol.state import InstanceState, RunState
 from idl.program import DecodeError
 
@@ -36,6 +37,26 @@ async def joinable_runs(
         ((run, state) for run, state in under_way if run.join_authority in admitting),
         key=lambda found: (found[1].coordinator.run_state is not RunState.WaitingForMembers, found[0].run_id),
     )
+
+
+async def require_joinable(run: Run, state: InstanceState, user: Pubkey, grantee: Pubkey | None) -> Pubkey:
+    """The authorization that `user` would join with. Raises `NotAuthorized` with what stands in its way."""
+    authorization = await find_authorization(run.connection, run.join_authority, user, grantee)
+    _require_a_place(state, user)
+    return authorization
+
+
+def _require_a_place(state: InstanceState, user: Pubkey) -> None:
+    run_id, run_state = state.coordinator.run_id, state.coordinator.run_state
+    if run_state is RunState.Finished:
+        reason = f"run {run_id!r} has finished; choose another"
+    elif not run_state.halted and state.coordinator.epoch_state.index_of(bytes(user)) is not None:
+        reason = f"{user} is already a client of run {run_id!r}; give each machine a wallet of its own"
+    elif state.clients_state.clients and roster_is_full(state, bytes(user)):
+        reason = f"run {run_id!r} has no place left; use a wallet that has joined it before"
+    else:
+        return
+    raise NotAuthorized(reason)
 
 
 async def _all_runs(connection: Connection) -> list[Run]:

@@ -17,6 +17,7 @@ from chain_client.chain.pool import Lender, Pool
 from chain_client.chain.transactions import read_transaction, signature_pages
 
 PAGE_SIZE = 1000
+MOST_TRANSACTIONS = 1000  # by default
 # Solana's public endpoints allow four requests of one kind a second.
 _PAUSE_SECONDS = 0.3
 _TRANSACTIONS_PER_CHECK = 20
@@ -28,6 +29,13 @@ class Ranking:
     lenders: Sequence[Lender]
     # Why the search ended before the deposits added up, if it did.
     gap: str | None
+
+    def unranked(self, pool: Pool) -> int:
+        """The deposits that it lacks, of the pool as it was read after the search."""
+        return max(pool.deposited - sum(lender.deposited for lender in self.lenders), 0)
+
+    def gap_in(self, pool: Pool) -> str | None:
+        return (self.gap or "they came in during the search") if self.unranked(pool) else None
 
 
 async def rank(pool: Pool, most_transactions: int, known: Sequence[Pubkey] = ()) -> Ranking:

@@ -11,13 +11,12 @@ from chain_client.chain import authorizer, grants
 from chain_client.chain.authorizer import EVERYONE
 from chain_client.chain.connection import Connection
 from chain_client.chain.coordinator import Run
+from chain_client.chain.directory import require_joinable
 from chain_client.chain.sender import Sender
 from chain_client.chain.wallet import load_wallet
 from chain_client.cli.options import Address, Authorizer, Json, RunId, WalletPath, key_option, parse_key
 from chain_client.cli.output import aligned, report, say_json, warn
 from chain_client.cli.session import chain_command
-from chain_client.protocol.attendance import roster_is_full
-from chain_client.protocol.state import InstanceState, RunState
 from chain_client.protocol.version import CLIENT_VERSION, admits_us
 
 Grantee = Annotated[
@@ -113,8 +112,7 @@ async def can_join(
     user, run = address or load_wallet(wallet).pubkey(), await Run.find(connection, run_id)
     state, document = (await run.read()).state, {"run_id": run_id, "address": user}
     try:
-        authorization = await authorizer.find_authorization(connection, run.join_authority, user, grantee)
-        _require_a_place(state, user)
+        authorization = await require_joinable(run, state, user, grantee)
     except authorizer.NotAuthorized as refusal:
         if as_json:
             say_json({**document, "can_join": False, "reason": str(refusal)})
@@ -123,19 +121,6 @@ async def can_join(
         warn(f"the run is for client version {state.client_version!r}, and this is {CLIENT_VERSION}")
     answer = {**document, "can_join": True, "authorization": authorization}
     report(as_json, answer, [f"{user} can join run {run_id!r}, which is {state.coordinator.run_state}."])
-
-
-def _require_a_place(state: InstanceState, user: Pubkey) -> None:
-    run_id, run_state = state.coordinator.run_id, state.coordinator.run_state
-    if run_state is RunState.Finished:
-        reason = f"run {run_id!r} has finished; choose another"
-    elif not run_state.halted and state.coordinator.epoch_state.index_of(bytes(user)) is not None:
-        reason = f"{user} is already a client of run {run_id!r}; give each machine a wallet of its own"
-    elif state.clients_state.clients and roster_is_full(state, bytes(user)):
-        reason = f"run {run_id!r} has no place left; use a wallet that has joined it before"
-    else:
-        return
-    raise authorizer.NotAuthorized(reason)
 
 
 def _address(connection: Connection, grantor: Pubkey, grantee: Pubkey) -> Pubkey:

@@ -6,15 +6,13 @@ from typing import Annotated
 
 import typer
 
-from chain_client.chain.coordinator import Run, check_text
+from chain_client.chain.coordinator import Run
 from chain_client.chain.sender import Sender
+from chain_client.chain.uploads import report_upload
 from chain_client.cli.options import Json, RunId
 from chain_client.cli.output import note, report
 from chain_client.cli.session import chain_command
-from chain_client.errors import UserError
-from chain_client.protocol.model import HubCheckpoint, P2PCheckpoint, P2PGcsCheckpoint
 
-_REPO_BYTES = 64
 _DAY_MS = 86_400_000
 
 
@@ -52,20 +50,6 @@ async def checkpoint(
     as_json: Json = False,
 ) -> None:
     """Tell a run where its model was uploaded. Only a client of the epoch may."""
-    check_text("--repo", repo, _REPO_BYTES)
-    check_text("--revision", revision or "", _REPO_BYTES)
-    if not repo.strip():
-        raise UserError("--repo is empty; give a repository such as org/model")
-    run = await Run.find(sender.connection, run_id)
-    stored = (await run.read()).state.coordinator.llm.checkpoint
-    # The chain would take the fee and ignore the report.
-    if not isinstance(stored, HubCheckpoint | P2PCheckpoint | P2PGcsCheckpoint):
-        raise UserError(
-            f"run {run_id!r} has a {stored.variant} checkpoint, which a Hub upload cannot replace; "
-            "its owner can change it with `chain-client update-config`"
-        )
-    signature = await sender.send(
-        [run.checkpoint(sender.payer.pubkey(), HubCheckpoint(repo, revision or None))]
-    )
+    signature = await report_upload(sender, run_id, repo, revision)
     document = {"run_id": run_id, "repo": repo, "revision": revision, "signature": signature}
     report(as_json, document, [f"Run {run_id!r} now points at {repo}.", str(signature)])

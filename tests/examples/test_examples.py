@@ -118,6 +118,9 @@ async def test_the_client_runs_a_pool(owner, network):
         await authority.fund_pool(index, 30)
         position = await authority.position(index, client.address)
         assert (position.share, position.claimable) == (1, 30)
+        ranking = await authority.depositors(index)
+        assert (ranking.positions, ranking.gap) == ((position,), None)
+        assert "limit" in (await authority.depositors(index, max_transactions=0)).gap
         receipt = await client.claim_pool(index, position.claimable)
         assert (receipt.amount, receipt.mint) == (30, rewards.address)
         assert await client.claim_pool(index) == Receipt(None, 0, rewards.address, ())
@@ -140,6 +143,42 @@ async def test_the_client_funds_a_run(owner, network):
         assert "cannot be taken back" in (await client.fund_run(run_id, "1.5")).cautions[0]
         assert await token.units(run.main_authority) == 1_500_000
         assert await client.claim_run(run_id) == Receipt(None, 0, token.address, ())
+        await client.set_rates(run_id, earning="0.25")
+        rates = (await client.read_run(run_id)).state.clients_state.future_epoch_rates
+        assert rates.earning_rate_total_shared == 250_000
+        rewards = await client.run_rewards(run_id)
+        assert (rewards.mint, rewards.earned, rewards.claimable) == (token.address, 0, 0)
+
+
+async def test_the_client_manages_a_run(owner, network):
+    run_id = (await new_run(owner, open_to_all=False, start=False)).run_id
+    master, worker = (await funded(owner.connection)).payer, Keypair().pubkey()
+    async with (
+        Client(f"{network.rpc_url}/no/such/path", owner.payer, fallback_rpcs=[network.rpc_url]) as boss,
+        Client(network.rpc_url, master) as client,
+    ):
+        await boss.resume_run(run_id)
+        assert await boss.tick(run_id)
+        assert (await client.can_join(run_id), await client.list_runs(join_authority=boss.address)) == (
+            False,
+            [],
+        )
+        assert await boss.authorize(str(client.address))
+        assert await client.list_runs(join_authority=boss.address) == [run_id]
+        assert await client.delegate(boss.address, [worker]) == [worker]
+        assert await boss.can_join(run_id, worker, authorizer=client.address)
+        with pytest.raises(UserError, match="checkpoint"):
+            await client.checkpoint(run_id, "org/model")
+        assert await boss.deauthorize(client.address)
+        found = await client.read_authorization(boss.address, client.address)
+        assert (found.active, found.delegates) == (False, (worker,))
+
+        await boss.pause_run(run_id)
+        assert (await boss.read_run(run_id)).state.coordinator.run_state == "Paused"
+        assert (await boss.close_run(run_id, dry_run=True)).signature is None
+        await boss.close_run(run_id)
+        with pytest.raises(UserError, match="there is no run"):
+            await boss.read_run(run_id)
 
 
 def test_decoding_an_account_does_not_load_the_client():

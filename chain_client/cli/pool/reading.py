@@ -12,7 +12,7 @@ from solders.pubkey import Pubkey
 from chain_client.chain.amounts import format_amount
 from chain_client.chain.connection import Connection
 from chain_client.chain.pool import Lender, Pool, list_pools, read_pool
-from chain_client.chain.pool_ranking import Ranking, rank
+from chain_client.chain.pool_ranking import MOST_TRANSACTIONS, Ranking, rank
 from chain_client.chain.pool_summary import position, summarise
 from chain_client.chain.wallet import NoWallet, load_wallet
 from chain_client.cli.options import Address, Json, WalletPath
@@ -30,7 +30,7 @@ async def show(
     top: Annotated[int, typer.Option(min=0, help="How many depositors to print. JSON has them all.")] = 10,
     max_transactions: Annotated[
         int, typer.Option(min=0, help="How many to read in search of depositors. 0 skips the search.")
-    ] = 1000,
+    ] = MOST_TRANSACTIONS,
     as_json: Json = False,
 ) -> None:
     """A pool, its largest depositors, and this wallet's share. Works without a wallet."""
@@ -42,8 +42,7 @@ async def show(
     # The search can take minutes. The pool is read last, so that the deposits found never exceed its total.
     own = await pool.lender(address) if address else None
     pool = await read_pool(connection, index)
-    unranked = max(pool.deposited - sum(lender.deposited for lender in ranking.lenders), 0)
-    gap = (ranking.gap or "they came in during the search") if unranked else None
+    unranked, gap = ranking.unranked(pool), ranking.gap_in(pool)
     document = _document(pool) | {
         "wallet": own and _plain(position(pool, own)),
         "depositors": [_depositor(pool, lender) for lender in ranking.lenders],

@@ -1,0 +1,55 @@
+"""The client's calls about who may join."""
+
+from collections.abc import Sequence
+
+from solders.pubkey import Pubkey
+from solders.signature import Signature
+
+from chain_client.chain import grants
+from chain_client.chain.authorizer import Authorization, NotAuthorized, read_authorization
+from chain_client.chain.directory import joinable_runs, require_joinable
+from chain_client.client.session import Key, Session, to_key
+
+
+class Access(Session):
+    """An `authorizer` is the key that made the wallet its delegate, if one did."""
+
+    async def list_runs(
+        self, *, authorizer: Key | None = None, join_authority: Key | None = None
+    ) -> list[str]:
+        """The ids of the runs under way that admit this wallet: first those that wait for members."""
+        keys = _optional(authorizer), _optional(join_authority)
+        return [run.run_id for run, _ in await joinable_runs(self._connection, self.address, *keys)]
+
+    async def can_join(
+        self, run_id: str, wallet: Key | None = None, *, authorizer: Key | None = None
+    ) -> bool:
+        """Whether this wallet, or another, is admitted, has a place, and is not training there already."""
+        run = await self._run(run_id)
+        try:
+            await require_joinable(run, (await run.read()).state, self._whose(wallet), _optional(authorizer))
+        except NotAuthorized:
+            return False
+        return True
+
+    async def read_authorization(self, join_authority: Key, grantee: Key) -> Authorization | None:
+        return await read_authorization(self._connection, to_key(join_authority), to_key(grantee))
+
+    async def authorize(self, grantee: Key) -> Signature | None:
+        """Admit it to every run whose join authority is this wallet. None if it was admitted already."""
+        return await grants.authorize(self._sender, to_key(grantee))
+
+    async def deauthorize(self, grantee: Key) -> Signature | None:
+        """Switch its authorization off, for its delegates too. None if it was off already."""
+        return await grants.withdraw(self._sender, to_key(grantee))
+
+    async def delegate(
+        self, join_authority: Key, wallets: Sequence[Key], *, clear: bool = False
+    ) -> list[Pubkey]:
+        """Extend this wallet's authorization, and return all its delegates. Safe to repeat."""
+        added = [to_key(wallet) for wallet in wallets]
+        return (await grants.delegate(self._sender, to_key(join_authority), added, clear))[0]
+
+
+def _optional(key: Key | None) -> Pubkey | None:
+    return None if key is None else to_key(key)
