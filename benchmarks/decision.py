@@ -3,7 +3,8 @@
 python -m benchmarks.decision
 
 The update is the costliest: it opens a round, so the client draws the committee and the batches, counts
-32 witnesses' votes on 256 results, and looks for someone to accuse.
+32 witnesses' votes on 256 results, and looks for someone to accuse. As in a run, the decoder has seen the
+lists' entries in earlier updates.
 """
 
 import copy

@@ -9,7 +9,7 @@ from benchmarks.runs import moment, stage
 from tests.e2e.harness import PATIENT
 from tests.e2e.proxy import Proxy
 
-ROUND_SECONDS, TRAINING_SECONDS = 30, 6  # the chain's wait makes up for a model that trains in no time
+ROUND_SECONDS, TRAINING_SECONDS = 30, 12  # 32 clients take 12 s on two cores; the chain adds the rest
 FIRST_STEP = 2
 # Loopback by another name, so that the client paces itself as it does for a public RPC.
 HOST = "127.1"

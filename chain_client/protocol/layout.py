@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable
 from enum import Enum
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 import construct as c
@@ -44,13 +45,18 @@ def _array(count: int, item: Field) -> Field:
 
 def _list(capacity: int, item: Field) -> Field:
     """Every slot, then the length. Only the live slots are decoded."""
+    size = item.sizeof()
+    # An update changes one entry of hundreds, and entries are frozen, so they can be shared.
+    entry = lru_cache(maxsize=4 * capacity)(item.parse)
 
     def live(parsed: Any) -> tuple[Any, ...]:
         if parsed.length > capacity:
             raise c.RangeError(f"a list of {capacity} slots claims {parsed.length} entries")
-        return tuple(c.Array(parsed.length, item).parse(parsed.slots))
+        return tuple(
+            entry(parsed.slots[start : start + size]) for start in range(0, parsed.length * size, size)
+        )
 
-    return _mapped(c.Struct("slots" / Bytes(capacity * item.sizeof()), "length" / Int64ul), live)
+    return _mapped(c.Struct("slots" / Bytes(capacity * size), "length" / Int64ul), live)
 
 
 def _union(size: int, tag: Field, *variants: Field) -> Field:

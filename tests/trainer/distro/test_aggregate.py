@@ -58,7 +58,7 @@ def test_every_basis_is_far_from_rounding_ties_and_keeps_sums_exact():
     for length in range(1, MAX_CHUNK + 1):
         scaled = 2**BASIS_BITS * cosines(length)
         # A float64 cosine that is a thousand last places off moves these by less than 1e-9.
-        assert np.abs(scaled % 1 - 0.5).min() > 1e-7
+        assert np.abs(scaled - np.floor(scaled) - 0.5).min() > 1e-7
         bits = value_bits(Chunking((length,), 1, length, 1))
         assert np.abs(np.rint(scaled)).sum(0).max() * 2**bits < 2**24
 
