@@ -24,6 +24,8 @@ from chain_client.text import printable
 TIMEOUT = 10.0
 MAX_REPLY_BYTES = 16 << 20
 _LONGEST_RETRY_AFTER = 600.0
+# No cap on connections, so that one lost to a timeout can never starve later requests.
+_LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=20)
 
 # Internal error, node behind, slot not reached yet, and the codes that providers use for a rate limit.
 _PASSING_CODES = (-32603, -32005, -32016, -32429, 429)
@@ -61,11 +63,14 @@ class Wire:
         self._endpoint, self._traffic = endpoint, traffic
         # A status does not name its transaction, so a proxy's copy of another client's reply must not fit.
         self._ids = itertools.count(secrets.randbelow(2**30))
+        self._in_flight: set[asyncio.Task[bytes]] = set()
         # Plain HTTP on loopback meets no certificate, so it is spared the time that they take to load.
         certified = not (endpoint.is_loopback and endpoint.http_url.startswith("http:"))
         try:
             # A proxy named in the environment cannot reach this machine's loopback.
-            self._http = httpx.AsyncClient(timeout=None, trust_env=not endpoint.is_loopback, verify=certified)
+            self._http = httpx.AsyncClient(
+                timeout=None, trust_env=not endpoint.is_loopback, verify=certified, limits=_LIMITS
+            )
         except (ImportError, OSError, ValueError, httpx.InvalidURL):
             raise RpcUnavailable(
                 "the environment's proxy or certificates cannot be used; check HTTPS_PROXY, ALL_PROXY "
@@ -73,6 +78,9 @@ class Wire:
             ) from None
 
     async def close(self) -> None:
+        for task in self._in_flight:
+            task.cancel()
+        await asyncio.gather(*self._in_flight, return_exceptions=True)
         await self._http.aclose()
 
     async def ask(self, body: dict[str, Any], parser: Parser | None = None) -> tuple[Any, int | None]:
@@ -94,6 +102,19 @@ class Wire:
         return RpcUnavailable(f"the RPC at {self._endpoint} {what}; {remedy}")
 
     async def _post(self, request: str) -> bytes:
+        # httpx leaks the connection of a request that is cancelled at the wrong moment, and the node cancels
+        # some in every round. So a request runs to its end, whether or not its caller stays.
+        def forget(task: asyncio.Task[bytes]) -> None:
+            self._in_flight.discard(task)
+            if not task.cancelled():
+                task.exception()
+
+        task = asyncio.create_task(self._round_trip(request))
+        self._in_flight.add(task)
+        task.add_done_callback(forget)
+        return await asyncio.shield(task)
+
+    async def _round_trip(self, request: str) -> bytes:
         mark = _requesting.set(True)
         headers = {"Content-Type": "application/json"}
         self._traffic.requests += 1

@@ -2,6 +2,7 @@ import asyncio
 import logging
 import socket
 
+import psutil
 import pytest
 from solders.pubkey import Pubkey
 
@@ -80,3 +81,18 @@ async def test_mainnet_is_known_behind_a_tunnel(relay):
     with pytest.raises(UserError, match="mainnet-beta has no faucet"):
         await airdrop(relay.connection, NOBODY, 10**9)
     assert await relay.connection.cluster_name() == "a local network"
+
+
+async def test_a_request_that_is_cancelled_at_any_point_leaves_no_socket_behind(connection):
+    def sockets():
+        return len(psutil.Process().net_connections())
+
+    before = sockets()
+    for turns in list(range(40)) * 3:
+        request = asyncio.create_task(connection.balance(Pubkey.default()))
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        while request.cancel():  # nested task groups cancel more than once
+            await asyncio.sleep(0)
+        await connection.balance(Pubkey.default())
+    assert sockets() - before < 10
