@@ -92,7 +92,7 @@ async def test_a_request_that_is_cancelled_at_any_point_leaves_no_socket_behind(
         request = asyncio.create_task(connection.balance(Pubkey.default()))
         for _ in range(turns):
             await asyncio.sleep(0)
-        while request.cancel():  # nested task groups cancel more than once
+        while request.cancel():  # noqa: ASYNC110 - nested task groups cancel more than once
             await asyncio.sleep(0)
         await connection.balance(Pubkey.default())
     assert sockets() - before < 10
