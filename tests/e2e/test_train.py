@@ -6,6 +6,7 @@ import re
 import signal
 import socket
 import subprocess
+import sys
 from statistics import fmean
 
 import psutil
@@ -95,7 +96,7 @@ def test_the_demo_learns_and_reports(tmp_path):
     assert report["sample"].startswith("The function ")
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("number", [signal.SIGINT, *[signal.SIGKILL] * (sys.platform == "linux")])
 def test_a_stopped_demo_leaves_no_process(number, tmp_path):
     with psutil.Popen([*COMMAND, "demo", "--out", tmp_path], stderr=subprocess.PIPE, text=True) as demo:
         try:

@@ -1,13 +1,16 @@
 """The demo's network, run and client processes."""
 
 import asyncio
+import ctypes
 import json
 import os
+import signal
 import sys
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +32,7 @@ from localnet.network import serve
 
 RUN_ID = "demo"
 _STOP_SECONDS = 5
+_PR_SET_PDEATHSIG = 1
 # Nothing else is passed on, so that the settings for a real run cannot reach the demo's clients.
 _INHERITED = ("PATH", "HOME", "TMPDIR", "LANG", "LC_", "PYTHON", "XDG_", "LD_", "DYLD_", "VIRTUAL_ENV")
 
@@ -110,6 +114,7 @@ async def _train(
             stdin=asyncio.subprocess.DEVNULL,
             stdout=asyncio.subprocess.PIPE,
             stderr=stderr,
+            preexec_fn=_ending_with_us(),
         )
     try:
         assert process.stdout
@@ -122,6 +127,13 @@ async def _train(
             )
     finally:
         await _stop(process)
+
+
+def _ending_with_us() -> Callable[[], object] | None:
+    """On Linux, has the kernel stop a child even if we are killed and cannot."""
+    if sys.platform != "linux":
+        return None
+    return partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, int(signal.SIGTERM))
 
 
 async def _stop(process: asyncio.subprocess.Process) -> None:
