@@ -1,5 +1,6 @@
 """What every source of training data offers."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -15,6 +16,8 @@ class Batch:
 
     input_ids: NDArray[np.int32]
     labels: NDArray[np.int32] | None = None  # the inputs, when absent
+    position_ids: NDArray[np.int32] | None = None  # 0, 1, 2, ... when absent
+    sequence_lengths: Sequence[Sequence[int]] | None = None  # of the documents packed into each sample
 
     def __len__(self) -> int:
         return len(self.input_ids)
