@@ -11,3 +11,7 @@ class VersionMismatch(UserError):
     """The run was made for another client."""
 
     exit_code = 10
+
+
+def missing_extra(name: str, what: str) -> UserError:
+    return UserError(f"{what} needs the `{name}` extra: pip install '.[{name}]' in the project's folder")

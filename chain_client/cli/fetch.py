@@ -9,9 +9,9 @@ import typer
 from chain_client.chain.connection import Connection
 from chain_client.chain.coordinator import Run
 from chain_client.chain.wallet import load_wallet
-from chain_client.cli import network
 from chain_client.cli.options import Json, RunId, WalletPath
 from chain_client.cli.output import report
+from chain_client.cli.peers import FindingOptions
 from chain_client.cli.session import chain_command
 
 
@@ -19,11 +19,9 @@ from chain_client.cli.session import chain_command
 async def fetch(
     connection: Connection,
     run_id: RunId,
+    peers: FindingOptions,
     out: Annotated[Path, typer.Option(metavar="DIR", help="The model's folder is made in here.")] = Path(),
     wallet: WalletPath = None,
-    peer: network.GivenPeers = None,
-    iroh_relay: network.RelayChoice = None,
-    iroh_discovery: network.DiscoveryChoice = None,
     as_json: Json = False,
 ) -> None:
     """As a run's owner, get the latest snapshot that its members signed."""
@@ -32,7 +30,7 @@ async def fetch(
     from chain_client.node.trust import Trust
     from chain_client.observe.log import TextLog
 
-    reach = network.choose_network(connection.is_loopback, 0, None, iroh_relay, iroh_discovery, peer or ())
+    reach = peers.network(connection.is_loopback)
     owner, settings = load_wallet(wallet), Settings(out, reach, Trust(local_chain=False))
     snapshot = await fetch(await Run.find(connection, run_id), owner, settings, TextLog(sys.stderr))
     document = {

@@ -15,7 +15,6 @@ from chain_client.cli import (
     rewards,
     runs,
     status,
-    train,
     upkeep,
     wallets,
 )
@@ -24,6 +23,7 @@ from chain_client.cli.fetch import fetch
 from chain_client.cli.localnet import app as localnet
 from chain_client.cli.output import note
 from chain_client.cli.plan import plan
+from chain_client.cli.train import command as train
 from chain_client.errors import UserError
 from localnet.errors import LocalnetError
 from trainer.errors import TrainerError

@@ -1,5 +1,8 @@
 """Options that several commands share, with upstream's names and environment variables."""
 
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,6 +12,44 @@ from solders.pubkey import Pubkey
 from chain_client.chain.endpoint import unquoted
 
 DEFAULT_RPC = "localhost"
+
+
+@dataclass(frozen=True, repr=False)
+class OptionGroup:
+    """Each field is an option. A command under `with_groups` takes them all as one parameter."""
+
+
+def with_groups(command: Callable[..., None]) -> Callable[..., None]:
+    groups: dict[str, type[OptionGroup]] = {}
+    parameters = []
+    for parameter in inspect.signature(command).parameters.values():
+        if isinstance(group := parameter.annotation, type) and issubclass(group, OptionGroup):
+            groups[parameter.name] = group
+            parameters += [
+                inspect.Parameter(f.name, parameter.KEYWORD_ONLY, default=f.default, annotation=f.type)
+                for f in fields(group)
+            ]
+        else:
+            parameters.append(parameter.replace(kind=parameter.KEYWORD_ONLY))
+
+    def run(**options: Any) -> None:
+        made = {
+            name: group(**{f.name: options.pop(f.name) for f in fields(group)})
+            for name, group in groups.items()
+        }
+        command(**options, **made)
+
+    return signed_as(run, command, parameters)
+
+
+def signed_as(
+    wrapper: Callable[..., None], command: Callable[..., Any], parameters: list[inspect.Parameter]
+) -> Callable[..., None]:
+    """Typer reads a command's name, help and options off the function."""
+    wrapper.__name__, wrapper.__doc__ = command.__name__, command.__doc__
+    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return wrapper
 
 
 def parse_key(text: str) -> Pubkey:

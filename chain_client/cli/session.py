@@ -14,7 +14,7 @@ import asyncio
 import inspect
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, Any, TypeVar
 
@@ -29,7 +29,16 @@ from chain_client.chain.fees import DEFAULT_CAP, MOST_UNITS, Fees
 from chain_client.chain.programs import Programs
 from chain_client.chain.sender import Sender
 from chain_client.chain.wallet import load_wallet
-from chain_client.cli.options import DEFAULT_RPC, Rpc, WalletPath, WsRpc, parse_key
+from chain_client.cli.options import (
+    DEFAULT_RPC,
+    OptionGroup,
+    Rpc,
+    WalletPath,
+    WsRpc,
+    parse_key,
+    signed_as,
+    with_groups,
+)
 from chain_client.cli.output import note
 from chain_client.cli.signals import run_until_signal
 from chain_client.errors import UserError
@@ -58,9 +67,7 @@ def _fee(metavar: str, help: str, least: int = 0, most: int = 2**64 - 1) -> Any:
 
 
 @dataclass(frozen=True, repr=False)
-class Cluster:
-    """Each field is an option."""
-
+class Cluster(OptionGroup):
     rpc: Rpc = DEFAULT_RPC
     ws_rpc: WsRpc = None
     rpc_2: Annotated[str | None, _fallback("RPC_2", "Stands in while --rpc fails.")] = None
@@ -106,14 +113,9 @@ class Chain(Cluster):
 
 def chain_command(command: Callable[..., Any]) -> Callable[..., None]:
     first, *own = inspect.signature(command).parameters.values()
-    settings = Cluster if first.annotation in (Connection, Cluster) else Chain
-    shared = [
-        inspect.Parameter(f.name, inspect.Parameter.KEYWORD_ONLY, default=f.default, annotation=f.type)
-        for f in fields(settings)
-    ]
+    group = Cluster if first.annotation in (Connection, Cluster) else Chain
 
-    def run(**options: Any) -> None:
-        chosen = settings(**{parameter.name: options.pop(parameter.name) for parameter in shared})
+    def run(chosen: Cluster, **options: Any) -> None:
         action = partial(command, **options)
         if first.annotation is Connection:
             _run(_connected(chosen, action))
@@ -122,10 +124,8 @@ def chain_command(command: Callable[..., Any]) -> Callable[..., None]:
         else:
             action(chosen)
 
-    run.__name__, run.__doc__ = command.__name__, command.__doc__
-    run.__signature__ = inspect.Signature([*own, *shared])  # type: ignore[attr-defined]
-    run.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *shared)}
-    return run
+    shared = inspect.Parameter("chosen", inspect.Parameter.KEYWORD_ONLY, annotation=group)
+    return with_groups(signed_as(run, command, [*own, shared]))
 
 
 async def _connected(cluster: Cluster, action: Callable[[Connection], Awaitable[None]]) -> None:

@@ -16,7 +16,7 @@ from chain_client.chain.wallet import NoWallet, load_wallet
 from chain_client.cli.options import Authorizer, Json, RunId, WalletPath
 from chain_client.cli.output import aligned, report
 from chain_client.cli.session import chain_command
-from chain_client.protocol.model import LLM, GcsRepo, HubRepo
+from chain_client.protocol.model import LLM, describe_checkpoint
 from chain_client.protocol.state import InstanceState, RunState
 from chain_client.protocol.untrained import untrained_batches
 from chain_client.protocol.variant import to_plain
@@ -195,12 +195,7 @@ def _clients(shown: Report) -> str:
 def _model(llm: LLM) -> str:
     if not llm.max_seq_len:
         return "not configured"
-    checkpoint, source = llm.checkpoint, ""
-    if isinstance(checkpoint, HubRepo):
-        source = f"{checkpoint.repo_id}@{checkpoint.revision}" if checkpoint.revision else checkpoint.repo_id
-    elif isinstance(checkpoint, GcsRepo):
-        source = f"gs://{checkpoint.bucket}/{checkpoint.prefix or ''}"
-    return f"{llm.architecture} from {checkpoint.variant} {source}, {llm.max_seq_len} tokens a sample"
+    return f"{llm.architecture} from {describe_checkpoint(llm.checkpoint)}, {llm.max_seq_len} tokens a sample"
 
 
 def _wallet_place(shown: Report) -> str:

@@ -1,7 +1,7 @@
 """What the node reports. It never prints: whoever runs it chooses what to do with these."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -11,6 +11,15 @@ class Started:
     wallet: str
     balance: str
     checkpoint_dir: str
+
+
+@dataclass(frozen=True)
+class Described:
+    """The run's own words, as the chain holds them."""
+
+    name: str
+    description: str
+    checkpoint: str
 
 
 @dataclass(frozen=True)
@@ -52,6 +61,11 @@ class PhaseChanged:
     clients: int
     pending: int
     needed: int
+    total_steps: int
+    role: str  # outside, joined (the next epoch), member (between rounds), trainer, or witness (and trainer)
+    batch_tokens: int  # of this step, over all clients
+    seconds_left: float | None = field(compare=False)  # real ones, at most; None if time does not end it
+    seconds_in_all: float | None = field(compare=False)
 
 
 @dataclass(frozen=True)
@@ -65,6 +79,32 @@ class Trained:
     compute_seconds: float
     micro_batch: int
     payload_bytes: int
+    learning_rate: float
+
+
+@dataclass(frozen=True)
+class Received:
+    """A peer's result is here and has passed every check."""
+
+    step: int
+    wallet: str
+    tokens: int
+    payload_bytes: int
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Transferring:
+    """Progress, at most about once a second. The last one of a transfer that succeeds has done == total."""
+
+    what: str  # "weights from peers", "model download" or "upload"
+    done_bytes: int
+    total_bytes: int
+
+
+@dataclass(frozen=True)
+class PeersChanged:
+    connected: tuple[str, ...]  # wallets
 
 
 @dataclass(frozen=True)
@@ -108,6 +148,37 @@ class Witnessed:
 
 
 @dataclass(frozen=True)
+class Earned:
+    """This wallet's points in the run, over its whole life. The chain adds to them at an epoch's end."""
+
+    points: int
+    slashed: int
+
+
+@dataclass(frozen=True)
+class BalanceRead:
+    lamports: int
+    spent: int  # the sum of the balance's falls since the start: our fees, if nothing else uses the wallet
+
+
+@dataclass(frozen=True)
+class Evaluated:
+    """A running average over `documents` of the task's `total_documents`."""
+
+    task: str
+    metric: str
+    score: float
+    documents: int
+    total_documents: int
+
+
+@dataclass(frozen=True)
+class Generated:
+    prompt: str
+    text: str
+
+
+@dataclass(frozen=True)
 class Dropped:
     step: int
     wallet: str
@@ -119,6 +190,13 @@ class Saved:
     step: int
     folder: str
     weights_hash: str
+
+
+@dataclass(frozen=True)
+class Uploaded:
+    step: int
+    location: str
+    signature: str | None  # of the transaction that told the chain, if one did
 
 
 @dataclass(frozen=True)
@@ -148,6 +226,7 @@ class Trouble:
 
 Event = (
     Started
+    | Described
     | Listening
     | Planned
     | Loaded
@@ -155,13 +234,21 @@ Event = (
     | Joined
     | PhaseChanged
     | Trained
+    | Received
+    | Transferring
+    | PeersChanged
     | Applied
     | Refused
     | Audited
     | Judged
     | Witnessed
+    | Earned
+    | BalanceRead
+    | Evaluated
+    | Generated
     | Dropped
     | Saved
+    | Uploaded
     | Finished
     | HealthChanged
     | Notice

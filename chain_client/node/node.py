@@ -17,12 +17,13 @@ from chain_client.node.ballot import Ballot
 from chain_client.node.checkpoints import Checkpoints
 from chain_client.node.custody import Custody
 from chain_client.node.desk import Desk
+from chain_client.node.herald import Herald
 from chain_client.node.lock import only_client
 from chain_client.node.meter import Meter
 from chain_client.node.postman import Postman
 from chain_client.node.preflight import Admission, admit
 from chain_client.node.presence import keep_joining, keep_ticking
-from chain_client.node.purse import watch_balance
+from chain_client.node.purse import Bookkeeper
 from chain_client.node.rota import Rota
 from chain_client.node.settings import Settings
 from chain_client.node.shift import Shift
@@ -72,27 +73,30 @@ class Node:
         self._rota = Rota(self._me, self._view, self._custody, self._bench, report)
         self._auditor = Auditor(settings.audit_percent, self._bench, report)
         self._meter = Meter()
-        self._phase: events.PhaseChanged | None = None
+        self._clock = ChainClock(run.connection)
+        self._herald = Herald(self._me.signer, self._clock, report)
 
     async def run(self) -> None:
         run, wallet, rota = self._run, Pubkey(self._me.signer), self._rota
         cluster, balance = str(run.connection.endpoint), format_sol(self._admission.balance)
         self._report(events.Started(run.run_id, cluster, str(wallet), balance, str(self._store.root)))
+        books = Bookkeeper(run.connection, wallet, self._admission.balance, self._report)
         try:
             await rota.plan_ahead(self._settings.trust)
             async with (
                 self._peers.listening() as record,
-                ChainClock(run.connection) as clock,
+                self._clock as clock,
                 background() as tasks,
             ):
                 self._report(events.Listening(record.peer.hex(), record.addresses))
-                self._observe(self._admission.state, tasks)
+                self._observe(self._admission.state, tasks, is_first=True)
                 tasks.start(self._follow(tasks))
                 tasks.start(self._join())
                 tasks.start(keep_ticking(self._view, self._me.signer, clock, self._postman, rota.is_busy))
-                tasks.start(watch_balance(run.connection, wallet, self._report))
+                tasks.start(books.watch())
                 await rota.work()
                 await self._bench.close()
+                await books.read()
                 await self._finish()
         finally:
             await self._bench.close()
@@ -118,27 +122,20 @@ class Node:
             if self._view.state.coordinator.run_state is not RunState.Finished:
                 raise
 
-    def _observe(self, state: InstanceState, tasks: Tasks) -> None:
+    def _observe(self, state: InstanceState, tasks: Tasks, *, is_first: bool = False) -> None:
         coordinator, epoch, exchanges = state.coordinator, state.coordinator.epoch_state, self._desk.exchanges
         for shift in self._rota.shifts:
             shift.observe(state)
         is_new = all(exchange.epoch_id != epoch.start_timestamp for exchange in exchanges)
         if coordinator.run_state.in_epoch and is_new and any(c.id == self._me for c in epoch.clients):
-            self._start_shift(state, tasks)
+            self._start_shift(state, tasks, restarted=is_first and coordinator.run_state.in_round)
         if len(exchanges) > 1 and epoch.current_round.height >= RETAINED_ROUNDS:
             exchanges.popleft()
         self._custody.observe(state)
         self._view.update(state)
+        self._herald.observe(state, self._peers.connected)
 
-        counts = len(epoch.clients), len(state.clients_state.pending), coordinator.config.init_min_clients
-        progress = coordinator.progress
-        phase = events.PhaseChanged(coordinator.run_state, progress.epoch, progress.step, *counts)
-        if phase != self._phase:
-            self._phase = phase
-            self._report(phase)
-
-    def _start_shift(self, state: InstanceState, tasks: Tasks) -> None:
-        restarted = self._phase is None and state.coordinator.run_state.in_round
+    def _start_shift(self, state: InstanceState, tasks: Tasks, *, restarted: bool) -> None:
         epoch = Epoch(self._me.signer, state, restarted=restarted)
         shift = Shift(epoch, self._peers, self._bench, self._postman, self._meter, self._report)
         self._rota.shifts.append(shift)

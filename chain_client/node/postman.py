@@ -14,6 +14,7 @@ from chain_client.chain.sender import Sender
 from chain_client.node import events
 from chain_client.protocol.committee import Committee
 from chain_client.protocol.duties import Accuse
+from chain_client.protocol.model import Checkpoint
 from chain_client.protocol.state import NodeIdentity, Witness, WitnessMetadata
 
 _RETRY_SECONDS = 1.0
@@ -48,7 +49,8 @@ class Postman:
 
     async def witness(self, witness: Witness, metadata: WitnessMetadata) -> bool:
         excusable = (*_OVERTAKEN, "CoordinatorErrorDuplicateWitness", "CoordinatorErrorInvalidWitness")
-        return await self._post("witness", self._run.witness(self._wallet, witness, metadata), excusable)
+        instruction = self._run.witness(self._wallet, witness, metadata)
+        return await self._post("witness", instruction, excusable) is not None
 
     async def accuse(self, duty: Accuse) -> None:
         check = self._run.health_check(
@@ -61,14 +63,19 @@ class Postman:
         )
         await self._post("health check", check, excusable)
 
-    async def _post(self, what: str, instruction: Instruction, excusable: Collection[str | None]) -> bool:
+    async def checkpoint(self, location: Checkpoint) -> Signature | None:
+        return await self._post("checkpoint report", self._run.checkpoint(self._wallet, location), ())
+
+    async def _post(
+        self, what: str, instruction: Instruction, excusable: Collection[str | None]
+    ) -> Signature | None:
+        """None if the program refused it."""
         try:
-            await self._land(what, instruction)
+            return await self._land(what, instruction)
         except ProgramError as error:
             if error.name not in excusable:
                 self._failed(what, str(error))
-            return False
-        return True
+            return None
 
     async def _land(self, what: str, instruction: Instruction) -> Signature:
         while True:

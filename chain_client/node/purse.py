@@ -37,14 +37,26 @@ class Purse:
         return f"the wallet has {format_sol(balance)}, which pays for {lasts}; send it SOL"
 
 
-async def watch_balance(connection: Connection, wallet: Pubkey, report: events.Report) -> None:
-    purse, quiet_checks = Purse(), 0
-    while True:
+class Bookkeeper:
+    def __init__(self, connection: Connection, wallet: Pubkey, opening: int, report: events.Report) -> None:
+        self._connection, self._wallet, self._report = connection, wallet, report
+        self._balance, self._spent = opening, 0
+
+    async def watch(self) -> None:
+        purse, quiet_checks = Purse(), 0
+        while True:
+            warning = purse.warning(time.monotonic(), self._balance) if await self.read() else None
+            if warning and quiet_checks == 0:
+                self._report(events.Trouble(warning))
+            quiet_checks = (quiet_checks + 1) % _CHECKS_BETWEEN_WARNINGS if warning else 0
+            await asyncio.sleep(CHECK_SECONDS)
+
+    async def read(self) -> bool:
+        """The balance, unlike a count of our confirmations, knows of transactions that we gave up on."""
         try:
-            warning = purse.warning(time.monotonic(), await connection.balance(wallet))
+            balance = await self._connection.balance(self._wallet)
         except RpcUnavailable:  # the subscription reports outages
-            warning = None
-        if warning and quiet_checks == 0:
-            report(events.Trouble(warning))
-        quiet_checks = (quiet_checks + 1) % _CHECKS_BETWEEN_WARNINGS if warning else 0
-        await asyncio.sleep(CHECK_SECONDS)
+            return False
+        self._balance, self._spent = balance, self._spent + max(self._balance - balance, 0)
+        self._report(events.BalanceRead(balance, self._spent))
+        return True

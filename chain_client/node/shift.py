@@ -177,14 +177,17 @@ class Shift:
                 *timing,
                 trained.micro_batch,
                 len(trained.payload),
+                duty.rate,
             )
         )
 
     async def _fetch(self, announcement: Announcement) -> None:
-        ledger = self.epoch.rounds.get(announcement.height)
-        if ledger and await self._intake.fetch(announcement):
-            samples = ledger.batches[announcement.sender].size
-            self._meter.held_result(samples * self.epoch.coordinator.llm.max_seq_len)
+        ledger, began = self.epoch.rounds.get(announcement.height), time.monotonic()
+        if ledger and announcement.result and await self._intake.fetch(announcement):
+            tokens = ledger.batches[announcement.sender].size * self.epoch.coordinator.llm.max_seq_len
+            self._meter.held_result(tokens)
+            wallet, size = str(Pubkey(announcement.sender)), announcement.result.size
+            self._report(events.Received(ledger.step, wallet, tokens, size, time.monotonic() - began))
 
     async def _apply(self, duty: duties.Apply) -> None:
         began = time.monotonic()

@@ -100,12 +100,25 @@ def _lines(event: events.Event) -> Iterator[str]:
             yield f"{warning}{event.rounds} audits of {event.wallet}: {event.verdict}, {_scores(event)}"
         case events.Witnessed():
             yield f"step {event.step}: witness landed"
+        case events.Earned() if event.points or event.slashed:
+            yield f"earned {event.points:,} points so far" + f", {event.slashed:,} slashed" * bool(
+                event.slashed
+            )
+        case events.Evaluated():
+            scored = f"{event.documents:,} of {event.total_documents:,} documents"
+            yield f"{event.task}: {event.metric} {event.score:.4f} on {scored}"
+        case events.Generated():
+            yield f"sample: {event.prompt}{event.text}"
         case events.Dropped(is_us=True):
             yield f"warning: step {event.step}: our results were missed, so we are out until the next epoch"
         case events.Dropped():
             yield f"step {event.step}: {event.wallet} was reported as gone"
         case events.Saved():
             yield f"saved {event.folder} (weights {event.weights_hash[:16]})"
+        case events.Uploaded():
+            yield f"uploaded step {event.step} to {event.location}" + ", and told the chain" * bool(
+                event.signature
+            )
         case events.Finished():
             yield f"the run has finished; its model is in {event.folder} (weights {event.weights_hash[:16]})"
         case events.HealthChanged():

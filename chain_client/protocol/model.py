@@ -62,6 +62,15 @@ Checkpoint = (
 )
 
 
+def describe_checkpoint(checkpoint: Checkpoint) -> str:
+    if isinstance(checkpoint, HubRepo):
+        revision = f"@{checkpoint.revision}" if checkpoint.revision else ""
+        return f"{checkpoint.variant} {checkpoint.repo_id}{revision}"
+    if isinstance(checkpoint, GcsRepo):
+        return f"{checkpoint.variant} gs://{checkpoint.bucket}/{checkpoint.prefix or ''}"
+    return checkpoint.variant
+
+
 @dataclass(frozen=True)
 class SingleUrl(Variant, name="SingleUrl", bare=True):
     url: str

@@ -71,6 +71,10 @@ class Peers:
             with self._book.publishing(self.key, self._transport.addresses) as record:
                 yield record
 
+    @property
+    def connected(self) -> frozenset[bytes]:
+        return frozenset(self._transport.connected)
+
     async def ask(self, peer: bytes, request: Request, reply_limit: int = MAX_MESSAGE) -> bytes:
         """Raises `PeerError` if no reply comes. The reply is the peer's to choose, so check it."""
         if peer == self.key:  # the chain lets anyone register our key as theirs

@@ -24,7 +24,9 @@ def test_a_strangers_text_stays_on_one_harmless_line():
 
 def test_the_two_phases_of_each_round_are_not_repeated():
     rounds = [
-        events.PhaseChanged(s, 0, step, 2, 0, 2) for step in (1, 2) for s in ("RoundTrain", "RoundWitness")
+        events.PhaseChanged(s, 0, step, 2, 0, 2, 9, "trainer", 64, 1.0, 2.0)
+        for step in (1, 2)
+        for s in ("RoundTrain", "RoundWitness")
     ]
     (line,) = logged(TextLog, *rounds)
     assert line.endswith("epoch 0: training with 2 clients")

@@ -1,0 +1,105 @@
+"""The flags that say what of this machine a run may use: its devices, its disk, its files and hosts."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import platformdirs
+import typer
+
+from chain_client.chain.connection import Connection
+from chain_client.cli.options import OptionGroup
+from chain_client.cli.output import warn
+
+if TYPE_CHECKING:
+    from chain_client.node.trust import Trust
+    from trainer.parallelism import Pins
+
+
+def _option(panel: str, help: str, *names: str, **more: Any) -> Any:
+    return typer.Option(*names, rich_help_panel=panel, help=help, **more)
+
+
+def _pin(help: str, variable: str | None) -> Any:
+    return _option("Devices", f"{help} Planned if not given.", envvar=variable, min=1)
+
+
+@dataclass(frozen=True)
+class DeviceOptions(OptionGroup):
+    device: Annotated[str, _option("Devices", "auto, cpu, mps, cuda, cuda:N or cuda:X,Y,Z.")] = "auto"
+    parallelism_auto: Annotated[
+        bool,
+        _option(
+            "Devices",
+            "Plan whatever is not pinned. Always on.",
+            "--parallelism-auto",
+            envvar="PARALLELISM_AUTO",
+        ),
+    ] = True
+    data_parallelism: Annotated[int | None, _pin("Workers that share the batch.", "DATA_PARALLELISM")] = None
+    tensor_parallelism: Annotated[
+        int | None, _pin("Workers that share each layer.", "TENSOR_PARALLELISM")
+    ] = None
+    micro_batch_size: Annotated[int | None, _pin("Samples in one forward pass.", "MICRO_BATCH_SIZE")] = None
+    shards: Annotated[int | None, _pin("Data-parallel workers that split the weights.", None)] = None
+    parallelism_data: Annotated[
+        Path | None, _option("Devices", "A parallelism_data.json, honoured where its entry fits.")
+    ] = None
+
+    def pins(self) -> "Pins":
+        from trainer.parallelism import Pins
+
+        if not self.parallelism_auto:
+            warn("PARALLELISM_AUTO=false has no effect: what is not pinned by its own flag is planned")
+        return Pins(self.data_parallelism, self.tensor_parallelism, self.micro_batch_size, self.shards)
+
+
+@dataclass(frozen=True)
+class CheckpointOptions(OptionGroup):
+    checkpoint_dir: Annotated[
+        Path | None,
+        _option("Checkpoints", "Where to save. A per-user folder if not given.", envvar="CHECKPOINT_DIR"),
+    ] = None
+    keep_steps: Annotated[
+        int, _option("Checkpoints", "How many to keep. The newest always stays.", envvar="KEEP_STEPS", min=0)
+    ] = 3
+    delete_old_steps: Annotated[
+        bool, _option("Checkpoints", "Remove the others.", envvar="DELETE_OLD_STEPS")
+    ] = True
+    allow_restart: Annotated[
+        bool,
+        _option("Checkpoints", "If nobody has the latest weights, go on from older ones.", "--allow-restart"),
+    ] = False
+    linger: Annotated[
+        float, _option("Checkpoints", "Seconds to serve the final weights to clients that lack them.", min=0)
+    ] = 30.0
+
+    @property
+    def folder(self) -> Path:
+        return self.checkpoint_dir or platformdirs.user_data_path("chain-client") / "checkpoints"
+
+    @property
+    def keep(self) -> int | None:
+        return self.keep_steps if self.delete_old_steps else None
+
+
+@dataclass(frozen=True)
+class TrustOptions(OptionGroup):
+    allow_path: Annotated[
+        list[Path] | None,
+        typer.Option(
+            metavar="DIR", help="Let a public run read its model or data in this folder. Repeatable."
+        ),
+    ] = None
+    allow_host: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="HOST", help="Let a public run read its data from this private host. Repeatable."
+        ),
+    ] = None
+
+    async def trust(self, connection: Connection) -> "Trust":
+        from chain_client.node.trust import Trust
+
+        paths, hosts = tuple(self.allow_path or ()), tuple(self.allow_host or ())
+        return Trust(await connection.is_local_network(), paths)
