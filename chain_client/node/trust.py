@@ -1,4 +1,4 @@
-"""On-chain strings are a stranger's. This decides when one may name a folder on this machine."""
+"""On-chain strings are a stranger's. This decides when one may name a local folder or a private host."""
 
 import re
 from dataclasses import dataclass
@@ -6,6 +6,7 @@ from pathlib import Path
 
 from chain_client.errors import UserError
 from chain_client.protocol.model import HubRepo
+from trainer.data.hosts import Hosts
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
@@ -13,7 +14,12 @@ _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 @dataclass(frozen=True)
 class Trust:
     local_chain: bool  # the network is on this machine, so the run is its own
-    allowed: tuple[Path, ...] = ()
+    allowed_paths: tuple[Path, ...] = ()
+    allowed_hosts: tuple[str, ...] = ()
+
+    @property
+    def hosts(self) -> Hosts:
+        return Hosts(self.local_chain, self.allowed_hosts)
 
     def folder(self, text: str, what: str) -> Path:
         if path := self._permitted(text):
@@ -25,12 +31,18 @@ class Trust:
 
     def model_folder(self, repo: HubRepo) -> Path | None:
         """The folder that a checkpoint names, or None if it names a model on the hub."""
-        if _HUB_NAME.fullmatch(repo.repo_id):
-            path = None if repo.revision else self._permitted(repo.repo_id)
+        if repo.revision and _HUB_NAME.fullmatch(repo.repo_id):
+            return None
+        return self.folder_unless_on_hub(repo.repo_id, "model")
+
+    def folder_unless_on_hub(self, text: str, what: str) -> Path | None:
+        """`owner/name` is a folder only if there is one of that name, and the run may read it."""
+        if _HUB_NAME.fullmatch(text):
+            path = self._permitted(text)
             return path if path and path.is_dir() else None
-        path = self.folder(repo.repo_id, "model")
+        path = self.folder(text, what)
         if not path.is_dir():
-            raise UserError(f"the run's model {repo.repo_id!r} is no folder here; copy the model to {path}")
+            raise UserError(f"the run's {what} {text!r} is no folder here; copy the {what} to {path}")
         return path
 
     def _permitted(self, text: str) -> Path | None:
@@ -38,5 +50,5 @@ class Trust:
             path = Path(text).resolve()  # through links and "..", so that neither can lead out
         except (OSError, RuntimeError):
             return None
-        allowed = self.local_chain or any(path.is_relative_to(root.resolve()) for root in self.allowed)
-        return path if allowed else None
+        allowed = any(path.is_relative_to(root.resolve()) for root in self.allowed_paths)
+        return path if self.local_chain or allowed else None

@@ -16,7 +16,7 @@ def here(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("path", ["private", "/etc", "allowed/../private", "allowed/link", "allowed-not", ""])
 def test_a_public_run_reads_only_under_an_allowed_folder(here, path):
-    trust = Trust(local_chain=False, allowed=(here / "allowed",))
+    trust = Trust(local_chain=False, allowed_paths=(here / "allowed",))
     assert trust.folder("allowed/model", "data") == here / "allowed/model"
     with pytest.raises(UserError, match="--allow-path"):
         trust.folder(path, "data")

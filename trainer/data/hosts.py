@@ -1,0 +1,66 @@
+"""Connecting to a host that a stranger named, without being led into this machine's own network."""
+
+import socket
+from dataclasses import dataclass
+from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
+
+from trainer.errors import TrainerError
+
+_IPV6_UNICAST = ip_network("2000::/3")
+_NAT64 = ip_network("64:ff9b::/96")
+_IETF_ASSIGNMENTS = ip_network("192.0.0.0/24")  # older Pythons take most of it for public
+
+
+def is_public(address: IPv4Address | IPv6Address) -> bool:
+    if isinstance(address, IPv4Address):
+        return address.is_global and not address.is_multicast and address not in _IETF_ASSIGNMENTS
+    if address in _NAT64:
+        return is_public(IPv4Address(address.packed[-4:]))
+    if carried := address.ipv4_mapped or address.sixtofour:
+        return is_public(carried)
+    return address.is_global and address in _IPV6_UNICAST
+
+
+@dataclass(frozen=True)
+class Hosts:
+    """Those that may be reached: every public one, and the private ones that the operator allows."""
+
+    all_private: bool = False
+    allowed: tuple[str, ...] = ()  # names or addresses
+
+    def permits(self, host: str, address: str) -> bool:
+        named = {_canonical(host), _canonical(address)} & set(map(_canonical, self.allowed))
+        return self.all_private or bool(named) or is_public(ip_address(address))
+
+    def resolve(self, host: str, port: int) -> list[str]:
+        """The host's addresses, if every one of them is permitted."""
+        try:
+            found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        except UnicodeError:
+            raise TrainerError(f"{host[:80]!r} is not a host name: check the run's data location") from None
+        addresses = [str(address) for *_, (address, *_) in found]
+        for address in addresses:
+            if not self.permits(host, address):
+                raise TrainerError(
+                    f"the run's data leads to {host!r}, at the private address {address}, where a public run "
+                    f"may not go: if you meant it to, pass --allow-host {address}"
+                )
+        return addresses
+
+    def connect(self, host: str, port: int, timeout: float | None) -> socket.socket:
+        """To an address that was checked. The name is never looked up again, so it cannot change between."""
+        *others, last = self.resolve(host, port)
+        for address in others:
+            try:
+                return socket.create_connection((address, port), timeout)
+            except OSError:
+                continue
+        return socket.create_connection((last, port), timeout)
+
+
+def _canonical(host: str) -> str:
+    bare = host.strip().strip("[]").rstrip(".").lower()
+    try:
+        return str(ip_address(bare))
+    except ValueError:
+        return bare
