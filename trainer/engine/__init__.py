@@ -3,6 +3,7 @@
 from trainer.engine.cluster import Cluster, follow, join_cluster
 from trainer.engine.engine import Engine, Probe, Trained
 from trainer.engine.errors import EngineCrashed, NonFinite, OutOfMemory
+from trainer.engine.inference import Score
 
 __all__ = [
     "Cluster",
@@ -11,6 +12,7 @@ __all__ = [
     "NonFinite",
     "OutOfMemory",
     "Probe",
+    "Score",
     "Trained",
     "follow",
     "join_cluster",

@@ -18,6 +18,7 @@ from trainer.distro.score import count_votes
 from trainer.distro.settings import DistroSettings
 from trainer.engine import memory
 from trainer.engine.compute import ComputeCopy
+from trainer.engine.logits import log_probs
 from trainer.engine.state import State, assign_owners
 from trainer.engine.team import Team
 from trainer.engine.tensor_parallel import plan_splits
@@ -47,6 +48,7 @@ class Commands:
         self._owners: dict[str, int] = {}
         self._buffers: dict[str, Tensor] = {}
         self._compute: ComputeCopy | None = None
+        self._current: set[str] = set()  # the compute copy's tensors that equal their masters
         self._gradients: dict[str, Tensor] = {}
         self._support: dict[str, Tensor] = {}  # on the host, so it outlasts a new arrangement
 
@@ -100,6 +102,7 @@ class Commands:
         if config != self._config or buffers:
             self._drop_compute()
         self._config = config
+        self._current.clear()
         if shapes != self._shapes:
             self._shapes = {}
             vars(self).pop("_state", None)  # free the old before making the new
@@ -122,7 +125,7 @@ class Commands:
 
     def do_gradient(
         self,
-        seq_len: int,
+        width: int,
         micro_batch: int,
         passes: int,
         weight: float,
@@ -132,15 +135,14 @@ class Commands:
         """Leave the whole batch's gradient with each tensor's owner. Nothing that lasts is changed."""
         team, compute = self._team, self._built()
         self._gradients.clear()
-        self._refresh(compute, lookahead_lr)
-        inputs, targets = (
-            torch.from_numpy(np.frombuffer(blob, np.int32).astype(np.int64)).view(-1, seq_len).to(team.device)
-            for blob in blobs
-        )
+        self._current.clear()
+        for name in self._owners:
+            self._refresh(compute, name, lookahead_lr)
+        inputs, targets = (self._rows(blob, width) for blob in blobs)
         compute.start_gradient()
         loss, seconds = 0.0, []
         for number in range(passes):
-            if team.anyone(self._cancelled.is_set()):
+            if self._stopped():
                 compute.drop_gradient()
                 return Message("cancelled")
             started = time.perf_counter()
@@ -148,7 +150,7 @@ class Commands:
             if len(inputs[rows]):
                 loss += float(compute.add_gradient(inputs[rows], targets[rows], weight))
             elif team.layout.shards > 1:  # the other shards need ours: take part, with a weight of zero
-                filler = inputs.new_zeros(1, seq_len)
+                filler = inputs.new_zeros(1, width)
                 compute.add_gradient(filler, filler, 0.0)
             team.synchronize()
             seconds.append(time.perf_counter() - started)
@@ -159,6 +161,21 @@ class Commands:
         return Message(
             "done", {"loss": 0.0 if team.tensor_rank else loss, "squares": squares, "seconds": seconds}
         )
+
+    def do_predict(self, width: int, blobs: Sequence[bytes]) -> Message:
+        """At each position, the next token's log-probability and the likeliest token."""
+        compute, tokens = self._built(), self._rows(blobs[0], width)
+        for name in self._owners:
+            if name not in self._current:
+                if self._stopped():
+                    return Message("cancelled")
+                self._refresh(compute, name, 0.0)
+                self._current.add(name)
+        inputs = tokens if len(tokens) else tokens.new_zeros(1, 1)  # the others wait for us at every layer
+        if (logits := compute.logits(inputs, self._stopped)) is None:
+            return Message("cancelled")
+        found = log_probs(logits, inputs.roll(-1, dims=1)), logits.argmax(-1).int()
+        return Message("done", {}, [array[: len(tokens)].cpu().numpy().tobytes() for array in found])
 
     def do_encode(self, scale: float, lr: float, follows_last_result: bool) -> Message:
         if scale != 1 and self._gradients:
@@ -192,6 +209,7 @@ class Commands:
         return Message("done", {"peak_bytes": memory.peak_bytes(self._team.device)})
 
     def do_apply(self, lr: float, blobs: Sequence[bytes]) -> None:
+        self._current.clear()
         self._state.apply(blobs, lr)
         self._team.synchronize()
 
@@ -222,14 +240,22 @@ class Commands:
                 f"cannot save the model in {folder!r} ({error.strerror}): check that disk"
             ) from None
 
-    def _refresh(self, compute: ComputeCopy, lookahead_lr: float) -> None:
-        for name, owner in self._owners.items():
-            if owner == self._team.rank:
-                whole = self._state.look_ahead(name, lookahead_lr, self._team.dtype)
-            else:
-                whole = torch.empty(self._shapes[name], dtype=self._team.dtype, device=self._team.device)
-            self._team.broadcast(whole, owner)
-            compute.assign(name, whole)
+    def _stopped(self) -> bool:
+        self._team.synchronize()  # or the device would still have work queued when we have stopped
+        return self._team.anyone(self._cancelled.is_set())
+
+    def _rows(self, blob: bytes, width: int) -> Tensor:
+        rows = np.frombuffer(blob, np.int32).astype(np.int64).reshape(-1, width)
+        return torch.from_numpy(rows).to(self._team.device)
+
+    def _refresh(self, compute: ComputeCopy, name: str, lookahead_lr: float) -> None:
+        team, owner = self._team, self._owners[name]
+        if owner == team.rank:
+            whole = self._state.look_ahead(name, lookahead_lr, team.dtype)
+        else:
+            whole = torch.empty(self._shapes[name], dtype=team.dtype, device=team.device)
+        team.broadcast(whole, owner)
+        compute.assign(name, whole)
 
     def _collect(self, compute: ComputeCopy) -> None:
         for name, owner in self._owners.items():
@@ -246,6 +272,7 @@ class Commands:
 
     def _drop_compute(self) -> None:
         self._compute = None
+        self._current.clear()
         self._gradients.clear()
         gc.collect()  # a model and its hooks are a cycle
         torch.cuda.empty_cache()

@@ -4,21 +4,25 @@ It is overwritten before every step and holds nothing that lasts, so after a fai
 """
 
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
+from trainer.engine.logits import cross_entropy
 from trainer.engine.team import Team
 from trainer.engine.tensor_parallel import plan_splits, split_model
 from trainer.models.build import allocate, skeleton
 
-_LOGITS_AT_ONCE = 1 << 23
+
+class _Stopped(Exception):
+    pass
 
 
 class ComputeCopy:
@@ -56,11 +60,32 @@ class ComputeCopy:
         try:
             logits = self._model(input_ids=inputs, use_cache=False).logits
             # FSDP averages over the shards, and we want their sum.
-            loss, slope = _cross_entropy(logits.detach(), targets, weight * self._team.layout.shards)
+            loss, slope = cross_entropy(logits.detach(), targets, weight * self._team.layout.shards)
             logits.backward(slope)
         finally:
             self._end_pass()
         return loss
+
+    @torch.no_grad()
+    def logits(self, inputs: Tensor, stopped: Callable[[], bool]) -> Tensor | None:
+        """None if `stopped`, which is asked before each layer and must tell every worker the same."""
+
+        def check(*_: object) -> None:
+            if stopped():
+                raise _Stopped
+
+        with ExitStack() as stack:
+            for layer in _layers(self._model):
+                stack.enter_context(layer.register_forward_pre_hook(check, prepend=True))
+            stack.callback(self._end_pass)
+            try:
+                logits: Tensor | None = self._model(input_ids=inputs, use_cache=False).logits
+            except _Stopped:
+                logits = None
+        if isinstance(self._model, FSDPModule):
+            # It keeps the embeddings gathered for a backward pass, and would not see the next weights.
+            self._model.reset_iter_state()
+        return logits
 
     def take_gradient(self, name: str) -> Tensor:
         """A tensor of the full shape which, summed over all workers, is the gradient."""
@@ -89,11 +114,13 @@ def _fill_buffers(model: Any, stored: Mapping[str, Tensor], device: torch.device
         setattr(model.get_submodule(path), own, stored.get(name, buffer).to(device, dtype))
 
 
+def _layers(model: Any) -> list[nn.Module]:
+    return [module for module in model.modules() if type(module).__name__ in (model._no_split_modules or ())]
+
+
 def _place(model: Any, team: Team) -> None:
     """Put a meta model on the device a layer at a time, so that a sharded one is never whole."""
-    layers = [
-        module for module in model.modules() if type(module).__name__ in (model._no_split_modules or ())
-    ]
+    layers = _layers(model)
     if team.layout.activation_checkpointing:
         for layer in layers:
             layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)
@@ -116,17 +143,3 @@ def _accumulate(sums: dict[str, Tensor], name: str, parameter: Tensor) -> None:
 
 def _local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
-
-
-def _cross_entropy(logits: Tensor, targets: Tensor, weight: float) -> tuple[Tensor, Tensor]:
-    """The summed loss, and `weight` times its gradient. In strips, so the logits are never all in float32."""
-    flat = logits.flatten(0, 1)  # [tokens, vocabulary]
-    rows = max(1, _LOGITS_AT_ONCE // flat.shape[1])
-    slope, total = torch.empty_like(flat), torch.zeros((), device=flat.device)
-    for start in range(0, len(flat), rows):
-        strip = slice(start, start + rows)
-        exact = flat[strip].float().detach().requires_grad_()
-        loss = nn.functional.cross_entropy(exact, targets.flatten()[strip], reduction="sum")
-        slope[strip] = torch.autograd.grad(loss * weight, exact)[0]
-        total += loss.detach()
-    return total, slope.view_as(logits)

@@ -79,6 +79,22 @@ def backward(model, batch, clip=CLIP):
     return loss.item(), torch.nn.utils.clip_grad_norm_(model.parameters(), clip).item()
 
 
+@torch.no_grad()
+def scored(model, sequence, start):
+    """The log-probability of the tokens from `start` on, and whether each is the likeliest."""
+    tokens = torch.tensor(sequence)
+    rows = model(input_ids=tokens[None]).logits[0, start - 1 : -1].log_softmax(-1)
+    return rows.gather(1, tokens[start:, None]).sum().item(), rows.argmax(-1).equal(tokens[start:])
+
+
+@torch.no_grad()
+def continued(model, prompt, count):
+    tokens = list(prompt)
+    for _ in range(count):
+        tokens.append(model(input_ids=torch.tensor([tokens])).logits[0, -1].argmax().item())
+    return tokens
+
+
 def dense(payload, shapes):
     checked, tensors = PayloadSchema(shapes, LOSSLESS).read(payload), {}
     for name in shapes:

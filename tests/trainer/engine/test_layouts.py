@@ -124,6 +124,52 @@ async def test_a_new_layout_keeps_the_momentum_and_looks_ahead_with_it(arranged,
     assert losses["single"] < plain.loss - 0.05
 
 
+async def assert_scores_as(model, engine):
+    rows = random_batch(7, SEQ_LEN, seed=5).input_ids.tolist()
+    greedy = reference.continued(model, rows[0][:4], 3)
+    sequences = [greedy, *(row[:length] for row, length in zip(rows, (32, 2, 9, 31, 5, 17, 3), strict=True))]
+    starts = [4, 1, 1, 8, 20, 2, 10, 2]
+    wanted = [reference.scored(model, *one) for one in zip(sequences, starts, strict=True)]
+    found = await engine.score(sequences, starts)
+    assert [one.log_prob for one in found] == pytest.approx([log_prob for log_prob, _ in wanted], rel=1e-5)
+    assert [one.is_greedy for one in found] == [is_greedy for _, is_greedy in wanted]
+    assert (found[0].is_greedy, found[1].is_greedy) == (True, False)
+    assert await engine.next_token(greedy[:-1]) == greedy[-1]
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+async def test_scores_follow_the_weights_and_not_the_lookahead(arranged, llama, cases, name):
+    engine, model, expected = await arranged(name, llama), reference.load(llama), cases[0][0]
+    await assert_scores_as(model, engine)
+    await train(engine, expected.batch)
+    await train(engine, expected.batch, lookahead_lr=0.1)
+    await assert_scores_as(model, engine)
+    await engine.apply([expected.payload], 0.01)
+    Distro(model.named_parameters(), **vars(LOSSLESS)).apply([expected.payload], 0.01)
+    await assert_scores_as(model, engine)
+    await engine.load(llama)
+    await assert_scores_as(reference.load(llama), engine)
+
+
+@pytest.mark.parametrize("name", ["single", "replicas", "shards", "shards-tensor-lean"])
+async def test_idle_work_gives_way_and_changes_no_bit(arranged, llama, name):
+    engine, batch = await arranged(name, llama), random_batch(3, SEQ_LEN)
+
+    async def second_payload(idle):
+        await engine.reset_momentum()
+        await train(engine, batch)
+        scoring = asyncio.create_task(engine.score([range(SEQ_LEN)] * idle, [1] * idle))
+        if idle > 1:
+            await reference.until_busy(engine.processes)
+        else:
+            await scoring
+        trained = await train(engine, batch, lookahead_lr=0.01, follows_last_result=True)
+        assert (await scoring is None) == (idle > 1)
+        return trained.payload
+
+    assert await second_payload(0) == await second_payload(1) == await second_payload(20_000)
+
+
 @pytest.mark.parametrize("family", reference.FAMILIES)
 async def test_other_families(arranged, tmp_path, family):
     folder = reference.write_family(tmp_path / "original", family)
@@ -195,6 +241,21 @@ async def test_running_out_of_memory_on_one_worker_halves_the_micro_batch(arrang
     assert trained.micro_batch == engine.layout.micro_batch
     assert trained.micro_batch in (1, 2, 4, 8)
     expected.assert_matches(trained)
+
+
+@linux_only
+@pytest.mark.parametrize("name", ["single", "shards"])
+async def test_idle_work_that_runs_out_of_memory_leaves_the_layout_alone(arranged, tmp_path, name):
+    folder = write_llama(tmp_path, hidden=4, mlp=250_000, heads=2, layers=1)  # a sample needs 96 MB
+    engine, sequences = await arranged(name, folder, micro_batch=4), [range(SEQ_LEN)] * 8
+    layout, (wanted,) = engine.layout, await engine.score(sequences[:1], [1])
+    with reference.memory_limit(engine.processes[-1], 260 << 20):
+        found = await engine.score(sequences, [1] * 8)
+    assert [one.log_prob for one in found] == pytest.approx([wanted.log_prob] * 8)
+    with reference.memory_limit(engine.processes[0], 70 << 20), pytest.raises(OutOfMemory):
+        await engine.score(sequences, [1] * 8)
+    assert await engine.score(sequences[:1], [1]) == [wanted]
+    assert engine.layout == layout
 
 
 @linux_only

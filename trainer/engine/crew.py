@@ -1,0 +1,75 @@
+"""A pool of workers in a layout. They form their groups again when it changes or a command breaks them."""
+
+import asyncio
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trainer.engine.errors import OutOfMemory
+from trainer.engine.pool import Pool
+from trainer.engine.wire import Message
+from trainer.errors import TrainerError
+from trainer.layout import Layout
+
+
+class Crew:
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+        self.pool = Pool()
+        self._arranged = False
+        self._arrangements = 0
+
+    def rearrange(self, layout: Layout) -> None:
+        """From the next command on."""
+        self.layout, self._arranged = layout, False
+
+    async def arrange(self) -> None:
+        if self._arranged and not self.pool.interrupted:
+            return
+        self._arrangements += 1
+        shared = {"layout": asdict(self.layout), "store": self.pool.store, "attempt": self._arrangements}
+        try:
+            await self.pool.call_each(
+                [Message("arrange", shared | {"rank": r}) for r in range(self.layout.workers)]
+            )
+        except TrainerError as error:
+            raise await self.pool.fail(str(error)) from None
+        self._arranged, self.pool.interrupted = True, False
+
+    async def call(self, kind: str, blobs: Sequence[bytes] = (), **fields: Any) -> list[Message]:
+        await self.arrange()
+        return await self.pool.call(kind, blobs, **fields)
+
+    async def change(self, kind: str, blobs: Sequence[bytes] = (), **fields: Any) -> list[Message]:
+        """A command that changes the state tensor by tensor, and so cannot be tried again."""
+        try:
+            return await self.call(kind, blobs, **fields)
+        except OutOfMemory as error:
+            raise await self.pool.fail(str(error)) from None
+
+    async def share_out(
+        self, kind: str, fields: Mapping[str, Any], arrays: Sequence[NDArray[np.int32]], stop: asyncio.Event
+    ) -> list[Message] | None:
+        """Each data rank gets its rows of the arrays. None if `stop` came first. Call `arrange` before."""
+
+        async def relay() -> None:
+            await stop.wait()
+            self.pool.signal("cancel")
+
+        shares = np.array_split(np.stack(arrays, dtype=np.int32), self.layout.data_ranks, axis=1)
+        fields = {**fields, "width": arrays[0].shape[1]}
+        commands = [Message(kind, fields, [part.tobytes() for part in share]) for share in shares]
+        relaying = asyncio.create_task(relay())
+        try:
+            replies = await self.pool.call_each([one for one in commands for _ in range(self.layout.tensor)])
+        finally:
+            relaying.cancel()
+        return None if replies[0].kind == "cancelled" else replies
+
+    def share(self, samples: int) -> int:
+        """The busiest worker's samples."""
+        return math.ceil(samples / self.layout.data_ranks)

@@ -1,0 +1,54 @@
+"""Having the workers turn a batch into a gradient, which stays with them."""
+
+import asyncio
+import math
+import time
+from dataclasses import dataclass, replace
+
+from trainer.data import IGNORED, Batch
+from trainer.engine.crew import Crew
+from trainer.engine.errors import OutOfMemory
+from trainer.engine.fallback import leaner
+
+
+@dataclass(frozen=True)
+class Gradient:
+    loss: float
+    norm: float
+    pass_seconds: list[list[float]]  # for each worker
+    started: float  # attempts that ran out of memory came before this
+
+    @property
+    def compute_seconds(self) -> float:
+        return max(map(sum, self.pass_seconds))
+
+
+async def gradient_of(crew: Crew, batch: Batch, lookahead_lr: float, stop: asyncio.Event) -> Gradient | None:
+    """None if stopped. Makes the layout leaner until the batch fits."""
+    while not stop.is_set():
+        await crew.arrange()
+        micro_batch = min(crew.layout.micro_batch, crew.share(len(batch)))
+        try:
+            return await _attempt(crew, batch, micro_batch, lookahead_lr, stop)
+        except OutOfMemory:
+            crew.rearrange(leaner(replace(crew.layout, micro_batch=micro_batch)))
+    return None
+
+
+async def _attempt(
+    crew: Crew, batch: Batch, micro_batch: int, lookahead_lr: float, stop: asyncio.Event
+) -> Gradient | None:
+    started, targets = time.perf_counter(), batch.targets()
+    predicted = max(1, int((targets != IGNORED).sum()))
+    fields = {
+        "micro_batch": micro_batch,
+        "passes": math.ceil(crew.share(len(batch)) / micro_batch),
+        "weight": 1 / predicted,
+        "lookahead_lr": lookahead_lr,
+    }
+    replies = await crew.share_out("gradient", fields, [batch.input_ids, targets], stop)
+    if replies is None:
+        return None
+    loss, squares = (sum(reply.fields[key] for reply in replies) for key in ("loss", "squares"))
+    seconds = [reply.fields["seconds"] for reply in replies]
+    return Gradient(loss / predicted, math.sqrt(squares), seconds, started)
