@@ -1,0 +1,133 @@
+"""A first run file, with the reason for each value beside it."""
+
+import json
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from chain_client.protocol.model import DataLocation, HubRepo, LLMArchitecture, PreprocessedData
+from chain_client.protocol.variant import to_plain
+
+_ARCHITECTURES = {
+    "llama": LLMArchitecture.HfLlama,
+    "deepseek_v2": LLMArchitecture.HfDeepseek,
+    "deepseek_v3": LLMArchitecture.HfDeepseek,
+}
+# A slow disk and a home connection, in bytes a second.
+_DISK, _DOWNLOAD = 50e6, 5e6
+
+_TEMPLATE = """\
+# Check this file after each change: chain-client check-config FILE
+
+[config]
+# The run takes steps 1 to total_steps - 1. {coverage}
+total_steps = {total_steps}
+
+# Samples in a step, across all clients. The end size is also the most keys that may ever join.
+global_batch_size_start = {batch}
+global_batch_size_end = {batch}
+global_batch_size_warmup_tokens = 0
+
+# An epoch starts with init_min_clients, and ends early when fewer than min_clients remain.
+init_min_clients = {clients}
+min_clients = {min_clients}
+witness_nodes = 0  # every client, up to 32
+verification_percent = 0
+
+# Seconds. These two are limits: the phase ends as soon as the clients are ready.
+warmup_time = {warmup_time}  # to download and load the model
+max_round_train_time = {round_time}  # {round_basis}
+
+# These always run in full.
+round_witness_time = 2
+cooldown_time = {cooldown_time}  # to save the model
+waiting_for_members_extra_time = 5
+
+# Clients join, and checkpoints are saved, only between epochs.
+epoch_time = {epoch_time}
+
+[model.LLM]
+architecture = "{architecture}"
+data_type = "{data_type}"
+max_seq_len = {seq_len}  # tokens in a sample
+cold_start_warmup_steps = 0  # steps for the learning rate to climb back after a pause
+
+# Every client must be able to read the model and the data. A path must be the same on all of them.
+{checkpoint}
+{data}
+
+# Each step moves every weight by the learning rate, whatever the gradient's size.
+# This rate suits a trained model. One with random weights takes about {fresh_rate:g}.
+[model.LLM.lr_schedule.Cosine]
+base_lr = {rate:.3e}
+warmup_init_lr = 0.0
+warmup_steps = {warmup_steps}
+final_lr = {final_rate:.3e}
+total_steps = {total_steps}  # keep this equal to the run's, or the rate rises again
+
+# A client sends the signs of the top-k frequencies in each chunk x chunk block of its momentum.
+[model.LLM.optimizer.Distro]
+compression_chunk = {chunk}
+compression_topk = 8
+compression_decay = 0.999
+quantize_1bit = true
+clip_grad_norm = 1.0
+"""
+
+
+@dataclass(frozen=True)
+class Draft:
+    checkpoint: HubRepo
+    family: str  # the config's model_type
+    parameters: int
+    hidden_size: int
+    data: DataLocation
+    samples: int  # in the data
+    seq_len: int
+    clients: int
+    batch: int
+    steps: int
+    learning_rate: float
+    round_time: int
+    round_basis: str  # where that figure comes from
+
+
+def tuning_rate(hidden_size: int) -> float:
+    """A step's effect on a layer's output grows with its width, so the rate falls in proportion."""
+    return float(f"{min(0.1 / hidden_size, 1e-3):.0e}")
+
+
+def render(draft: Draft) -> str:
+    size = 4 * draft.parameters  # snapshots are float32
+    warmup_time = 300 + 60 * math.ceil(size / _DOWNLOAD / 60) + draft.round_time
+    passes = draft.steps * draft.batch / draft.samples
+    return _TEMPLATE.format(
+        coverage=f"They use {passes:.0%} of the data's {draft.samples:,} samples.",
+        total_steps=draft.steps + 1,
+        batch=draft.batch,
+        clients=draft.clients,
+        min_clients=math.ceil(draft.clients / 2),
+        warmup_time=warmup_time,
+        round_time=draft.round_time,
+        round_basis=draft.round_basis,
+        cooldown_time=10 + math.ceil(size / _DISK),
+        epoch_time=warmup_time + max(3600, 20 * draft.round_time),
+        architecture=_ARCHITECTURES.get(draft.family, LLMArchitecture.HfAuto),
+        data_type="Finetuning" if isinstance(draft.data, PreprocessedData) else "Pretraining",
+        seq_len=draft.seq_len,
+        checkpoint=_keys("checkpoint.Hub", to_plain(draft.checkpoint)),
+        data=_keys("data_location", to_plain(draft.data)),
+        fresh_rate=float(f"{min(max(0.25 / draft.hidden_size, 4e-4), 4e-3):.0e}"),
+        rate=draft.learning_rate,
+        final_rate=draft.learning_rate / 10,
+        warmup_steps=min(draft.steps // 10, 250),
+        chunk=64 if draft.hidden_size > 128 else 16,  # a tiny model learns faster from more of its gradient
+    )
+
+
+def _keys(key: str, value: Any) -> str:
+    if isinstance(value, dict):
+        return "\n".join(_keys(f"{key}.{name}", item) for name, item in value.items() if item is not None)
+    if key.endswith(".Seeded"):
+        value = list(bytes.fromhex(value))
+    return f"{key} = {json.dumps(value, ensure_ascii=False)}"

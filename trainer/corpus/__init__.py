@@ -1,0 +1,1 @@
+"""Turning documents into what a run trains on. Nothing here imports torch."""

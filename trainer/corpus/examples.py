@@ -1,0 +1,92 @@
+"""Completions and conversations as tokens, of which only the answers count in the loss."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from trainer.corpus.documents import ASSISTANT, Completion, Conversation
+from trainer.corpus.tokenizer import Tokenizer, Tokens
+from trainer.errors import TrainerError
+
+
+def encode_example(example: Completion | Conversation, tokenizer: Tokenizer) -> Tokens:
+    """A token that is left out of the loss is given as its complement, `~token`, which is negative."""
+    if isinstance(example, Completion):
+        if not example.completion.strip():
+            return np.empty(0, np.int32)
+        tokens, ends = tokenizer.encode_with_ends(example.prompt + example.completion)
+        marked = np.where(ends > len(example.prompt), tokens, ~tokens)
+        marked = np.concatenate([~tokenizer.start, marked, tokenizer.end])
+    else:
+        if not any(_answers(example)):
+            return np.empty(0, np.int32)
+        text = _render(example, tokenizer, len(example.messages))
+        tokens, ends = tokenizer.encode_with_ends(text)
+        learned = np.zeros(len(tokens), dtype=bool)
+        for answer in _answers(example):
+            start, end = _span(example, tokenizer, answer, text)
+            learned |= (ends > start) & (ends <= end)
+        marked = np.where(learned, tokens, ~tokens)
+    # Once packed, the first token follows another example, which must not be taught to predict it.
+    marked[:1] = np.minimum(marked[:1], ~marked[:1])
+    return marked
+
+
+def _answers(conversation: Conversation) -> Iterator[int]:
+    """The numbers of the assistant's messages, but for a greeting that answers nothing."""
+    for number in range(max(1, conversation.first_answer), len(conversation.messages)):
+        message = conversation.messages[number]
+        if message["role"] == ASSISTANT and (message["content"].strip() or message.get("tool_calls")):
+            yield number
+
+
+def _span(conversation: Conversation, tokenizer: Tokenizer, answer: int, text: str) -> tuple[int, int]:
+    """Where in `text` an answer lies, with the marker that ends its turn."""
+    start = _shared(_render(conversation, tokenizer, answer, prompting=True), text)
+    so_far = _render(conversation, tokenizer, answer + 1)
+    content = conversation.messages[answer]["content"].strip()
+    if text.startswith(so_far):
+        return start, len(so_far)
+    # Some templates write the last turn in another way than the earlier ones.
+    if not content or content not in text[start:]:
+        raise TrainerError(
+            f"the chat template of {tokenizer.name!r} rewrites an answer in {conversation.place}: "
+            "make each answer the last message of a conversation"
+        )
+    end = text.index(content, start) + len(content)
+    return start, end + _shared(so_far.rpartition(content)[2], text[end:])
+
+
+def _shared(start: str, text: str) -> int:
+    """How many characters both begin with."""
+    if text.startswith(start):
+        return len(start)
+    return next((at for at, (a, b) in enumerate(zip(start, text, strict=False)) if a != b), len(text))
+
+
+def _render(conversation: Conversation, tokenizer: Tokenizer, count: int, *, prompting: bool = False) -> str:
+    # This renders in Jinja's sandbox and, unlike transformers' tokenizers, does not import torch.
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    if not tokenizer.chat_template:
+        raise TrainerError(
+            f"{tokenizer.name!r} has no chat template for the conversation in {conversation.place}: "
+            "name its instruction-tuned release with --tokenizer"
+        )
+    special_tokens: dict[str, Any] = tokenizer.special_tokens
+    try:
+        (text,), _ = render_jinja_template(
+            [conversation.messages[:count]],
+            tools=conversation.tools or None,
+            chat_template=tokenizer.chat_template,
+            add_generation_prompt=prompting,
+            **special_tokens,
+        )
+        text.encode()
+    except Exception as error:  # noqa: BLE001 - a template is a program, and fails as it likes
+        raise TrainerError(
+            f"the chat template of {tokenizer.name!r} refuses {conversation.place} ({str(error)!r:.160}): "
+            "mend that conversation"
+        ) from None
+    return str(text)

@@ -1,0 +1,182 @@
+"""From input files to a prepared folder: tokenize into a spool, then shuffle, split and write."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, groupby
+from pathlib import Path
+
+import numpy as np
+
+from trainer.corpus.documents import Document, Text, read_documents
+from trainer.corpus.examples import encode_example
+from trainer.corpus.prepared import HELD_OUT, TRAIN, Part, Prepared, new_folder
+from trainer.corpus.sources import Source
+from trainer.corpus.spool import Spool
+from trainer.corpus.tokenizer import Tokenizer, Tokens, pieces
+from trainer.corpus.writers import write_rows, write_token_files
+from trainer.data import token_bytes
+from trainer.errors import TrainerError
+
+DEFAULT_SEQ_LEN = 2048
+_CHARACTERS_AT_ONCE = 1 << 19
+_PIECES_AT_ONCE = 4096
+_LONGEST_TOKEN = 64  # characters. An example with more for each token of a row is not even tokenized.
+
+Progress = Callable[[int, int], None]  # bytes read, and tokens made
+
+
+@dataclass(frozen=True)
+class Options:
+    field: str | None = None
+    held_out: float = 0.0  # a share of the tokens
+    seq_len: int | None = None
+    shuffle: bool = True
+
+
+def prepare(
+    sources: Sequence[Source], tokenizer: Tokenizer, out: Path, options: Options, progress: Progress
+) -> Prepared:
+    """Text becomes token files, and examples Parquet. `out` appears whole or not at all."""
+    reader, skipped = _Reader(sources, options.field), Counter[str]()
+    with new_folder(out) as (draft, scratch):
+        documents = iter(reader)
+        if (first := next(documents, None)) is None:
+            raise TrainerError("the input has no records: name files that have some")
+        documents = _of_one_kind(first, documents)
+        if isinstance(first, Text):
+            if options.seq_len:
+                raise TrainerError("token files suit any sequence length: give --seq-len to init-run instead")
+            seq_len, dtype = None, f"<u{token_bytes(tokenizer.vocab_size)}"
+            encoded = _encoded_texts(documents, tokenizer, skipped)
+        else:
+            seq_len, dtype = options.seq_len or DEFAULT_SEQ_LEN, "<i4"
+            encoded = _encoded_examples(documents, tokenizer, seq_len, skipped)
+        with Spool(scratch, dtype) as spool:
+            for tokens, is_last in encoded:
+                spool.add(tokens)
+                if is_last:
+                    spool.end_document()
+                progress(reader.done, spool.tokens)
+            _require_documents(spool, skipped, seq_len)
+            parts = _write(spool, draft, options, seq_len, padding=int(tokenizer.end[0]))
+        counts = spool.documents, skipped["empty"], skipped["too long"]
+        prepared = Prepared(tokenizer.name, tokenizer.vocab_size, seq_len, *counts, *parts)
+        prepared.write(draft)
+    return prepared
+
+
+class _Reader:
+    def __init__(self, sources: Sequence[Source], field: str | None) -> None:
+        self._sources, self._field = sources, field
+        self._before, self._current = 0, sources[0]
+
+    def __iter__(self) -> Iterator[Document]:
+        before = 0
+        for source in self._sources:
+            self._before, self._current = before, source
+            yield from read_documents(source, self._field)
+            before += source.size
+
+    @property
+    def done(self) -> int:
+        return self._before + self._current.done
+
+
+def _of_one_kind(first: Document, others: Iterable[Document]) -> Iterator[Document]:
+    for document in chain([first], others):
+        if isinstance(document, Text) != isinstance(first, Text):
+            text, example = (first, document) if isinstance(first, Text) else (document, first)
+            raise TrainerError(
+                f"{text.place} is plain text and {example.place} is an example with an answer, "
+                "which make different formats: tokenize them apart"
+            )
+        yield document
+
+
+def _encoded_texts(
+    documents: Iterable[Document], tokenizer: Tokenizer, skipped: Counter[str]
+) -> Iterator[tuple[Tokens, bool]]:
+    """Stretches of tokens, each with whether it ends a document."""
+    for batch in _batches(_cut(documents, skipped)):
+        encoded = tokenizer.encode([(text, is_first) for text, is_first, _ in batch])
+        for (_, is_first, is_last), tokens in zip(batch, encoded, strict=True):
+            start, end = tokenizer.start[: None if is_first else 0], tokenizer.end[:is_last]
+            yield np.concatenate([start, tokens, end]), is_last
+
+
+def _cut(documents: Iterable[Document], skipped: Counter[str]) -> Iterator[tuple[str, bool, bool]]:
+    """Pieces of text, each with whether it is its document's first, and its last."""
+    for document in documents:
+        assert isinstance(document, Text)
+        rest = pieces(document.stretches)
+        piece, is_first = next(rest, ""), True
+        for following in rest:
+            yield piece, is_first, False
+            piece, is_first = following, False
+        if is_first and not piece.strip():
+            skipped["empty"] += 1
+        else:
+            yield piece, is_first, True
+
+
+def _batches(cut: Iterable[tuple[str, bool, bool]]) -> Iterator[list[tuple[str, bool, bool]]]:
+    batch, characters = [], 0
+    for piece in cut:
+        batch.append(piece)
+        characters += len(piece[0])
+        if characters >= _CHARACTERS_AT_ONCE or len(batch) == _PIECES_AT_ONCE:
+            yield batch
+            batch, characters = [], 0
+    yield batch
+
+
+def _encoded_examples(
+    documents: Iterable[Document], tokenizer: Tokenizer, seq_len: int, skipped: Counter[str]
+) -> Iterator[tuple[Tokens, bool]]:
+    for example in documents:
+        assert not isinstance(example, Text)
+        fits = example.characters <= seq_len * _LONGEST_TOKEN
+        if not fits or len(tokens := encode_example(example, tokenizer)) > seq_len:
+            skipped["too long"] += 1
+        elif not (tokens >= 0).any():
+            skipped["empty"] += 1
+        else:
+            yield tokens, True
+
+
+def _require_documents(spool: Spool, skipped: Counter[str], seq_len: int | None) -> None:
+    if spool.documents:
+        return
+    if skipped["too long"]:
+        raise TrainerError(f"no example fits into {seq_len} tokens: raise --seq-len")
+    wanted = "text" if seq_len is None else "answer to learn from"
+    raise TrainerError(f"the input has no {wanted}: name files that have some")
+
+
+def _write(
+    spool: Spool, folder: Path, options: Options, seq_len: int | None, padding: int
+) -> tuple[Part, Part | None]:
+    parts = {}
+    for name, spans in groupby(_split(spool, options, may_cut=seq_len is None), key=lambda span: span[0]):
+        documents = (spool.read(start, end) for _, start, end in spans)
+        if seq_len is None:
+            parts[name] = Part(write_token_files(folder / name, chain.from_iterable(documents)))
+        else:
+            examples = (np.concatenate(list(document)) for document in documents)
+            parts[name] = Part(*write_rows(folder / name, examples, seq_len, padding))
+    if TRAIN not in parts or (options.held_out and HELD_OUT not in parts):
+        raise TrainerError("there is too little to split: add data, or leave out --held-out")
+    return parts[TRAIN], parts.get(HELD_OUT)
+
+
+def _split(spool: Spool, options: Options, *, may_cut: bool) -> Iterator[tuple[str, int, int]]:
+    """The last tokens are held out. The document at the border is cut, or else held out whole."""
+    room = int(spool.tokens * (1 - options.held_out))
+    for start, end in spool.spans(shuffle=options.shuffle):
+        border = end if end - start <= room else start + max(room, 0) * may_cut
+        room -= end - start
+        if start < border:
+            yield TRAIN, start, border
+        if border < end:
+            yield HELD_OUT, border, end

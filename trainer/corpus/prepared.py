@@ -1,0 +1,77 @@
+"""The folder that `tokenize` leaves: train/, perhaps held-out/, and a record of how they were made."""
+
+import json
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from trainer.errors import TrainerError
+from trainer.parallelism.files import read_object
+
+TRAIN, HELD_OUT, RECORD = "train", "held-out", "tokenized.json"
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Part:
+    tokens: int
+    rows: int | None = None  # of Parquet
+
+
+@dataclass(frozen=True)
+class Prepared:
+    tokenizer: str
+    vocab_size: int
+    seq_len: int | None  # of Parquet rows. Token files suit any.
+    documents: int
+    empty: int  # documents left out for having nothing to learn
+    too_long: int  # examples left out for not fitting a row
+    train: Part
+    held_out: Part | None
+
+    def write(self, folder: Path) -> None:
+        (folder / RECORD).write_text(json.dumps({"version": VERSION, **asdict(self)}, indent=2) + "\n")
+
+
+def require_made_for(part: Path, vocab_size: int) -> None:
+    """Another model's tokens can pass for this one's, and only the record can tell."""
+    file = part.parent / RECORD
+    if part.name not in (TRAIN, HELD_OUT) or not file.is_file():
+        return
+    record = read_object(file)
+    if record.get("version") != VERSION:
+        raise TrainerError(f"{str(file)!r} is from a newer version of this program: upgrade it")
+    if record.get("vocab_size") != vocab_size:
+        raise TrainerError(
+            f"{str(part)!r} was tokenized by {record.get('tokenizer')!r:.200}, for another vocabulary than "
+            f"this model's {vocab_size:,} tokens: tokenize it again for this model"
+        )
+
+
+@contextmanager
+def new_folder(out: Path) -> Iterator[tuple[Path, Path]]:
+    """A folder that becomes `out` if the block succeeds, and one for scratch files on the same disk."""
+    try:
+        target = _unused(out)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".tokenizing-", dir=target.parent) as scratch:
+            draft = Path(scratch, "out")
+            draft.mkdir()
+            yield draft, Path(scratch)
+            draft.rename(target)  # fails if files have appeared there meanwhile
+    except OSError as error:
+        reason = error.strerror or error
+        raise TrainerError(
+            f"cannot write {str(out)!r} ({reason}): make room, or choose another --out"
+        ) from None
+
+
+def _unused(out: Path) -> Path:
+    target = out.resolve()
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise TrainerError(f"{str(out)!r} already exists: remove it, or choose another --out")
+    if target.is_mount() or target == Path.cwd():
+        raise TrainerError(f"{str(out)!r} cannot be replaced: name a new folder inside it with --out")
+    return target
