@@ -1,58 +1,138 @@
-"""Using a checkpoint in this process, on the CPU in float32."""
+"""Using a checkpoint in this process, on one device: scoring tokens, and generating them."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
-from torch import nn
+from torch import Tensor
 
 from trainer.data import IGNORED, Batch
+from trainer.engine.logits import log_probs
 from trainer.errors import TrainerError
-from trainer.models.build import allocate, outline, skeleton
+from trainer.models.build import allocate, check_length, outline, skeleton
 from trainer.models.folder import read_config
+from trainer.models.packing import Document, unpack
 from trainer.models.weights import find_weights
+from trainer.parallelism.estimate import amount
+from trainer.parallelism.machine import Device
 
 _TOKENS_AT_ONCE = 2048
+_SEQ_LEN_IF_UNSTATED = 2048
+_COLDEST = 1e-6  # a temperature below this is 0, and dividing by it could overflow
 
 
-@torch.no_grad()
+class LocalModel:
+    def __init__(self, folder: Path, device: Device | None = None, seq_len: int | None = None) -> None:
+        """On the CPU by default. It computes as training does: in bfloat16 where the device has it."""
+        self._device = torch.device(device.id if device else "cpu")
+        dtype = torch.bfloat16 if device and device.has_bfloat16 else torch.float32
+        config = read_config(folder)
+        shapes = outline(config)
+        weights = find_weights(folder, shapes)
+        if device and (size := shapes.num_parameters() * dtype.itemsize) > device.free_memory:
+            raise TrainerError(
+                f"the model needs {amount(size)}, and {device.id} has {amount(device.free_memory)} free: "
+                "choose another --device"
+            )
+        stated = getattr(shapes.config.get_text_config(), "max_position_embeddings", None)
+        self.seq_len: int = seq_len or (stated if stated and stated > 1 else _SEQ_LEN_IF_UNSTATED)
+        self.vocab_size: int = shapes.config.get_text_config().vocab_size
+        check_length(shapes, self.seq_len)
+        self._model: Any = skeleton(config, dtype)
+        with self._computing():
+            allocate(self._model, self._device)
+            tensors = self._model.to(self._device).state_dict()
+            for name, source in (weights.parameters | weights.buffers).items():
+                tensors[name].copy_(source.read())
+
+    def score(self, sequences: Sequence[Sequence[int]], starts: Sequence[int]) -> list[float]:
+        """The log-probability of each `sequence[start:]`."""
+        documents = []
+        for sequence, start in zip(sequences, starts, strict=True):
+            tokens = np.array(sequence, dtype=np.int32)
+            targets = np.where(np.arange(len(tokens)) >= start, tokens, IGNORED)
+            documents.append(Document(tokens[:-1], targets[1:]))
+        return list(self._log_probs(documents))
+
+    def loss(self, batch: Batch) -> tuple[float, int]:
+        """Summed cross-entropy in nats, and the number of tokens that it is over."""
+        documents = unpack(batch)
+        predicted = sum(int((document.targets != IGNORED).sum()) for document in documents)
+        return -math.fsum(self._log_probs(documents)), predicted
+
+    def tokens_after(self, prompt: Sequence[int], temperature: float = 0.0, seed: int = 0) -> Iterator[int]:
+        """Without end. A temperature of 0 takes the likeliest each time."""
+        if not prompt:
+            raise TrainerError("the prompt is empty: give at least one token")
+        tokens, cache, random = list(prompt), None, torch.Generator().manual_seed(seed)
+        while True:
+            if len(tokens) > self.seq_len:  # the window slides, and what was cached has moved
+                cache = None
+            unread = tokens[-self.seq_len :] if cache is None else tokens[-1:]
+            with self._computing():
+                output = self._model(
+                    input_ids=self._tensor([unread], 0), past_key_values=cache, use_cache=True
+                )
+                logits, cache = output.logits[0, -1].float().cpu(), output.get("past_key_values")
+            if not logits.max().isfinite():
+                raise TrainerError("the model's output is not a number: its weights have diverged")
+            if temperature < _COLDEST:
+                tokens.append(int(logits.argmax()))
+            else:
+                tokens.append(int(torch.multinomial((logits / temperature).softmax(-1), 1, generator=random)))
+            yield tokens[-1]
+
+    def _log_probs(self, documents: Sequence[Document]) -> Iterator[float]:
+        rows = max(1, _TOKENS_AT_ONCE // max(map(len, documents), default=1))
+        for first in range(0, len(documents), rows):
+            some = documents[first : first + rows]
+            with self._computing():
+                # Attention is causal, so the padding on the right changes nothing before it.
+                inputs = self._tensor((document.inputs for document in some), 0)
+                targets = self._tensor((document.targets for document in some), IGNORED)
+                # Choices of one token, such as letters, share all their input.
+                distinct, copies = inputs.cpu().unique(dim=0, return_inverse=True)
+                logits = self._model(input_ids=distinct.to(self._device), use_cache=False).logits
+                each = [
+                    log_probs(logits[None, row], targets[None, i]) for i, row in enumerate(copies.tolist())
+                ]
+            yield from torch.cat(each).cpu().double().sum(1).tolist()
+
+    def _tensor(self, rows: Iterable[Any], padding: int) -> Tensor:
+        tensors = [torch.tensor(row, dtype=torch.long) for row in rows]
+        padded = torch.nn.utils.rnn.pad_sequence(tensors, batch_first=True, padding_value=padding)
+        if (largest := int(padded.max())) >= self.vocab_size:
+            raise TrainerError(
+                f"token {largest} is beyond the model's vocabulary of {self.vocab_size}: "
+                "use the model's own tokenizer"
+            )
+        return padded.to(self._device)
+
+    @contextmanager
+    def _computing(self) -> Iterator[None]:
+        try:
+            with torch.no_grad():
+                yield
+        except RuntimeError as error:
+            if not isinstance(error, torch.OutOfMemoryError) and "memory" not in str(error):
+                raise
+            raise TrainerError(
+                f"{self._device} ran out of memory: lower --seq-len, or choose another --device"
+            ) from None
+
+
 def sample_tokens(
     folder: Path, prompt: Sequence[int], count: int, *, temperature: float = 1.0, seed: int = 0
 ) -> list[int]:
-    """`count` tokens that follow the prompt. A temperature of 0 takes the likeliest each time."""
-    if not prompt:
-        raise TrainerError("the prompt is empty: give at least one token")
-    model, random = _load(folder), torch.Generator().manual_seed(seed)
-    tokens = list(prompt)
-    context = getattr(model.config, "max_position_embeddings", len(tokens) + count)
-    for _ in range(count):
-        logits = model(input_ids=torch.tensor([tokens[-context:]]), use_cache=False).logits[0, -1]
-        if temperature == 0:
-            tokens.append(int(logits.argmax()))
-        else:
-            tokens.append(int(torch.multinomial((logits / temperature).softmax(-1), 1, generator=random)))
-    return tokens[len(prompt) :]
+    return list(islice(LocalModel(folder).tokens_after(prompt, temperature, seed), count))
 
 
-@torch.no_grad()
 def mean_loss(folder: Path, batch: Batch) -> float:
     """Cross-entropy in nats for each predicted token."""
-    model = _load(folder)
-    inputs, targets = torch.tensor(batch.input_ids).long(), torch.tensor(batch.targets()).long()
-    rows = max(1, _TOKENS_AT_ONCE // inputs.shape[1])
-    total = torch.zeros((), dtype=torch.float64)
-    for part, wanted in zip(torch.split(inputs, rows), torch.split(targets, rows), strict=True):
-        logits = model(input_ids=part, use_cache=False).logits
-        total += nn.functional.cross_entropy(logits.flatten(0, 1), wanted.flatten(), reduction="sum")
-    return float(total / (targets != IGNORED).sum())
-
-
-def _load(folder: Path) -> nn.Module:
-    config = read_config(folder)
-    weights = find_weights(folder, outline(config))
-    model = skeleton(config, torch.float32)
-    allocate(model, torch.device("cpu"))
-    tensors = model.state_dict()
-    for name, source in (weights.parameters | weights.buffers).items():
-        tensors[name].copy_(source.read())
-    return model
+    loss, predicted = LocalModel(folder).loss(batch)
+    return loss / predicted

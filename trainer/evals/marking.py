@@ -1,0 +1,103 @@
+"""Putting a question to a model, by upstream's rules. The command and the training client both come here."""
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Protocol
+
+from trainer.errors import TrainerError
+from trainer.evals.questions import MultipleChoice, OpenQuestion, Question
+from trainer.evals.text import Tokenizer
+
+_LONGEST_ANSWER = 1024  # tokens
+_NEXT_QUESTION = "Question:"
+_VERDICT = re.compile(r"answer is \(?([A-J])")
+
+
+class Model(Protocol):
+    @property
+    def seq_len(self) -> int:
+        """The longest sequence that it reads."""
+        ...
+
+    def score(self, sequences: Sequence[Sequence[int]], starts: Sequence[int]) -> list[float]:
+        """The log-probability of each `sequence[start:]`."""
+        ...
+
+    def tokens_after(self, prompt: Sequence[int]) -> Iterator[int]:
+        """The likeliest token each time, without end."""
+        ...
+
+
+@dataclass(frozen=True)
+class Marks:
+    right: dict[str, bool]  # by metric
+    was_cut: bool  # the start of the context did not fit
+
+
+def mark(question: Question, metrics: Sequence[str], model: Model, tokenizer: Tokenizer) -> Marks:
+    if isinstance(question, OpenQuestion):
+        return _mark_open(question, model, tokenizer)
+    return _mark_choice(question, metrics, model, tokenizer)
+
+
+def until_the_end(tokens: Iterator[int], limit: int, tokenizer: Tokenizer) -> Iterator[int]:
+    """At most `limit`, and none after one that ends the text."""
+    for token in islice(tokens, limit):
+        yield token
+        if token in tokenizer.ends:
+            return
+
+
+def _mark_choice(
+    question: MultipleChoice, metrics: Sequence[str], model: Model, tokenizer: Tokenizer
+) -> Marks:
+    choices, start = question.choices, 1 + len(tokenizer.encode(question.context))
+    sequences = [[tokenizer.start, *tokenizer.encode(f"{question.context} {choice}")] for choice in choices]
+    # A choice that merges into the context's last token is judged by that token.
+    scores = _score_ends(model, sequences, [max(1, len(sequence) - start) for sequence in sequences])
+    rankings = {
+        "acc": scores,
+        "acc_norm": [s / max(1, len(choice.encode())) for s, choice in zip(scores, choices, strict=True)],
+    }
+    if "acc_uncond" in metrics:
+        bare = [_bare_answer(*pair, tokenizer) for pair in zip(sequences, choices, strict=True)]
+        priors = _score_ends(model, bare, [len(sequence) - 1 for sequence in bare])
+        rankings["acc_uncond"] = [score - prior for score, prior in zip(scores, priors, strict=True)]
+    right = {metric: rankings[metric].index(max(rankings[metric])) == question.answer for metric in metrics}
+    return Marks(right, max(map(len, sequences)) > model.seq_len)
+
+
+def _score_ends(model: Model, sequences: Sequence[Sequence[int]], counts: Sequence[int]) -> list[float]:
+    """The log-probability of each sequence's last `count` tokens, after as much of the rest as fits."""
+    if max(counts) >= model.seq_len:
+        raise TrainerError(
+            f"a choice of {max(counts)} tokens does not fit a sequence of {model.seq_len}: shorten it"
+        )
+    cut = [sequence[-model.seq_len :] for sequence in sequences]
+    scores = model.score(cut, [len(sequence) - count for sequence, count in zip(cut, counts, strict=True)])
+    if any(map(math.isnan, scores)):
+        raise TrainerError("the model's output is not a number: its weights have diverged")
+    return scores
+
+
+def _bare_answer(sequence: list[int], choice: str, tokenizer: Tokenizer) -> list[int]:
+    """The shortest ending that holds "Answer:" and the choice."""
+    wanted = f"Answer: {choice}"
+    for count in range(2, len(sequence)):
+        if wanted in tokenizer.decode(sequence[-count:]):
+            return sequence[-count:]
+    return tokenizer.encode(wanted)  # the tokenizer does not give every character back
+
+
+def _mark_open(question: OpenQuestion, model: Model, tokenizer: Tokenizer) -> Marks:
+    prompt, written, text = [tokenizer.start, *tokenizer.encode(question.context)], [], ""
+    for token in until_the_end(model.tokens_after(prompt), _LONGEST_ANSWER, tokenizer):
+        written.append(token)
+        text, next_question, _ = tokenizer.decode(written).partition(_NEXT_QUESTION)
+        if next_question:
+            break
+    is_right = _VERDICT.findall(text)[-1:] == [question.answer]
+    return Marks({"acc": is_right}, len(prompt) + len(written) - 1 > model.seq_len)
