@@ -1,17 +1,22 @@
 """The engine, its plan and its data, kept in line with what the run asks for."""
 
-import asyncio
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from pathlib import Path
 
+from solders.keypair import Keypair
+
+from chain_client.concurrency import Signal
 from chain_client.node import events, job
 from chain_client.node.custody import Weights
+from chain_client.node.feed import Feed
 from chain_client.node.settings import Settings
 from chain_client.protocol import duties
-from chain_client.protocol.assignment import BatchId, data_index_for_step
+from chain_client.protocol.assignment import BatchId, batch_size, data_index_for_step
+from chain_client.protocol.epoch import Epoch
+from chain_client.protocol.model import PreprocessedData
 from chain_client.protocol.state import InstanceState
-from trainer.data import Samples
+from trainer.data.patience import Unavailable
 from trainer.distro.payload import PayloadSchema
 from trainer.engine import Engine, Trained
 from trainer.models.folder import CONFIG
@@ -27,15 +32,18 @@ class Workbench:
     engine: Engine
     schema: PayloadSchema
 
-    def __init__(self, me: bytes, settings: Settings, report: events.Report) -> None:
+    def __init__(self, me: bytes, identity: Keypair, settings: Settings, report: events.Report) -> None:
         self._me, self._settings, self._report = me, settings, report
+        self.weights: Weights | None = None  # those that the engine last loaded, once it is ready
+        self.revision = 0  # counts the changes to them
+        self.changed = Signal()  # of either
         self._machine: Machine = discover(settings.device)  # once: later, our own workers hold the memory
         self._running = AsyncExitStack()
         self._built_for: object = None
         self._job: Job | None = None
         self._probed: Job | None = None
         self._tables: dict[ModelShape, Path] = {}  # found beside a model; its snapshots have none
-        self._samples: Samples
+        self._feed = Feed(settings.trust, identity)
         self._loaded: bytes | None = None  # the hash of the engine's weights, until a step changes them
         self._origin = b""
         self._batches_started = 0
@@ -43,15 +51,11 @@ class Workbench:
     async def arrange(self, state: InstanceState, config: Path) -> None:
         """Plan for the model in `config`, open the data, and have workers running."""
         llm, wanted = state.coordinator.llm, job.job_for(state, self._me, config)
-        self._samples = await asyncio.to_thread(
-            job.open_samples, llm, wanted.model.vocab_size, self._settings.trust
-        )
+        await self._open_data(state, wanted.model.vocab_size)
         optimizer, clip_norm = job.optimizer_of(llm)
         purpose = (wanted.model, wanted.seq_len, optimizer, clip_norm)
         if purpose == self._built_for and wanted == self._job:
             return
-        if self._job is None:
-            self._warn_of_short_data(state)
         if (beside := config.with_name(TABLE_NAME)).exists():
             self._tables[wanted.model] = beside
         table = self._settings.parallelism_table or self._tables.get(wanted.model)
@@ -84,7 +88,9 @@ class Workbench:
         await self.arrange(state, weights.folder / CONFIG)
         if weights.hash != self._loaded:
             self._loaded = None
+            self._hold(None)
             await self.engine.load(weights.folder)
+            self.revision += 1
             self.schema = PayloadSchema(self.engine.shapes, job.optimizer_of(state.coordinator.llm)[0])
             self._loaded = weights.hash
             self._report(events.Loaded(str(weights.folder), weights.hash.hex()))
@@ -93,11 +99,28 @@ class Workbench:
         self._origin = weights.origin
         if self._job and self._job != self._probed:
             await self._probe(self._job)
+        self._hold(weights)
+
+    def prefetch(self, epoch: Epoch) -> None:
+        """Start reading our batch of the round that has just begun."""
+        ledger = epoch.rounds.get(epoch.height)
+        if ledger is None or (batch := ledger.batches.get(self._me)) is None:
+            return
+        self._feed.prefetch(batch)
+        if len(ledger.members) == 1:  # then the next step is all ours, whatever its seed
+            coordinator, first = epoch.coordinator, batch.last + 1
+            size = batch_size(coordinator.config, first * coordinator.llm.max_seq_len)
+            self._feed.prefetch(BatchId(first, first + size - 1))
 
     async def train(self, duty: duties.Train) -> Trained | None:
+        try:
+            batch = await self._feed.read(duty.batch)
+        except Unavailable as outage:
+            self._report(events.Trouble(f"step {duty.step} was not trained: {outage}"))
+            return None
         nonce, self._batches_started = self._batches_started, self._batches_started + 1
         return await self.engine.train(
-            await asyncio.to_thread(self._samples.read, *duty.batch),
+            batch,
             step=duty.step,
             batch_id=duty.batch,
             trainer_nonce=nonce,
@@ -109,20 +132,19 @@ class Workbench:
     async def compare(
         self, batches: tuple[BatchId, BatchId], payloads: Sequence[bytes]
     ) -> list[tuple[int, int]] | None:
-        one, other = [await asyncio.to_thread(self._samples.read, *batch) for batch in batches]
+        one, other = [await self._feed.read(batch) for batch in batches]
         return await self.engine.compare((one, other), payloads)
 
     async def same_samples(self, *batches: BatchId) -> bool:
         """Whether the batches hold the same tokens, in any order and number."""
-
-        def distinct(batch: BatchId) -> frozenset[bytes]:
-            return frozenset(sample.tobytes() for sample in self._samples.read(*batch).input_ids)
-
-        return len({await asyncio.to_thread(distinct, batch) for batch in batches}) == 1
+        contents = [await self._feed.read(batch) for batch in batches]
+        return len({frozenset(sample.tobytes() for sample in one.input_ids) for one in contents}) == 1
 
     async def apply(self, payloads: Sequence[bytes], rate: float) -> None:
         self._loaded = None
         await self.engine.apply(payloads, rate)
+        self.revision += 1
+        self.changed.notify()
 
     def saved_as(self, weights_hash: bytes) -> None:
         self._loaded = weights_hash
@@ -130,7 +152,12 @@ class Workbench:
     async def close(self) -> None:
         """Stop the workers. The next `arrange` starts new ones."""
         self._built_for = self._loaded = self._probed = None
+        self._hold(None)
         await self._running.aclose()
+
+    def _hold(self, weights: Weights | None) -> None:
+        self.weights = weights
+        self.changed.notify()
 
     def _threads(self, devices: Sequence[str]) -> int:
         return max(1, self._machine.cpu_threads // len(devices))
@@ -154,13 +181,22 @@ class Workbench:
                 )
             )
 
-    def _warn_of_short_data(self, state: InstanceState) -> None:
-        config = state.coordinator.config
-        needed = data_index_for_step(config, state.coordinator.llm.max_seq_len, config.total_steps)
-        if len(self._samples) < needed:
-            self._report(
-                events.Trouble(
-                    f"the data has {len(self._samples):,} samples, and the run's {config.total_steps:,} "
-                    f"steps need {needed:,}: training will stop early unless more is added"
-                )
+    async def _open_data(self, state: InstanceState, vocab_size: int) -> None:
+        config, llm, is_first = state.coordinator.config, state.coordinator.llm, self._job is None
+        self._feed.choose(llm, vocab_size)
+        try:
+            held = await self._feed.length()
+        except Unavailable as outage:
+            if is_first:
+                raise
+            self._report(events.Trouble(f"the data will be opened when a batch needs it: {outage}"))
+            return
+        if is_first and held < (needed := data_index_for_step(config, llm.max_seq_len, config.total_steps)):
+            wraps = isinstance(llm.data_location, PreprocessedData)
+            outcome = (
+                "samples will be used again" if wraps else "training will stop early unless more is added"
             )
+            message = (
+                f"the data has {held:,} samples, and the run's {config.total_steps:,} steps need {needed:,}"
+            )
+            self._report((events.Notice if wraps else events.Trouble)(f"{message}: {outcome}"))

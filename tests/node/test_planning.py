@@ -53,7 +53,7 @@ def bench(monkeypatch, tmp_path, reports):
     engine.__aenter__.return_value = Mock(layout=Mock(devices=("cuda:0",)), set_layout=AsyncMock())
     monkeypatch.setattr(workbench, "Engine", Mock(return_value=engine))
     monkeypatch.setattr(workbench, "discover", lambda _: Machine.from_text("H100", host_memory=1 << 35))
-    return workbench.Workbench(states.wallet(0), Settings(tmp_path, Mock(), LOCAL), reports.append)
+    return workbench.Workbench(states.wallet(0), Mock(), Settings(tmp_path, Mock(), LOCAL), reports.append)
 
 
 async def plan_ahead(bench, state, reports, own=None, trust=LOCAL):

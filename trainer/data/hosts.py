@@ -1,10 +1,15 @@
 """Connecting to a host that a stranger named, without being led into this machine's own network."""
 
 import socket
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
+from typing import TypeVar
 
 from trainer.errors import TrainerError
+
+T = TypeVar("T")
 
 _IPV6_UNICAST = ip_network("2000::/3")
 _NAT64 = ip_network("64:ff9b::/96")
@@ -32,8 +37,15 @@ class Hosts:
         named = {_canonical(host), _canonical(address)} & set(map(_canonical, self.allowed))
         return self.all_private or bool(named) or is_public(ip_address(address))
 
-    def resolve(self, host: str, port: int) -> list[str]:
-        """The host's addresses, if every one of them is permitted."""
+    def connect(self, host: str, port: int, dial: Callable[[str], T]) -> T:
+        """Dials the very addresses that were checked: a second lookup of the name could give others."""
+        *others, last = self._resolve(host, port)
+        for address in others:
+            with suppress(OSError):
+                return dial(address)
+        return dial(last)
+
+    def _resolve(self, host: str, port: int) -> list[str]:
         try:
             found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
         except UnicodeError:
@@ -42,20 +54,10 @@ class Hosts:
         for address in addresses:
             if not self.permits(host, address):
                 raise TrainerError(
-                    f"the run's data leads to {host!r}, at the private address {address}, where a public run "
-                    f"may not go: if you meant it to, pass --allow-host {address}"
+                    f"the run's data is on {host!r}, whose address {address} is private, and a public run "
+                    f"may not reach it: if you meant it to, pass --allow-host {address}"
                 )
         return addresses
-
-    def connect(self, host: str, port: int, timeout: float | None) -> socket.socket:
-        """To an address that was checked. The name is never looked up again, so it cannot change between."""
-        *others, last = self.resolve(host, port)
-        for address in others:
-            try:
-                return socket.create_connection((address, port), timeout)
-            except OSError:
-                continue
-        return socket.create_connection((last, port), timeout)
 
 
 def _canonical(host: str) -> str:

@@ -7,8 +7,10 @@ from itertools import accumulate
 import numpy as np
 from numpy.typing import NDArray
 
-from trainer.data.shuffle import mix_order, sample_order
+from trainer.data.shuffle import MAX_SHUFFLED, mix_order, sample_order
 from trainer.errors import TrainerError
+
+_LANE = 4096  # entries
 
 
 class FileIndex:
@@ -36,25 +38,65 @@ class FileIndex:
         return file, (position - self._starts[file]) * self._sample_bytes
 
 
-def weighted_mix(
-    weights: Sequence[float], sizes: Sequence[int], seed: bytes | None = None
-) -> NDArray[np.int64]:
-    """Rows of (source, its sample): each goes to the source that is furthest behind its share."""
-    *_, total = accumulate(weights, initial=0.0)  # sum() compensates for rounding, and upstream does not
-    if not 0 < total < float("inf") or min(weights) < 0:
-        raise TrainerError("a mix's weights must be finite, not negative, and not all zero")
-    shares = [weight / total for weight in weights]
-    drawn = {source: 0 for source, size in enumerate(sizes) if size}
-    entries = np.empty((sum(sizes), 2), dtype=np.int64)
-    for i in range(len(entries)):
-        _, negated = max((shares[source] * max(i, 1) - done, -source) for source, done in drawn.items())
-        source = -negated  # the lowest wins a tie
-        entries[i] = source, drawn[source] % sizes[source]
-        drawn[source] += 1
-    return entries if seed is None else entries[mix_order(len(entries), seed)]
+class MixIndex:
+    """As many entries as the sources have samples. Each goes to the source that is furthest behind its share.
+
+    A source that has run out starts again.
+    """
+
+    def __init__(self, weights: Sequence[float], sizes: Sequence[int], seed: bytes | None = None) -> None:
+        *_, total = accumulate(weights, initial=0.0)  # sum() compensates for rounding, and upstream does not
+        if not 0 < total < float("inf") or min(weights) < 0:
+            raise TrainerError("a mix's weights must be finite, not negative, and not all zero")
+        self._sizes, self._length = sizes, sum(sizes)
+        if self._length > MAX_SHUFFLED:
+            raise TrainerError(
+                f"{self._length:,} samples are too many to mix, and the limit is {MAX_SHUFFLED:,}: "
+                "use fewer files, or mix them beforehand"
+            )
+        self._sources = [source for source, size in enumerate(sizes) if size]
+        shares = np.array([weights[source] / total for source in self._sources])
+        self._picks, self._drawn = _deal(shares, self._length)
+        self._order = None if seed is None else mix_order(self._length, seed)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def locate(self, sample: int) -> tuple[int, int]:
+        """The source's number, and its own number for the sample."""
+        lane, place = divmod(sample if self._order is None else int(self._order[sample]), _LANE)
+        pick = self._picks[place, lane]
+        earlier = int(self._drawn[lane, pick]) + int(np.count_nonzero(self._picks[:place, lane] == pick))
+        source = self._sources[pick]
+        return source, earlier % self._sizes[source]
+
+
+def _deal(shares: NDArray[np.float64], length: int) -> tuple[NDArray[np.uint8], NDArray[np.float64]]:
+    """Each entry's source, as [place, lane], and how often each source was drawn before each lane.
+
+    An entry depends on the counts so far, but a small error in them soon washes out. So the entries are cut
+    into lanes, which are dealt side by side from guessed counts. A lane is dealt again until it starts from
+    the counts that the one before ended with, which makes the result exact however bad the guess.
+    """
+    firsts = np.arange(0, length, _LANE, dtype=np.float64)
+    # The share of an empty source falls to the others in equal parts.
+    drawn = np.floor(np.outer(firsts, shares + max(1 - shares.sum(), 0) / len(shares)))
+    drawn[:, shares.argmax()] += firsts - drawn.sum(axis=1)
+    ends, picks = drawn.copy(), np.empty((min(_LANE, length), len(firsts)), np.uint8)
+    stale = np.arange(len(firsts))
+    while len(stale):
+        counts, starts, rows = drawn[stale], firsts[stale, None], np.arange(len(stale)) * len(shares)
+        for place in range(len(picks)):
+            chosen = (np.maximum(starts + place, 1) * shares - counts).argmax(axis=1)  # the lowest, in a tie
+            counts.ravel()[rows + chosen] += 1
+            picks[place, stale] = chosen
+        ends[stale] = counts
+        stale = np.flatnonzero((drawn[1:] != ends[:-1]).any(axis=1)) + 1
+        drawn[stale] = ends[stale - 1]
+    return picks, drawn
 
 
 def numbered_urls(template: str, start: int, count: int, width: int) -> list[str]:
     if template.count("{}") != 1:
-        raise TrainerError(f"the URL template {template!r} must hold {{}} exactly once")
+        raise TrainerError("the data's url_template must hold {} exactly once, for the file's number")
     return [template.replace("{}", str(number).zfill(width)) for number in range(start, start + count)]

@@ -6,11 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainer.data.index import FileIndex
-from trainer.data.samples import Batch
+from trainer.data.samples import Batch, require_range
+from trainer.data.token_files import HEADER_BYTES, SUFFIXES, decode_tokens, require_headerless
 from trainer.errors import TrainerError
-
-_SUFFIXES = (".ds", ".bin", ".npy")
-_NUMPY_MAGIC = b"\x93NUMPY"
 
 
 def token_bytes(vocab_size: int) -> int:
@@ -20,11 +18,14 @@ def token_bytes(vocab_size: int) -> int:
 class LocalTokens:
     """Headerless little-endian tokens, from a folder's files in name order."""
 
-    def __init__(self, folder: Path, seq_len: int, vocab_size: int, *, seed: bytes | None = None) -> None:
+    def __init__(
+        self, folder: Path, seq_len: int, vocab_size: int, *, seed: bytes | None = None, width: int = 0
+    ) -> None:
+        """`width` is a token's bytes, if the vocabulary is not to decide them."""
         if seq_len < 2:
             raise TrainerError(f"a sequence length of {seq_len} leaves nothing to predict: use 2 or more")
-        self._folder, self._vocab_size = folder, vocab_size
-        self._width = token_bytes(vocab_size)
+        self._folder, self._seq_len, self._vocab_size = folder, seq_len, vocab_size
+        self._width = width or token_bytes(vocab_size)
         self._sample_bytes = seq_len * self._width
         try:
             self._files = _token_files(folder)
@@ -42,11 +43,7 @@ class LocalTokens:
         return len(self._index)
 
     def read(self, first: int, last: int) -> Batch:
-        if not 0 <= first <= last < len(self):
-            raise TrainerError(
-                f"samples {first} to {last} were asked for, but {str(self._folder)!r} holds {len(self)}: "
-                "add data or shorten the run"
-            )
+        require_range(first, last, self._seq_len, len(self), repr(str(self._folder)))
         return Batch(np.stack([self._sample(number) for number in range(first, last + 1)]))
 
     def _sample(self, number: int) -> NDArray[np.int32]:
@@ -60,13 +57,7 @@ class LocalTokens:
             raise _unreadable(file, error) from None
         if len(data) < self._sample_bytes:
             raise TrainerError(f"{str(file)!r} has shrunk since training began: restore it")
-        tokens = np.frombuffer(data, dtype=f"<u{self._width}")
-        if (largest := int(tokens.max())) >= self._vocab_size:
-            raise TrainerError(
-                f"{str(file)!r} holds token {largest}, beyond the model's vocabulary of {self._vocab_size}: "
-                f"tokenize with the model's tokenizer, at {self._width} bytes a token"
-            )
-        return tokens.astype(np.int32)
+        return decode_tokens(data, self._width, self._vocab_size, repr(str(file)))
 
 
 def _token_files(folder: Path) -> list[Path]:
@@ -74,7 +65,7 @@ def _token_files(folder: Path) -> list[Path]:
     files = [
         file
         for file in folder.iterdir()
-        if file.suffix.lower() in _SUFFIXES and not file.name.startswith(".") and not file.is_dir()
+        if file.suffix.lower() in SUFFIXES and not file.name.startswith(".") and not file.is_dir()
     ]
     if not files:
         raise TrainerError(f"{str(folder)!r} has no .ds, .bin or .npy file: name a folder of token files")
@@ -85,11 +76,7 @@ def _headerless_size(file: Path) -> int:
     size = file.stat().st_size
     if size:  # a pipe has no size, and opening it would block
         with file.open("rb") as stream:
-            if stream.read(len(_NUMPY_MAGIC)) == _NUMPY_MAGIC:
-                raise TrainerError(
-                    f"{str(file)!r} has a NumPy header, which would be read as tokens: "
-                    "write it with array.tofile(), not numpy.save()"
-                )
+            require_headerless(stream.read(HEADER_BYTES), repr(str(file)))
     return size
 
 

@@ -1,11 +1,12 @@
 import hashlib
-from itertools import islice
+from itertools import accumulate
 
+import numpy as np
 import pytest
 
 from tests import conformance
-from trainer.data.index import FileIndex, numbered_urls, weighted_mix
-from trainer.data.shuffle import chacha8_words, sample_order
+from trainer.data.index import FileIndex, MixIndex, numbered_urls
+from trainer.data.shuffle import MAX_SHUFFLED, ChaCha8, mix_order, sample_order
 from trainer.errors import TrainerError
 
 VECTORS = conformance.load("training/data_index.json")
@@ -13,7 +14,7 @@ VECTORS = conformance.load("training/data_index.json")
 
 def test_chacha8_words():
     case = VECTORS["chacha8_words"]
-    assert list(islice(chacha8_words(bytes.fromhex(case["seed"])), len(case["words"]))) == case["words"]
+    assert ChaCha8(bytes.fromhex(case["seed"])).peek(len(case["words"])).tolist() == case["words"]
 
 
 @pytest.mark.parametrize("case", VECTORS["shuffle"], ids=lambda case: f"{case['seed'][:2]}-{case['n']}")
@@ -27,9 +28,54 @@ def test_shuffle(case):
 
 
 @pytest.mark.parametrize("case", VECTORS["weighted"])
-def test_weighted_mix(case):
+def test_MixIndex(case):
     seed = case["seed"] and bytes.fromhex(case["seed"])
-    assert weighted_mix(case["weights"], case["sizes"], seed).tolist() == case["source_and_sample"]
+    assert entries(MixIndex(case["weights"], case["sizes"], seed)) == case["source_and_sample"]
+
+
+def entries(mix):
+    return [list(mix.locate(sample)) for sample in range(len(mix))]
+
+
+@pytest.mark.parametrize(
+    ("weights", "sizes"),
+    [
+        ([0.7, 0.3], [20_000, 9]),
+        ([1, 1, 1], [8000, 8000, 8000]),
+        ([0, 5, 5, 1e-4], [3, 15_000, 15_000, 3]),
+        ([0.5, 0.2, 0.3], [13_000, 0, 5]),
+        ([0, 1], [9000, 0]),
+        ([7**-n for n in range(8)], [3000] * 8),
+    ],
+)
+def test_a_mix_dealt_in_lanes_is_the_mix_dealt_in_turn(weights, sizes):
+    *_, total = accumulate(weights)
+    drawn, expected = {source: 0 for source, size in enumerate(sizes) if size}, []
+    for i in range(sum(sizes)):
+        source = max(drawn, key=lambda source: weights[source] / total * max(i, 1) - drawn[source])
+        expected.append([source, drawn[source] % sizes[source]])
+        drawn[source] += 1
+    assert entries(MixIndex(weights, sizes)) == expected
+
+
+def below(bound, words):
+    high, low = divmod(next(words) * bound, 2**32)
+    return high + (low > 2**32 - bound and low + next(words) * bound // 2**32 >= 2**32)
+
+
+def test_draws_made_together_are_the_draws_made_in_turn():
+    bounds = [*range(1, 3000), *range(MAX_SHUFFLED - 3000, MAX_SHUFFLED), *range(2**32 - 3000, 2**32)]
+    words, stream = iter(ChaCha8(bytes(32)).peek(20_000).tolist()), ChaCha8(bytes(32))
+    drawn = np.concatenate([stream.below(part) for part in np.array_split(np.array(bounds, np.uint32), 7)])
+    assert drawn.tolist() == [below(bound, words) for bound in bounds]
+
+
+def test_swaps_made_together_are_the_swaps_made_in_turn():
+    order, words = list(range(150_000)), iter(ChaCha8(bytes(32)).peek(160_000).tolist())
+    for i in range(len(order) - 1, 0, -1):
+        j = below(i + 1, words)
+        order[i], order[j] = order[j], order[i]
+    assert mix_order(len(order), bytes(32)).tolist() == order
 
 
 @pytest.mark.parametrize("case", VECTORS["offsets"])
@@ -50,10 +96,11 @@ def test_numbered_urls(case):
     "call",
     [
         lambda: numbered_urls("{}/{}.ds", 0, 1, 0),
-        lambda: weighted_mix([0, 0], [1, 1]),
-        lambda: weighted_mix([2, -1], [1, 1]),
-        lambda: weighted_mix([float("nan")], [1]),
-        lambda: sample_order(2**32, bytes(32)),
+        lambda: MixIndex([0, 0], [1, 1]),
+        lambda: MixIndex([2, -1], [1, 1]),
+        lambda: MixIndex([float("nan")], [1]),
+        lambda: MixIndex([1, 1], [MAX_SHUFFLED, 1]),
+        lambda: sample_order(MAX_SHUFFLED + 1, bytes(32)),
     ],
 )
 def test_refusals(call):

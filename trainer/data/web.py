@@ -1,0 +1,167 @@
+"""GET requests to URLs that a stranger chose.
+
+This is httpcore and not httpx, because it does nothing unasked: it follows no redirect, unpacks nothing, uses
+no proxy and logs no URL, and it lets us make the connection.
+"""
+
+import ssl
+import time
+import weakref
+from base64 import b64encode
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from http import HTTPStatus
+
+import httpcore
+import httpx
+from httpx import URL
+
+from trainer.data import patience
+from trainer.data.hosts import Hosts
+from trainer.data.patience import Unavailable, with_retries
+from trainer.errors import TrainerError
+
+MAX_REDIRECTS = 8
+_REDIRECTS = (301, 302, 303, 307, 308)
+_PASSING = (408, 425, 429)  # and every 5xx
+_LONGEST_BODY_SECONDS = 120
+_KEEP_ALIVE_SECONDS = 300  # longer than a round, so that the next starts with no handshake
+_SHORT_BODY = 1 << 14
+
+
+def parse_url(text: str, base: URL | None = None) -> URL:
+    try:
+        url = base.join(text) if base else URL(text.strip())
+        if url.scheme in ("http", "https") and url.raw_host and 0 <= (url.port or 0) < 1 << 16:
+            return url
+    except (httpx.InvalidURL, ValueError):
+        pass
+    # The text is not quoted: where its secret part begins is unknown.
+    raise TrainerError("the run's data has an address that is no http:// or https:// URL: check its location")
+
+
+def shown(url: URL) -> str:
+    """Without its query and password, which may be secret."""
+    return repr(f"{url.scheme}://{url.netloc.decode()}{url.path}"[:300])
+
+
+@dataclass(frozen=True)
+class Reply:
+    name: str  # of what was asked for, fit to be shown
+    url: URL  # after redirects
+    status: int
+    headers: httpx.Headers
+    _chunks: Iterable[bytes]
+
+    def body(self, limit: int) -> bytes:
+        """It is longer than `limit` if there was more, but the rest is never downloaded."""
+        body, deadline = bytearray(), time.monotonic() + _LONGEST_BODY_SECONDS
+        for chunk in self._chunks:
+            body += chunk
+            if len(body) > limit:
+                break
+            if time.monotonic() > deadline:
+                raise Unavailable(self.name, "it arrives too slowly")
+        return bytes(body)
+
+    def require_success(self) -> None:
+        if not 200 <= self.status < 300:
+            phrase = next((f" {status.phrase}" for status in HTTPStatus if status == self.status), "")
+            if self.status in _PASSING or self.status >= 500:
+                raise Unavailable(self.name, f"HTTP {self.status}{phrase}")
+            raise TrainerError(
+                f"{self.name} gave HTTP {self.status}{phrase}: check that it exists and is public"
+            )
+        if self.headers.get("content-encoding", "").lower() not in ("", "identity"):
+            raise TrainerError(f"{self.name} is sent compressed: serve it with no Content-Encoding")
+
+
+class Web:
+    """Keeps connections open between requests. Threads may share it."""
+
+    def __init__(self, hosts: Hosts) -> None:
+        self._pool = httpcore.ConnectionPool(
+            _tls(),
+            max_connections=None,
+            max_keepalive_connections=4 * patience.PARALLEL,
+            keepalive_expiry=_KEEP_ALIVE_SECONDS,
+            network_backend=_GuardedBackend(hosts),
+        )
+        weakref.finalize(self, self._pool.close)
+
+    @contextmanager
+    def get(self, url: URL, name: str, byte_range: range | None = None) -> Iterator[Reply]:
+        """One attempt. The body is left to the caller, who can judge the headers first."""
+        timeouts = {"timeout": dict.fromkeys(("connect", "read", "write"), patience.TIMEOUT)}
+        try:
+            for _ in range(MAX_REDIRECTS + 1):
+                target = httpcore.URL(
+                    scheme=url.raw_scheme, host=url.raw_host, port=url.port, target=url.raw_path
+                )
+                with self._pool.stream(
+                    "GET", target, headers=_headers(url, byte_range), extensions=timeouts
+                ) as got:
+                    reply = Reply(name, url, got.status, httpx.Headers(got.headers), got.iter_stream())
+                    if reply.status not in _REDIRECTS or "location" not in reply.headers:
+                        yield reply
+                        return
+                    reply.body(_SHORT_BODY)  # so that the connection can be used again
+                url = parse_url(reply.headers["location"], url)
+                if reply.url.scheme == "https" != url.scheme:
+                    raise TrainerError(f"{name} redirects from https to plain http: serve it securely")
+        except (httpcore.TimeoutException, TimeoutError):
+            raise Unavailable(name, "it does not answer") from None
+        except (httpcore.NetworkError, OSError) as error:
+            raise Unavailable(name, str(error) or "the connection broke") from None
+        except httpcore.ProtocolError:  # whose message may quote the reply
+            raise Unavailable(name, "its reply is cut short, or is not HTTP") from None
+        raise TrainerError(f"{name} redirects more than {MAX_REDIRECTS} times: name the file itself")
+
+    def document(self, url: URL, limit: int) -> bytes:
+        def attempt() -> bytes:
+            with self.get(url, shown(url)) as reply:
+                reply.require_success()
+                return reply.body(limit)
+
+        if len(content := with_retries(attempt)) > limit:
+            raise TrainerError(f"{shown(url)} is over {limit >> 20} MiB: check the run's data location")
+        return content
+
+
+def _headers(url: URL, byte_range: range | None) -> list[tuple[bytes, bytes]]:
+    headers = [(b"Host", url.netloc), (b"User-Agent", b"chain-client"), (b"Accept-Encoding", b"identity")]
+    if byte_range:
+        headers.append((b"Range", b"bytes=%d-%d" % (byte_range[0], byte_range[-1])))
+    if url.userinfo:
+        headers.append((b"Authorization", b"Basic " + b64encode(f"{url.username}:{url.password}".encode())))
+    return headers
+
+
+@cache
+def _tls() -> ssl.SSLContext:
+    return httpx.create_ssl_context()
+
+
+class _GuardedBackend(httpcore.NetworkBackend):
+    """Every connection starts here, so a redirect or a listed link is checked like any other URL."""
+
+    def __init__(self, hosts: Hosts) -> None:
+        self._hosts = hosts
+
+    def connect_tcp(
+        self,
+        host: str,
+        port: int,
+        timeout: float | None = None,
+        local_address: str | None = None,
+        socket_options: Iterable[httpcore.SOCKET_OPTION] | None = None,
+    ) -> httpcore.NetworkStream:
+        def dial(address: str) -> httpcore.NetworkStream:
+            try:
+                return httpcore.SyncBackend().connect_tcp(address, port, timeout)
+            except (httpcore.ConnectError, httpcore.ConnectTimeout) as error:
+                raise OSError(str(error)) from None
+
+        return self._hosts.connect(host, port, dial)
