@@ -20,6 +20,8 @@ from localnet.rpc.server import listen
 
 _SLOWEST, _FASTEST = 0.001, 10_000
 
+__all__ = ["serve"]
+
 
 @dataclass(frozen=True)
 class Network:

@@ -8,53 +8,21 @@ import subprocess
 import sys
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import cache
 
 import pytest
 
 USER_FOLDERS = ("XDG_DATA_HOME", "XDG_CACHE_HOME", "XDG_STATE_HOME", "XDG_CONFIG_HOME", "XDG_RUNTIME_DIR")
+# Besides those that options read.
 USER_SETTINGS = (
-    "RPC",
-    "WS_RPC",
-    "RPC_2",
-    "WS_RPC_2",
-    "RPC_3",
-    "WS_RPC_3",
-    "RUN_ID",
-    "RAW_WALLET_PRIVATE_KEY",
-    "WALLET_PRIVATE_KEY_PATH",
-    "WALLET_FILE",
-    "AUTHORIZER",
     "CLIENT_VERSION",
-    "CONFIG_PATH",
-    "RESTART_FROM_STEP",
-    "RESUME",
-    "SWITCH_TO_HUB",
-    "TREASURER_COLLATERAL_MINT",
-    "TREASURER_INDEX",
-    "ADDRESS",
-    "JOIN_AUTHORITY",
-    "DELEGATES_ADDED",
-    "DELEGATES_CLEAR",
-    "COLLATERAL_AMOUNT",
-    "EARNING_RATE_TOTAL_SHARED",
-    "SLASHING_RATE_PER_CLIENT",
-    "MS_INTERVAL",
-    "COUNT",
-    "REPO",
-    "REVISION",
-    "DATA_PARALLELISM",
-    "TENSOR_PARALLELISM",
-    "MICRO_BATCH_SIZE",
-    "PARALLELISM_AUTO",
-    "RAW_IDENTITY_SECRET_KEY",
-    "WALLET_PATH",
-    "KEY_FILE",
-    "IROH_DISCOVERY",
-    "IROH_RELAY",
-    "RUST_LOG",
-    "WRITE_RUST_LOG",
+    "GOOGLE_APPLICATION_CREDENTIALS",
+    "HF_ENDPOINT",
     "HF_HOME",
     "HF_TOKEN",
+    "RAW_IDENTITY_SECRET_KEY",
+    "RAW_WALLET_PRIVATE_KEY",
+    "STORAGE_EMULATOR_HOST",
     "WANDB_API_KEY",
 )
 
@@ -68,12 +36,19 @@ def pytest_addoption(parser):
     )
 
 
+@cache
+def option_variables():
+    from tests.surface import commands
+
+    return {option.envvar for _, command in commands() for option in command.params if option.envvar}
+
+
 def isolate(patch, folder):
     # HOME holds the Solana CLI's wallet and, on macOS, the per-user folders.
     for name in ("HOME", *USER_FOLDERS):
         (folder / name).mkdir(mode=0o700)
         patch.setenv(name, str(folder / name))
-    for name in USER_SETTINGS:
+    for name in {*USER_SETTINGS, *option_variables()}:
         patch.delenv(name, raising=False)
 
 

@@ -9,6 +9,7 @@ from contextlib import suppress
 from enum import Enum, auto
 
 from solders.pubkey import Pubkey
+from solders.sysvar import CLOCK
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import WebSocketException
 
@@ -85,6 +86,11 @@ async def watch(connection: Connection, address: Pubkey, telltale: int) -> Async
     finally:
         listening.cancel()
         await asyncio.wait([listening])
+
+
+async def can_subscribe(connection: Connection) -> bool:
+    listener = _Listener(connection, CLOCK)
+    return await unless(listener.next(2 * _HANDSHAKE_SECONDS), listener.run()) is _Socket.UP
 
 
 async def _has_changed(connection: Connection, address: Pubkey, latest: Reading, telltale: int) -> bool:

@@ -18,11 +18,16 @@ from chain_client.cli import (
     upkeep,
     wallets,
 )
+from chain_client.cli.dashboard import dashboard
 from chain_client.cli.demo import demo
+from chain_client.cli.doctor import doctor
+from chain_client.cli.evaluate import evaluate, generate
 from chain_client.cli.fetch import fetch
+from chain_client.cli.init_run import init_run
 from chain_client.cli.localnet import app as localnet
 from chain_client.cli.output import note
 from chain_client.cli.plan import plan
+from chain_client.cli.tokenize import tokenize
 from chain_client.cli.train import command as train
 from chain_client.errors import UserError
 from localnet.errors import LocalnetError
@@ -46,7 +51,7 @@ def _panel(title: str, *commands: Callable[..., None]) -> None:
 
 
 app.command(rich_help_panel="Train", context_settings=train.CONTEXT)(train.train)
-_panel("Train", demo, plan, status.status, listing.list_runs, access.can_join)
+_panel("Train", demo, doctor, plan, status.status, dashboard, listing.list_runs, access.can_join)
 _panel(
     "Wallets and keys",
     wallets.keygen,
@@ -56,6 +61,8 @@ _panel(
 )
 _panel(
     "Own a run",
+    tokenize,
+    init_run,
     check.check_config,
     runs.create_run,
     runs.update_config,
@@ -63,6 +70,8 @@ _panel(
     fetch,
     runs.close_run,
 )
+app.command("eval", rich_help_panel="Try a model")(evaluate)
+_panel("Try a model", generate)
 _panel(
     "Admit clients",
     access.join_authorization_create,

@@ -107,7 +107,8 @@ def _job(
     if run_id is None:
         raise UserError("there is nothing to plan for: give --run-id or --model")
 
-    from chain_client.node.job import job_for, model_config, require_trainable
+    from chain_client.node.job import job_for, require_trainable
+    from chain_client.node.model_source import model_config
     from chain_client.node.trust import Trust
 
     state, is_local = asyncio.run(_read_run(cluster, run_id))

@@ -63,6 +63,7 @@ class PhaseChanged:
     needed: int
     total_steps: int
     role: str  # outside, joined (the next epoch), member (between rounds), trainer, or witness (and trainer)
+    total_tokens: int  # that earlier steps were given
     batch_tokens: int  # of this step, over all clients
     seconds_left: float | None = field(compare=False)  # real ones, at most; None if time does not end it
     seconds_in_all: float | None = field(compare=False)

@@ -37,6 +37,9 @@ class Herald:
     def _phase(self, state: InstanceState) -> events.PhaseChanged:
         coordinator, deadline = state.coordinator, phase_deadline(state)
         config, seq_len = coordinator.config, coordinator.llm.max_seq_len
+        samples = max(
+            coordinator.progress.epoch_start_data_index, coordinator.epoch_state.current_round.data_index
+        )
 
         def seconds_from(chain_time: float) -> float | None:
             return None if deadline is None else max(deadline - chain_time, 0) / self._clock.rate
@@ -50,8 +53,8 @@ class Herald:
             needed=config.init_min_clients,
             total_steps=config.total_steps,
             role=self._role(state),
-            batch_tokens=seq_len
-            * batch_size(config, coordinator.epoch_state.current_round.data_index * seq_len),
+            total_tokens=samples * seq_len,
+            batch_tokens=batch_size(config, samples * seq_len) * seq_len,
             seconds_left=seconds_from(self._clock.now()),
             seconds_in_all=seconds_from(coordinator.run_state_start_unix_timestamp),
         )

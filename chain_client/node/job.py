@@ -5,14 +5,12 @@ from pathlib import Path
 from chain_client.errors import UserError, VersionMismatch
 from chain_client.node.trust import Trust
 from chain_client.protocol.attendance import expected_share
-from chain_client.protocol.model import LLM, DistroOptimizer, HubCheckpoint, LocalData, P2PCheckpoint
+from chain_client.protocol.model import LLM, DistroOptimizer, HubCheckpoint, P2PCheckpoint
 from chain_client.protocol.state import InstanceState
 from chain_client.protocol.suitability import objections
 from chain_client.protocol.version import CLIENT_VERSION, admits_us
-from trainer.data import LocalTokens, Samples
 from trainer.distro.settings import DistroSettings
-from trainer.models.folder import CONFIG
-from trainer.models.source import fetch_config, fetch_model
+from trainer.models.source import fetch_model
 from trainer.parallelism import Job, ModelShape
 
 
@@ -44,27 +42,10 @@ def job_for(state: InstanceState, me: bytes, config: Path) -> Job:
     return Job(shape, coordinator.llm.max_seq_len, expected_share(state, me), deadline)
 
 
-def model_config(llm: LLM, trust: Trust) -> Path:
-    """The config.json of the chain's checkpoint. It may be downloaded, so this blocks."""
-    repo = _hub_repo(llm)
-    folder = trust.model_folder(repo)
-    return folder / CONFIG if folder else fetch_config(repo.repo_id, repo.revision)
-
-
 def model_folder(llm: LLM, trust: Trust) -> Path:
     """The chain's checkpoint. It may be downloaded, so this blocks."""
     repo = _hub_repo(llm)
     return trust.model_folder(repo) or fetch_model(repo.repo_id, repo.revision)
-
-
-def open_samples(llm: LLM, vocab_size: int, trust: Trust) -> Samples:
-    assert isinstance(llm.data_location, LocalData)
-    return LocalTokens(trust.folder(llm.data_location.path, "data"), llm.max_seq_len, vocab_size)
-
-
-def require_data(llm: LLM, trust: Trust) -> None:
-    """For when the vocabulary is unknown: files that serve for any serve for the smallest."""
-    open_samples(llm, 1, trust)
 
 
 def optimizer_of(llm: LLM) -> tuple[DistroSettings, float | None]:

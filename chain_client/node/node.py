@@ -17,6 +17,7 @@ from chain_client.node.ballot import Ballot
 from chain_client.node.checkpoints import Checkpoints
 from chain_client.node.custody import Custody
 from chain_client.node.desk import Desk
+from chain_client.node.examiner import Examiner
 from chain_client.node.herald import Herald
 from chain_client.node.lock import only_client
 from chain_client.node.meter import Meter
@@ -39,7 +40,7 @@ async def train(
     sender: Sender, run_id: str, identity: Keypair, settings: Settings, report: events.Report
 ) -> None:
     """Take part in a run, as the sender's payer, until it finishes and its final weights are saved."""
-    admission = await admit(sender.connection, run_id, sender.payer.pubkey(), settings.authorizer, report)
+    admission = await admit(sender, run_id, settings.authorizer, report)
     with only_client(admission.run.account_address, sender.payer.pubkey()):
         await Node(admission, sender, identity, settings, report).run()
 
@@ -69,7 +70,7 @@ class Node:
         )
         self._ballot = desk.ballot = Ballot(self._me.signer, self._view, self._peers, self._next_vote_epoch)
         self._custody = desk.custody = Custody(self._store, self._ballot, self._peers, settings, report)
-        self._bench = Workbench(self._me.signer, settings, report)
+        self._bench = Workbench(self._me.signer, identity, settings, report)
         self._rota = Rota(self._me, self._view, self._custody, self._bench, report)
         self._auditor = Auditor(settings.audit_percent, self._bench, report)
         self._meter = Meter()
@@ -94,6 +95,8 @@ class Node:
                 tasks.start(self._join())
                 tasks.start(keep_ticking(self._view, self._me.signer, clock, self._postman, rota.is_busy))
                 tasks.start(books.watch())
+                if exams := self._settings.exams:
+                    tasks.start(Examiner(exams, self._bench, self._meter, self._report).run())
                 await rota.work()
                 await self._bench.close()
                 await books.read()

@@ -9,6 +9,7 @@ from chain_client.chain.authorizer import find_authorization
 from chain_client.chain.connection import Connection
 from chain_client.chain.coordinator import Run
 from chain_client.chain.funds import SIGNATURE_FEE, require_funds
+from chain_client.chain.sender import Sender
 from chain_client.chain.treasurer import Treasury
 from chain_client.errors import UserError
 from chain_client.node import events, job
@@ -27,10 +28,9 @@ class Admission:
     balance: int
 
 
-async def admit(
-    connection: Connection, run_id: str, wallet: Pubkey, authorizer: Pubkey | None, report: events.Report
-) -> Admission:
+async def admit(sender: Sender, run_id: str, authorizer: Pubkey | None, report: events.Report) -> Admission:
     """Waits for a run that its owner has yet to start."""
+    connection, wallet = sender.connection, sender.payer.pubkey()
     run = await Run.find(connection, run_id)
     state = (await run.read()).state
     job.require_our_version(state)
@@ -40,19 +40,28 @@ async def admit(
         # All that is left is to fetch the model, which takes no transaction.
         return Admission(run, state, await owner_of(run), Pubkey.default(), await connection.balance(wallet))
 
-    balance = await require_funds(connection, wallet, _OPENING_TRANSACTIONS * SIGNATURE_FEE, "training")
+    balance = await require_opening_funds(connection, wallet, await sender.fee([run.tick(wallet)]))
     authorization = await find_authorization(connection, run.join_authority, wallet, authorizer)
     if state.coordinator.run_state is RunState.Uninitialized:
         report(events.Notice(f"waiting for the owner to start run {run_id!r} with `set-paused --resume`"))
         state = await _once_started(run)
         job.require_our_version(state)
     job.require_trainable(state)
+    require_place(state, wallet)
+    return Admission(run, state, await owner_of(run), authorization, balance)
+
+
+async def require_opening_funds(connection: Connection, wallet: Pubkey, fee: int = SIGNATURE_FEE) -> int:
+    """Returns the balance. `fee` is for one transaction."""
+    return await require_funds(connection, wallet, _OPENING_TRANSACTIONS * fee, "training")
+
+
+def require_place(state: InstanceState, wallet: Pubkey) -> None:
     if roster_is_full(state, bytes(wallet)):
         raise UserError(
-            f"run {run_id!r} has no place left: {len(state.clients_state.clients)} wallets have joined it; "
-            "use one of them, or ask its owner to raise global_batch_size_end (256 at most)"
+            f"run {state.coordinator.run_id!r} has no place left: {len(state.clients_state.clients)} wallets "
+            "have joined it; use one of them, or ask its owner to raise global_batch_size_end (256 at most)"
         )
-    return Admission(run, state, await owner_of(run), authorization, balance)
 
 
 async def owner_of(run: Run) -> Pubkey:

@@ -4,9 +4,11 @@ from collections import deque
 from contextlib import suppress
 from pathlib import Path
 
+from solders.keypair import Keypair
+
 from chain_client.concurrency import in_daemon_thread, unless
 from chain_client.errors import UserError
-from chain_client.node import events, job
+from chain_client.node import data, events, job, model_source
 from chain_client.node.custody import Custody, Weights
 from chain_client.node.shift import Shift
 from chain_client.node.trust import Trust
@@ -58,13 +60,13 @@ class Rota:
             return
         llm, has_trained = state.coordinator.llm, Boundary.of(state).epochs_done > 0
         try:
-            config = await in_daemon_thread(job.model_config, llm, trust)
+            config = await in_daemon_thread(model_source.model_config, llm, trust)
             ModelShape.from_config(config)
         except (UserError, TrainerError) as error:
             # Any member can overwrite the chain's checkpoint, and the model will come from peers anyway.
             if not has_trained:
                 raise
-            await in_daemon_thread(job.require_data, llm, trust)
+            await in_daemon_thread(data.require_data, llm, trust, Keypair())
             self._report(events.Trouble(f"planning waits for the members' copy of the model: {error}"))
             return
         try:

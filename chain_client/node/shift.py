@@ -65,6 +65,8 @@ class Shift:
             self._meter.begin_round(epoch.height)
             self.exchange.forget_old_rounds()
             self._intake.forget_old_rounds()
+            if self.weights:
+                self._bench.prefetch(epoch)
         for ledger in epoch.rounds.values():
             if ledger.has_witness(epoch.me):
                 self._witnessed(ledger.step)
@@ -203,4 +205,5 @@ class Shift:
     def _witnessed(self, step: int) -> None:
         if step > self._last_witnessed:
             self._last_witnessed = step
+            self._meter.witnessed(step)
             self._report(events.Witnessed(step))

@@ -6,10 +6,8 @@ from chain_client.protocol.model import (
     LLM,
     CosineLR,
     DistroOptimizer,
-    HubCheckpoint,
-    LLMArchitecture,
-    LocalData,
-    P2PCheckpoint,
+    DummyCheckpoint,
+    EphemeralCheckpoint,
     WarmupStableDecayLR,
 )
 from chain_client.protocol.state import CoordinatorConfig
@@ -24,12 +22,8 @@ def objections(config: CoordinatorConfig, llm: LLM, *, checkpoint: bool = True) 
         found.append(("config.verification_percent", "must be 0: the chain aborts on verifiers"))
     if llm.max_seq_len == 1:
         found.append(("model.LLM.max_seq_len", "must be at least 2, or there is no token to predict"))
-    if llm.architecture is LLMArchitecture.Torchtitan:
-        found.append(("model.LLM.architecture", "Torchtitan is not supported: use HfLlama or HfAuto"))
-    if checkpoint and not isinstance(llm.checkpoint, HubCheckpoint | P2PCheckpoint):
-        found.append(("model.LLM.checkpoint", f"{llm.checkpoint.variant} is not supported: use Hub"))
-    if not isinstance(llm.data_location, LocalData):
-        found.append(("model.LLM.data_location", f"{llm.data_location.variant} is not supported: use Local"))
+    if checkpoint and isinstance(llm.checkpoint, DummyCheckpoint | EphemeralCheckpoint):
+        found.append(("model.LLM.checkpoint", f"{llm.checkpoint.variant} holds no model: use Hub or Gcs"))
     return found + _schedule_objections(llm) + _optimizer_objections(llm)
 
 

@@ -12,7 +12,7 @@ import iroh
 from chain_client.errors import UserError
 from chain_client.protocol.version import CLIENT_VERSION
 from chain_client.swarm.iroh_copy import use_fast_copy
-from chain_client.swarm.transport import PeerError, Service
+from chain_client.swarm.transport import OutOfReach, PeerError, Service
 
 ALPN = CLIENT_VERSION.encode()
 CONNECT_SECONDS = 5.0
@@ -67,7 +67,7 @@ class IrohTransport:
             async with asyncio.timeout(CONNECT_SECONDS):
                 connection = await self._connect(peer, addresses)
         except _FAILURES as error:
-            raise PeerError("is out of reach") from error
+            raise OutOfReach("is out of reach") from error
         heard = connection.stats().udp_rx_datagrams
         try:
             async with asyncio.timeout(STALL_SECONDS):

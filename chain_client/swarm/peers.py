@@ -19,7 +19,7 @@ from chain_client.swarm.messages import (
     Notary,
     Request,
 )
-from chain_client.swarm.transport import PeerError, Service, Transport
+from chain_client.swarm.transport import OutOfReach, PeerError, Service, Transport
 
 _SECONDS_BETWEEN_ADDRESS_REQUESTS = 1.0
 
@@ -85,6 +85,14 @@ class Peers:
             if peer not in self._transport.connected:
                 await self._trade_addresses()
             raise
+
+    async def can_reach(self, peer: bytes) -> bool:
+        """True even if it then turns us away, as it does any key that is not on the roster."""
+        try:
+            await self._request(peer, GetAddresses(self._book.records[self.key]), MAX_MESSAGE)
+        except PeerError as error:
+            return not isinstance(error, OutOfReach)
+        return True
 
     async def _request(self, peer: bytes, request: Request, reply_limit: int) -> bytes:
         addresses = [] if peer in self._transport.connected else self._book.find(peer)

@@ -9,6 +9,10 @@ class PeerError(Exception):
     """A peer is out of reach, lacks what we asked for, or broke the protocol. It is never our fault."""
 
 
+class OutOfReach(PeerError):
+    """No connection could be made."""
+
+
 @dataclass(frozen=True)
 class Service:
     """What a transport offers to callers."""

@@ -16,10 +16,6 @@ _RESEND_SECONDS = 3
 _GRACE_SECONDS = 2
 
 
-def is_under_way(state):
-    return state.coordinator.run_state.in_round or state.coordinator.run_state is RunState.Warmup
-
-
 class Node:
     def __init__(self, world, number, disk, allow_restart):
         self.world, self.number, self.allow_restart = world, number, allow_restart
@@ -84,7 +80,11 @@ class Node:
         for shift in self.waiting:
             shift.observe(state)
         is_new = not self.serving or self.serving[-1].epoch.id != epoch.start_timestamp
-        if is_under_way(state) and is_new and any(client.id == self.me for client in epoch.clients):
+        if (
+            state.coordinator.run_state.in_epoch
+            and is_new
+            and any(client.id == self.me for client in epoch.clients)
+        ):
             restarted = self.state is None and state.coordinator.run_state.in_round
             shift = Shift(self, Epoch(self.me.signer, state, restarted=restarted))
             self.waiting.append(shift)
@@ -132,7 +132,7 @@ class Node:
         return self.boundary, self.state.coordinator.config, self._is_finished
 
     def _can_prepare(self):
-        if is_under_way(self.state):
+        if self.state.coordinator.run_state.in_epoch:
             return bool(self.waiting)
         return self.boundary.epochs_done == 0 or self.me.signer in self.roster
 

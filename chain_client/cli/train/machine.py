@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 import platformdirs
 import typer
 
-from chain_client.chain.connection import Connection
 from chain_client.cli.options import OptionGroup
 from chain_client.cli.output import warn
 
@@ -75,12 +74,8 @@ class CheckpointOptions(OptionGroup):
     ] = 30.0
 
     @property
-    def folder(self) -> Path:
+    def checkpoint_folder(self) -> Path:
         return self.checkpoint_dir or platformdirs.user_data_path("chain-client") / "checkpoints"
-
-    @property
-    def keep(self) -> int | None:
-        return self.keep_steps if self.delete_old_steps else None
 
 
 @dataclass(frozen=True)
@@ -98,8 +93,7 @@ class TrustOptions(OptionGroup):
         ),
     ] = None
 
-    async def trust(self, connection: Connection) -> "Trust":
+    def trust(self) -> "Trust":
         from chain_client.node.trust import Trust
 
-        paths, hosts = tuple(self.allow_path or ()), tuple(self.allow_host or ())
-        return Trust(await connection.is_local_network(), paths)
+        return Trust(False, tuple(self.allow_path or ()), tuple(self.allow_host or ()))

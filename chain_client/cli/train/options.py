@@ -1,0 +1,53 @@
+"""All that describes a client. `train` and `doctor` take the same flags."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from chain_client.cli.env_file import EnvFile
+from chain_client.cli.options import Authorizer
+from chain_client.cli.peers import PeerOptions
+from chain_client.cli.train.evals import EvalOptions
+from chain_client.cli.train.machine import CheckpointOptions, DeviceOptions, TrustOptions
+from chain_client.cli.train.uploads import UploadOptions
+
+if TYPE_CHECKING:
+    from chain_client.node.settings import Settings
+
+
+@dataclass(frozen=True)
+class ClientOptions(EvalOptions, PeerOptions, UploadOptions, CheckpointOptions, DeviceOptions, TrustOptions):
+    env_file: EnvFile = None
+    authorizer: Authorizer = None
+    audit_percent: Annotated[
+        int,
+        typer.Option(
+            help="In this share of rounds, check one peer's work if there is time to spare.",
+            min=0,
+            max=100,
+            rich_help_panel="Peers",
+        ),
+    ] = 0
+
+    def settings(self, loopback_rpc: bool) -> "Settings":
+        """They trust no chain, until `Settings.on` has seen that it is this machine's own."""
+        from chain_client.node.settings import Settings
+
+        return Settings(
+            checkpoint_dir=self.checkpoint_folder,
+            network=self.network(loopback_rpc, self.bind_p2p_port, self.bind_p2p_interface),
+            trust=self.trust(),
+            authorizer=self.authorizer,
+            device=self.device,
+            pins=self.pins(),
+            parallelism_table=self.parallelism_data,
+            keep_steps=self.keep_steps if self.delete_old_steps else None,
+            concurrent_pieces=self.max_concurrent_parameter_requests,
+            hub_downloads=self.hub_max_concurrent_downloads,
+            allow_restart=self.allow_restart,
+            linger=self.linger,
+            audit_percent=self.audit_percent,
+            upload=self.target(),
+            exams=self.exams(),
+        )

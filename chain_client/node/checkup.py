@@ -1,0 +1,285 @@
+"""Everything that `train` will need, tried in turn. It sends no transaction and downloads no weights."""
+
+import asyncio
+import shutil
+import tempfile
+import time
+from collections.abc import AsyncGenerator, Callable
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import TypeVar
+
+from solders.keypair import Keypair
+from solders.pubkey import Pubkey
+
+from chain_client.chain.authorizer import find_authorization
+from chain_client.chain.connection import Connection
+from chain_client.chain.coordinator import Run
+from chain_client.chain.fees import Fees
+from chain_client.chain.funds import format_sol
+from chain_client.chain.sender import Sender
+from chain_client.chain.subscription import can_subscribe
+from chain_client.concurrency import in_daemon_thread
+from chain_client.errors import UserError
+from chain_client.node import data, job, model_source, preflight
+from chain_client.node.settings import Settings
+from chain_client.protocol import costs
+from chain_client.protocol.assignment import data_index_for_step
+from chain_client.protocol.model import PreprocessedData, ServerData, describe_checkpoint
+from chain_client.protocol.state import InstanceState, RunState
+from chain_client.protocol.succession import Boundary
+from chain_client.swarm.peers import Peers
+from chain_client.swarm.transport import PeerError
+from trainer.data import ENDLESS
+from trainer.errors import TrainerError
+from trainer.parallelism import Job, Plan, discover, plan
+from trainer.parallelism.estimate import amount, duration
+from trainer.parallelism.table import TABLE_NAME
+
+T = TypeVar("T")
+
+_PEERS_TRIED = 8
+_BYTES_A_PARAMETER = 4
+
+
+class Verdict(StrEnum):
+    OK = "ok"
+    WARNING = "warning"  # `train` would start
+    FAULT = "fault"
+    SKIPPED = "skipped"
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    verdict: Verdict
+    detail: str
+
+
+class _Warning(Exception): ...
+
+
+class _Skipped(Exception): ...
+
+
+class Checkup:
+    """A fault stops only the checks that depend on it."""
+
+    def __init__(
+        self,
+        connection: Connection,
+        run_id: str,
+        wallet: Callable[[], Keypair],
+        fees: Fees,
+        settings: Settings,
+    ) -> None:
+        self._connection, self._run_id, self._load_wallet = connection, run_id, wallet
+        self._fees, self._settings = fees, settings
+        self._opened = AsyncExitStack()
+        self._connected = False
+        self._payer: Keypair | None = None
+        self._found: tuple[Run, InstanceState] | None = None
+        self._job: Job | None = None
+        self._plan: Plan | None = None
+        self.lamports_a_day: int | None = None
+
+    async def findings(self) -> AsyncGenerator[Finding, None]:
+        checks = {
+            "wallet": self._wallet,
+            "rpc": self._rpc,
+            "run": self._run,
+            "version": self._version,
+            "authorization": self._authorization,
+            "model": self._model,
+            "devices": self._devices,
+            "disk": self._disk,
+            "data": self._data,
+            "peers": self._peers,
+            "fees": self._fees_a_day,
+            "balance": self._balance,
+        }
+        if self._settings.upload:
+            checks["upload"] = self._upload
+        async with self._opened:
+            for name, check in checks.items():
+                try:
+                    verdict, detail = Verdict.OK, await check()
+                except (UserError, TrainerError) as fault:
+                    verdict, detail = Verdict.FAULT, str(fault)
+                except _Warning as warning:
+                    verdict, detail = Verdict.WARNING, str(warning)
+                except _Skipped as reason:
+                    verdict, detail = Verdict.SKIPPED, str(reason)
+                yield Finding(name, verdict, detail)
+
+    async def _wallet(self) -> str:
+        self._payer = self._load_wallet()
+        return str(self._payer.pubkey())
+
+    async def _rpc(self) -> str:
+        connection = await self._opened.enter_async_context(self._connection)
+        cluster, began = await connection.cluster_name(), time.monotonic()
+        await connection.call("getSlot")
+        seconds, self._connected = time.monotonic() - began, True
+        self._settings = await self._settings.on(connection)
+        found = f"{cluster} at {connection.endpoint}, answering in {seconds * 1000:.0f} ms"
+        if unwell := [str(route.endpoint) for route in connection.routes.all if not route.well]:
+            raise _Warning(f"{found}, but {', '.join(unwell)} failed; check the other --rpc flags")
+        if not await can_subscribe(connection):
+            raise _Warning(f"{found}, but its WebSocket does not, so the run would be polled; check --ws-rpc")
+        return found
+
+    async def _run(self) -> str:
+        run = await Run.find(_passed(self._connection if self._connected else None, "rpc"), self._run_id)
+        self._found = run, state = run, (await run.read()).state
+        coordinator = state.coordinator
+        if coordinator.run_state is RunState.Uninitialized:
+            self._found = None
+            raise _Warning("its owner has yet to start it, and `train` would wait")
+        if coordinator.run_state is RunState.Finished:
+            raise UserError("it has finished; choose another from `chain-client list-runs`")
+        job.require_trainable(state)
+        if self._payer:
+            preflight.require_place(state, self._payer.pubkey())
+        steps = coordinator.config.total_steps - 1
+        found = f"{coordinator.run_state}, at step {coordinator.progress.step:,} of {steps:,}"
+        if coordinator.run_state is RunState.Paused:
+            raise _Warning(f"{found}; `train` would wait for its owner to resume it")
+        return found
+
+    async def _version(self) -> str:
+        job.require_our_version(self._state)
+        return self._state.client_version
+
+    async def _authorization(self) -> str:
+        authority, wallet = _passed(self._found, "run")[0].join_authority, self._address
+        await find_authorization(self._connection, authority, wallet, self._settings.authorizer)
+        return f"admitted by {authority}"
+
+    async def _model(self) -> str:
+        state = self._state
+        try:
+            self._config = await in_daemon_thread(
+                model_source.model_config, state.coordinator.llm, self._settings.trust
+            )
+            self._job = job.job_for(state, bytes(self._payer.pubkey()) if self._payer else b"", self._config)
+        except (UserError, TrainerError) as fault:
+            if Boundary.of(state).epochs_done:
+                raise _Warning(f"it would have to come from the run's members: {fault}") from None
+            raise
+        shape, checkpoint = self._job.model, describe_checkpoint(state.coordinator.llm.checkpoint)
+        return f"{shape.family} with {shape.parameters:,} parameters, from {checkpoint}"
+
+    async def _devices(self) -> str:
+        settings = self._settings
+        machine, work = await asyncio.to_thread(discover, settings.device), _passed(self._job, "model")
+        beside = self._config.with_name(TABLE_NAME)
+        table = settings.parallelism_table or (beside if beside.exists() else None)
+        self._plan = chosen = plan(work, machine, settings.pins, table)
+        if work.deadline and chosen.seconds > work.deadline:
+            raise _Warning(
+                f"{chosen.summary}; a round allows {duration(work.deadline)}, so use faster devices"
+            )
+        return "; ".join([chosen.summary, *machine.notes])
+
+    async def _disk(self) -> str:
+        folder, keep = self._settings.checkpoint_dir.absolute(), self._settings.keep_steps
+        try:
+            existing = next(path for path in (folder, *folder.parents) if path.exists())
+            tempfile.TemporaryFile(dir=existing).close()
+            free = shutil.disk_usage(existing).free
+        except OSError as error:
+            raise UserError(
+                f"cannot write in {folder} ({error.strerror}); choose another --checkpoint-dir"
+            ) from None
+        size = _passed(self._job, "model").model.parameters * _BYTES_A_PARAMETER
+        found = f"{folder} has {amount(free)} free, and a checkpoint takes {amount(size)}"
+        # A new one is written before the oldest goes.
+        if free < 2 * size:
+            raise UserError(f"{found}; make room for two at least, or choose another --checkpoint-dir")
+        if keep is not None and free < (keep + 1) * size:
+            raise _Warning(f"{found}; make room for {keep + 1}, or lower --keep-steps")
+        return found
+
+    async def _data(self) -> str:
+        coordinator, vocabulary = self._state.coordinator, _passed(self._job, "model").model.vocab_size
+        llm, config = coordinator.llm, coordinator.config
+        samples = await in_daemon_thread(data.open_samples, llm, vocabulary, self._settings.trust, Keypair())
+        if isinstance(llm.data_location, ServerData):
+            return "its server answers, but gives samples only to an epoch's clients"
+        await in_daemon_thread(samples.read, 0, 0)
+        if len(samples) == ENDLESS:
+            return "its first sample reads well"
+        needed = data_index_for_step(config, llm.max_seq_len, config.total_steps)
+        found = f"{len(samples):,} samples, and the run needs {needed:,}"
+        if len(samples) < needed and not isinstance(llm.data_location, PreprocessedData):
+            raise _Warning(f"{found}; ask its owner for more data or fewer steps")
+        return found
+
+    async def _peers(self) -> str:
+        async def serve_nobody(*_: object) -> bytes:
+            raise PeerError("is only looking")
+
+        (run, state), mine = _passed(self._found, "run"), self._payer and bytes(self._payer.pubkey())
+        members = state.coordinator.epoch_state.clients if state.coordinator.run_state.in_epoch else ()
+        others = {c.id.p2p_identity for c in (*members, *state.clients_state.pending) if c.id.signer != mine}
+        tried = sorted(others)[:_PEERS_TRIED]
+        # A key of its own, so as not to displace the address of a client that is running.
+        peers = Peers(
+            Keypair(), bytes(run.account_address), self._settings.network, lambda _: False, serve_nobody
+        )
+        async with peers.listening():
+            reached = sum(await asyncio.gather(*map(peers.can_reach, tried)))
+        if not tried:
+            return "can listen, and the run has no other client to try"
+        found = f"reached {reached} of the {len(tried)} tried"
+        if reached < len(tried):
+            raise _Warning(f"{found}; unless they have left, allow UDP, or check --iroh-relay and --peer")
+        return found
+
+    async def _fees_a_day(self) -> str:
+        (run, state), payer = _passed(self._found, "run"), _passed(self._payer, "wallet")
+        coordinator, config = state.coordinator, state.coordinator.config
+        fee = await Sender(self._connection, payer, self._fees).fee([run.tick(payer.pubkey())])
+        training = (
+            min(self._plan.seconds, config.max_round_train_time)
+            if self._plan
+            else config.max_round_train_time
+        )
+        seconds = costs.observed_round_seconds(coordinator) or training + max(config.round_witness_time, 1)
+        clients = max(len(coordinator.epoch_state.clients), config.init_min_clients, 1)
+        transactions = round(costs.transactions_a_day(config, clients, seconds))
+        self.lamports_a_day = transactions * fee
+        return (
+            f"about {format_sol(round(self.lamports_a_day, -5))} a day: {transactions:,} transactions at "
+            f"{fee:,} lamports, with rounds of {duration(seconds)} and {clients} client{'s' * (clients != 1)}"
+        )
+
+    async def _balance(self) -> str:
+        connection = _passed(self._connection if self._connected else None, "rpc")
+        balance = await preflight.require_opening_funds(connection, self._address)
+        if not self.lamports_a_day:
+            return format_sol(balance)
+        if (days := balance / self.lamports_a_day) < 1:
+            raise _Warning(f"{format_sol(balance)}, for about {24 * days:.1f} hours; send the wallet more")
+        return f"{format_sol(balance)}, for about {days:,.0f} day{'s' * (round(days) != 1)}"
+
+    async def _upload(self) -> str:
+        target = _passed(self._settings.upload, "upload")
+        await target.check()
+        return f"may write to {target}"
+
+    @property
+    def _state(self) -> InstanceState:
+        return _passed(self._found, "run")[1]
+
+    @property
+    def _address(self) -> Pubkey:
+        return _passed(self._payer, "wallet").pubkey()
+
+
+def _passed(outcome: T | None, check: str) -> T:
+    if outcome is None:
+        raise _Skipped(f"needs the {check} check to pass")
+    return outcome

@@ -1,0 +1,106 @@
+import re
+import shutil
+import socket
+from types import SimpleNamespace
+
+import pytest
+
+from chain_client.cli.demo import materials
+
+CHECKS = "wallet rpc run version authorization model devices disk data peers fees balance".split()
+
+
+@pytest.fixture
+def run(cli, owner, tmp_path, monkeypatch):
+    """Creates a run of the demo's model and data."""
+    monkeypatch.chdir(tmp_path)
+    materials.write(tmp_path, clients=2, steps=5)
+    return lambda *flags: cli("create-run", "--config-path", materials.RUN_FILE, *flags)
+
+
+@pytest.fixture
+def doctor(cli):
+    """The findings that are not ok."""
+
+    def examine(*flags, code=1):
+        shown = cli("doctor", "--device", "cpu", "--json", *flags, code=code).json
+        assert [finding["check"] for finding in shown["checks"]] == CHECKS
+        assert shown["ready"] == (code == 0)
+        return {f["check"]: f"{f['verdict']}: {f['detail']}" for f in shown["checks"] if f["verdict"] != "ok"}
+
+    return examine
+
+
+def test_a_sound_set_up_passes_and_costs_nothing(run, cli, owner, on_chain):
+    run("--open", "--start")
+    before = on_chain(lambda connection: connection.balance(owner.pubkey()))
+    lines = cli("doctor", "--device", "cpu").out.splitlines()
+    assert [line.split()[:2] for line in lines] == [["ok", check] for check in CHECKS]
+    assert re.search(r"about [\d.]+ SOL a day: [\d,]+ transactions at 5,000 lamports", lines[-2])
+    assert on_chain(lambda connection: connection.balance(owner.pubkey())) == before
+
+
+def test_the_priority_fee_is_in_the_estimate(run, cli):
+    run("--open", "--start")
+    plain, dear = (
+        cli("doctor", "--json", "--priority-fee", fee).json["lamports_a_day"] for fee in (0, 100_000)
+    )
+    assert dear / plain == (5000 + 22_000) / 5000
+
+
+def test_every_fault_is_found_in_one_go(run, doctor, cli, tmp_path):
+    run("--start", "--client-version", "v0.2.0")
+    cli("keygen", "poor.json")
+    shutil.rmtree(tmp_path / "data")
+    with socket.socket(type=socket.SOCK_DGRAM) as taken:
+        taken.bind(("127.0.0.1", 0))
+        flags = "--bind-p2p-port", taken.getsockname()[1], "--checkpoint-dir", "run.toml/below"
+        found = doctor("-w", "poor.json", "--tensor-parallelism", 3, *flags)
+    remedies = {
+        "version": "use the client that it names",
+        "authorization": "join-authorization-create",
+        "devices": "tensor",
+        "disk": "--checkpoint-dir",
+        "data": "data location",
+        "peers": "--bind-p2p-port",
+        "balance": "send it SOL",
+    }
+    assert found.keys() == remedies.keys()
+    for check, remedy in remedies.items():
+        assert found[check].startswith("fault") and remedy in found[check]
+
+
+def test_a_fault_skips_only_what_depends_on_it(run, doctor, tmp_path):
+    assert doctor().keys() == {*CHECKS} - {"wallet", "rpc", "balance"}
+    run("--open", "--start")
+    assert doctor("-w", "absent.json").keys() == {"wallet", "authorization", "fees", "balance"}
+    shutil.rmtree(tmp_path / "model")
+    found = doctor()
+    assert found.pop("model").startswith("fault")
+    assert found == dict.fromkeys(("devices", "disk", "data"), "skipped: needs the model check to pass")
+
+
+def test_a_dead_rpc_is_a_fault_and_a_dead_websocket_a_warning(run, doctor):
+    run("--open", "--start")
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        place = f"127.0.0.1:{deaf.getsockname()[1]}"
+        assert "--ws-rpc" in doctor("--ws-rpc", f"ws://{place}", code=0)["rpc"]
+        found = doctor("--rpc", f"http://{place}/?api-key=SECRET")
+    assert found["rpc"].startswith("fault") and "SECRET" not in str(found)
+
+
+def test_what_would_stop_training_later_is_a_warning(run, doctor, cli, tmp_path, monkeypatch):
+    run("--open", "--start")
+    cli("set-paused")
+    cli("keygen", "thin.json")
+    cli("airdrop", "0.002", "-w", "thin.json")
+    tokens = tmp_path / "data/text.ds"
+    tokens.write_bytes(tokens.read_bytes()[:1000])
+    weights = (tmp_path / "model/model.safetensors").stat().st_size
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=3 * weights))
+    found = doctor("-w", "thin.json", code=0)
+    assert found.keys() == {"run", "disk", "data", "balance"}
+    assert "7 samples, and the run needs 160" in found["data"]
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=weights))
+    assert doctor()["disk"].startswith("fault")
