@@ -1,4 +1,4 @@
-"""Upstream's `train` flags that this client cannot honour. Each is refused or warned of, never ignored."""
+"""Upstream's `train` flags that this client cannot honour. Each is warned of, never ignored."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -6,22 +6,14 @@ from difflib import get_close_matches
 
 import typer
 
-from chain_client.errors import UserError
-
-# To go on without these would lose something that the operator counts on.
-_REFUSED = dict.fromkeys(
-    ("hub-repo", "gcs-bucket", "gcs-prefix"),
-    "this client does not upload checkpoints; remove it, and upload from --checkpoint-dir yourself",
-)
 _WITHOUT_EFFECT = {
     flag: reason
     for flags, reason in [
         ("grad-accum-in-fp32", "the engine chooses the gradients' type"),
         ("sidecar-port", "workers choose their own ports"),
         ("dummy-training-delay-secs", "there is no dummy model"),
-        ("max-concurrent-downloads hub-max-concurrent-downloads", "downloads pace themselves"),
+        ("max-concurrent-downloads", "downloads of results pace themselves"),
         ("write-gradients-dir optim-stats-steps", "the optimizer's internals are not recorded"),
-        ("eval-tasks eval-seed eval-task-max-docs prompt-task", "this client runs no evaluations"),
         ("metrics-local-port events-dir keep-event-files", "use --logs json and --write-log"),
         ("oltp-metrics-url oltp-tracing-url oltp-logs-url", "this client sends no telemetry"),
         ("oltp-auth-header oltp-report-interval", "this client sends no telemetry"),
@@ -29,20 +21,17 @@ _WITHOUT_EFFECT = {
     ]
     for flag in flags.split()
 }
-_SWITCHES = ("grad-accum-in-fp32", "prompt-task")
+_SWITCHES = ("grad-accum-in-fp32",)
 
 
 def warnings_for(context: typer.Context) -> list[str]:
     """From the arguments that the command did not recognise, and from the environment."""
     known = [name for parameter in context.command.params for name in parameter.opts]
     given = {f"--{flag}": flag for flag in _flags(context.args, known)}
-    for flag in _REFUSED | _WITHOUT_EFFECT:
+    for flag in _WITHOUT_EFFECT:
         variable = flag.upper().replace("-", "_")
         if os.environ.get(variable, "").strip('" ').lower() not in ("", "false"):
             given[variable] = flag
-    for name, flag in given.items():
-        if flag in _REFUSED:
-            raise UserError(f"{name} cannot be honoured: {_REFUSED[flag]}")
     return [f"{name} has no effect: {_WITHOUT_EFFECT[flag]}" for name, flag in given.items()]
 
 
@@ -53,7 +42,7 @@ def _flags(arguments: Sequence[str], known: Sequence[str]) -> Iterator[str]:
             raise typer.BadParameter("an argument belongs to no option; see --help")
         name, has_value, _ = argument.partition("=")
         flag = name.removeprefix("--")
-        if flag not in _REFUSED | _WITHOUT_EFFECT:
+        if flag not in _WITHOUT_EFFECT:
             guess = get_close_matches(name, known, 1)
             raise typer.BadParameter(
                 f"no such option: {name}; {f'did you mean {guess[0]}?' if guess else 'see --help'}"
