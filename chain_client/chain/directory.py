@@ -1,4 +1,4 @@
-"""Finding the runs that a wallet could join."""
+"""Finding a cluster's runs, and those that a wallet could join."""
 
 from contextlib import suppress
 
@@ -17,7 +17,7 @@ async def joinable_runs(
     connection: Connection, wallet: Pubkey, grantee: Pubkey | None, join_authority: Pubkey | None
 ) -> list[tuple[Run, InstanceState]]:
     """Those under way that admit the wallet: first the ones that wait for members, and then by id."""
-    runs = [run for run in await _all_runs(connection) if join_authority in (None, run.join_authority)]
+    runs = [run for run in await all_runs(connection) if join_authority in (None, run.join_authority)]
     readings = await connection.read_many([run.account_address for run in runs], compressed=True)
     under_way = []
     for run, reading in zip(runs, readings, strict=True):
@@ -59,7 +59,7 @@ def _require_a_place(state: InstanceState, user: Pubkey) -> None:
     raise NotAuthorized(reason)
 
 
-async def _all_runs(connection: Connection) -> list[Run]:
+async def all_runs(connection: Connection) -> list[Run]:
     program, runs = connection.programs.coordinator, []
     reply = await connection.rpc.get_program_accounts(
         program.address, encoding="base64", filters=[INSTANCE_SIZE]

@@ -1,20 +1,33 @@
-"""The witnesses that landed on a run, read back from its transactions."""
+"""What was done to a run, and the witnesses that landed on it, read back from its transactions."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterator
-from contextlib import aclosing
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, suppress
 from dataclasses import dataclass
 
+from solders.instruction import CompiledInstruction
 from solders.pubkey import Pubkey
 from solders.signature import Signature
 
 from chain_client.chain.coordinator import Run
 from chain_client.chain.metadata import decode_metadata
+from chain_client.chain.programs import Programs
 from chain_client.chain.transactions import Landed, read_transaction, signature_pages
 from chain_client.protocol.state import WitnessMetadata
-from idl.program import DecodeError
+from idl.program import DecodeError, Program
 
 _CONCURRENT_FETCHES = 4
+
+
+@dataclass(frozen=True)
+class Act:
+    instruction: str  # the coordinator's or the treasurer's
+    signer: Pubkey
+    metadata: WitnessMetadata | None = None  # a witness's
+
+    @property
+    def creates(self) -> bool:
+        return self.instruction in ("init_coordinator", "run_create")
 
 
 @dataclass(frozen=True)
@@ -41,20 +54,32 @@ async def witnesses(
                 for landed in await asyncio.gather(*fetches, return_exceptions=True):
                     if isinstance(landed, BaseException):
                         raise landed
-                    for witness in _witnesses_in(landed, run) if landed else ():
-                        yield witness
+                    act = act_in(landed, run.connection.programs, run.account_address) if landed else None
+                    if landed and act and act.metadata:
+                        yield LandedWitness(landed.signature, act.signer, landed.slot, act.metadata)
 
 
-def _witnesses_in(landed: Landed, run: Run) -> Iterator[LandedWitness]:
-    keys = landed.keys
-    for instruction in reversed(landed.instructions):
-        if run.program.instruction_name(instruction.data) != "witness":
-            continue
-        try:
-            signer, _, account = (keys[instruction.accounts[place]] for place in range(3))
-            if (keys[instruction.program_id_index], account) != (run.program.address, run.account_address):
-                continue
-            metadata = decode_metadata(run.program.decode_arguments(instruction.data)["metadata"])
-        except (IndexError, DecodeError):
-            continue
-        yield LandedWitness(landed.signature, signer, landed.slot, metadata)
+def act_in(landed: Landed, programs: Programs, account: Pubkey) -> Act | None:
+    """What a transaction did to the run at `account`, if anything. Anyone can merely mention an address."""
+    acts = [
+        act
+        for instruction in landed.instructions
+        for program in (programs.coordinator, programs.treasurer)
+        if (act := _act(landed.keys, instruction, program, account))
+    ]
+    # A transaction has room for only one witness.
+    return next((act for act in acts if act.metadata or act.creates), acts[0] if acts else None)
+
+
+def _act(
+    keys: list[Pubkey], instruction: CompiledInstruction, program: Program, account: Pubkey
+) -> Act | None:
+    with suppress(LookupError, DecodeError):
+        name = program.instruction_name(instruction.data)
+        if name and keys[instruction.program_id_index] == program.address:
+            roles = (role["name"] for role in program.document.instructions[name]["accounts"])
+            named = dict(zip(roles, (keys[index] for index in instruction.accounts), strict=False))
+            if named["coordinator_account"] == account:
+                fields = program.decode_arguments(instruction.data)["metadata"] if name == "witness" else None
+                return Act(name, keys[instruction.accounts[0]], fields and decode_metadata(fields))
+    return None

@@ -12,11 +12,15 @@ from solders.transaction import VersionedTransaction
 
 from chain_client.chain.connection import Connection
 
+_LARGEST = 2**53  # far past any slot or time, and exact in every JSON reader
+
 
 @dataclass(frozen=True)
 class Listed:
     signature: Signature
     succeeded: bool
+    slot: int
+    time: int | None  # on the chain's clock
 
 
 @dataclass(frozen=True)
@@ -28,17 +32,28 @@ class Landed:
     instructions: list[CompiledInstruction]
 
 
+async def signature_page(
+    connection: Connection,
+    address: Pubkey,
+    size: int,
+    before: Signature | None = None,
+    until: Signature | None = None,
+) -> list[Listed]:
+    """Newest first, and without either end. Empty when the RPC remembers nothing more."""
+    ends = {name: str(end) for name, end in (("before", before), ("until", until)) if end is not None}
+    options = {"commitment": "confirmed", "limit": size, **ends}
+    page: list[Listed] = await connection.call("getSignaturesForAddress", str(address), options, parse=_page)
+    # An RPC that ignores `before` would be asked for ever.
+    return [] if any(entry.signature == before for entry in page) else page
+
+
 async def signature_pages(
     connection: Connection, address: Pubkey, page_size: int, until: Signature | None = None
 ) -> AsyncGenerator[list[Listed], None]:
     """Newest first, back to `until` (exclusive) or as far as the RPC remembers. One request a page."""
-    options: dict[str, object] = {"commitment": "confirmed", "limit": page_size}
-    if until is not None:
-        options["until"] = str(until)
-    while page := await connection.call("getSignaturesForAddress", str(address), options, parse=_page):
-        if (oldest := str(page[-1].signature)) == options.get("before"):
-            return
-        options["before"] = oldest
+    before = None
+    while page := await signature_page(connection, address, page_size, before, until):
+        before = page[-1].signature
         yield page
 
 
@@ -52,7 +67,14 @@ async def read_transaction(connection: Connection, signature: Signature) -> Land
 def _page(result: Any) -> list[Listed]:
     if not isinstance(result, list):
         raise ValueError("not a list")
-    return [Listed(Signature.from_string(each["signature"]), each.get("err") is None) for each in result]
+    return [_listed(each) for each in result]
+
+
+def _listed(entry: Any) -> Listed:
+    slot, time = entry["slot"], entry.get("blockTime")
+    if not all(isinstance(number, int) and abs(number) < _LARGEST for number in (slot, time or 0)):
+        raise ValueError("not a slot and a time")
+    return Listed(Signature.from_string(entry["signature"]), entry.get("err") is None, slot, time or None)
 
 
 def _landed(result: Any) -> Landed | None:

@@ -1,7 +1,8 @@
 """The `demo` command: a whole run on this machine, from nothing to a model that writes."""
 
+import asyncio
 import tempfile
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import Annotated
 
@@ -18,16 +19,25 @@ def demo(
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Keep the run file, logs and checkpoints here.")
     ] = None,
+    dashboard: Annotated[
+        bool, typer.Option("--dashboard", help="Show the run in a browser too, until Ctrl-C.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Train a tiny model on a local network, with a process for each client. Downloads nothing."""
     from chain_client.cli.demo import materials, results, stage
+    from chain_client.cli.demo.dashboard import showing
+
+    async def play(folder: Path, text: materials.Text) -> None:
+        async with stage.local_network() as connection:
+            run = await stage.open_run(connection, folder)
+            async with showing(run, folder) if dashboard else nullcontext():
+                outcome = await stage.perform(run, folder, clients, steps)
+                await asyncio.to_thread(results.show, outcome, text, kept=out is not None, as_json=as_json)
 
     with ExitStack() as stack:
         folder = _empty_folder(out) if out else Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        text = materials.write(folder, clients, steps)
-        outcome = run_until_signal(stage.perform(folder, clients, steps))
-        results.show(outcome, text, kept=out is not None, as_json=as_json)
+        run_until_signal(play(folder, materials.write(folder, clients, steps)))
 
 
 def _empty_folder(folder: Path) -> Path:

@@ -7,9 +7,11 @@ from pydoc_data.topics import topics
 
 import numpy as np
 
+from chain_client.protocol.state import RunMetadata
 from trainer.data import Batch
 from trainer.models.fresh import write_llama
 
+ABOUT = RunMetadata("Tiny Llama", "Learning Python's documentation, a byte at a time.", 115_008, 256)
 RUN_FILE = "run.toml"
 SPEED = 20  # chain seconds in a real one: a round must wait at least one
 SEQ_LEN = 64

@@ -7,8 +7,8 @@ import os
 import signal
 import sys
 from collections import defaultdict
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -22,7 +22,7 @@ from chain_client.chain.history import witnesses
 from chain_client.chain.owner import create_run
 from chain_client.chain.sender import Sender, airdrop
 from chain_client.chain.wallet import create_wallet
-from chain_client.cli.demo.materials import RUN_FILE, SPEED
+from chain_client.cli.demo.materials import ABOUT, RUN_FILE, SPEED
 from chain_client.cli.demo.progress import Progress
 from chain_client.cli.output import note
 from chain_client.concurrency import background
@@ -31,6 +31,7 @@ from chain_client.runfile.reader import read_run_file
 from localnet.network import serve
 
 RUN_ID = "demo"
+_POINTS_AN_EPOCH = 1000
 _STOP_SECONDS = 5
 _PR_SET_PDEATHSIG = 1
 # Nothing else is passed on, so that the settings for a real run cannot reach the demo's clients.
@@ -53,49 +54,54 @@ class Outcome:
     epochs: int = 0
 
 
-async def perform(folder: Path, clients: int, steps: int) -> Outcome:
-    outcome = Outcome()
+@asynccontextmanager
+async def local_network() -> AsyncIterator[Connection]:
     async with (
         serve(0, SPEED, "embedded") as network,
         Connection(Endpoint.parse(network.rpc_url)) as connection,
     ):
         note(f"A local Solana network is serving at {network.rpc_url}, {SPEED} times faster than real time.")
-        run = await _create_run(connection, folder)
-        note(f"Run {RUN_ID!r} is on chain. Starting {clients} x `chain-client train`.")
-        for number in range(1, clients + 1):
-            (folder / f"client-{number}").mkdir()
-            wallet = create_wallet(folder / f"client-{number}" / "wallet.json").pubkey()
-            await airdrop(connection, wallet, LAMPORTS_PER_SOL)
-            outcome.clients.append(Client(f"client-{number}", str(wallet)))
+        yield connection
 
-        with Progress(steps, clients) as progress:
 
-            def on_event(client: Client, event: dict[str, Any]) -> None:
-                if event["event"] == "Trained":
-                    outcome.losses[event["step"]].append(event["loss"])
-                elif event["event"] == "Finished":
-                    client.weights_hash, client.checkpoint = event["weights_hash"], folder / event["folder"]
-                progress.show(client.name, event)
+async def perform(run: Run, folder: Path, clients: int, steps: int) -> Outcome:
+    outcome, connection, rpc = Outcome(), run.connection, run.connection.endpoint.http_url
+    note(f"Run {RUN_ID!r} is on chain. Starting {clients} x `chain-client train`.")
+    for number in range(1, clients + 1):
+        (folder / f"client-{number}").mkdir()
+        wallet = create_wallet(folder / f"client-{number}" / "wallet.json").pubkey()
+        await airdrop(connection, wallet, LAMPORTS_PER_SOL)
+        outcome.clients.append(Client(f"client-{number}", str(wallet)))
 
-            async with background() as tasks:
-                await asyncio.wait(
-                    [tasks.start(_train(c, folder, network.rpc_url, on_event)) for c in outcome.clients]
-                )
+    with Progress(steps, clients) as progress:
 
-        by_wallet = {client.wallet: client for client in outcome.clients}
-        async for witness in witnesses(run):
-            by_wallet[str(witness.signer)].witnesses += 1
-        outcome.epochs = (await run.read()).state.coordinator.progress.epoch
+        def on_event(client: Client, event: dict[str, Any]) -> None:
+            if event["event"] == "Trained":
+                outcome.losses[event["step"]].append(event["loss"])
+            elif event["event"] == "Finished":
+                client.weights_hash, client.checkpoint = event["weights_hash"], folder / event["folder"]
+            progress.show(client.name, event)
+
+        async with background() as tasks:
+            await asyncio.wait([tasks.start(_train(c, folder, rpc, on_event)) for c in outcome.clients])
+
+    by_wallet = {client.wallet: client for client in outcome.clients}
+    async for witness in witnesses(run):
+        by_wallet[str(witness.signer)].witnesses += 1
+    outcome.epochs = (await run.read()).state.coordinator.progress.epoch
     return outcome
 
 
-async def _create_run(connection: Connection, folder: Path) -> Run:
+async def open_run(connection: Connection, folder: Path) -> Run:
     owner, described = create_wallet(folder / "owner.json"), read_run_file(folder / RUN_FILE)
     await airdrop(connection, owner.pubkey(), 2 * LAMPORTS_PER_SOL)
     sender = Sender(connection, owner)
-    return (
-        await create_run(sender, RUN_ID, described.config, described.model, open_to_all=True, start=True)
-    ).run
+    created = await create_run(
+        sender, RUN_ID, described.config, described.model, open_to_all=True, start=True
+    )
+    run = created.run
+    await sender.send([run.update(metadata=ABOUT), run.set_future_epoch_rates(_POINTS_AN_EPOCH, None)])
+    return run
 
 
 async def _train(

@@ -1,0 +1,50 @@
+"""The `dashboard` command."""
+
+import asyncio
+from typing import Annotated
+
+import platformdirs
+import typer
+
+from chain_client.chain.errors import RpcUnavailable
+from chain_client.cli.options import Json
+from chain_client.cli.output import note, report, warn
+from chain_client.cli.session import Cluster, chain_command
+from chain_client.cli.signals import run_until_signal
+
+
+@chain_command
+def dashboard(
+    cluster: Cluster,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8890,
+    host: Annotated[
+        str, typer.Option(metavar="ADDRESS", help="Where to listen. 0.0.0.0 lets other machines look.")
+    ] = "127.0.0.1",
+    history_rate: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            max=10_000,
+            metavar="N",
+            help="The most requests a second for past transactions.",
+            show_default="3, or 200 on a local network",
+        ),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Serve a live web page of the cluster's runs and pools, until stopped. Needs no wallet."""
+    run_until_signal(_serve(cluster, host.strip(), port, history_rate, as_json), is_normal_end=True)
+
+
+async def _serve(cluster: Cluster, host: str, port: int, history_rate: int | None, as_json: bool) -> None:
+    from chain_client.observe.dashboard.server import serve
+
+    history = platformdirs.user_cache_path("chain-client") / "dashboard.sqlite3"
+    async with cluster.connect() as connection, serve(connection, history, host, port, history_rate) as url:
+        report(as_json, {"url": url, "history": history}, [f"The dashboard is at {url}"])
+        try:
+            note(f"It shows {await connection.cluster_name()} at {connection.endpoint}.")
+        except RpcUnavailable as error:
+            warn(f"{error} (the page keeps trying)")
+        note(f"History is kept in {history}. Press Ctrl-C to stop.")
+        await asyncio.Event().wait()

@@ -1,0 +1,105 @@
+"""The web server: the page's files and the JSON routes, for this machine unless it is told otherwise."""
+
+import errno
+import ipaddress
+import socket
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing
+from functools import partial
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from chain_client.chain.connection import Connection
+from chain_client.concurrency import background
+from chain_client.errors import UserError
+from chain_client.observe.dashboard.api import Api
+from chain_client.observe.dashboard.store import Store
+
+PAGES = ("/", "/run", "/pool")
+_STATIC = Path(__file__).with_name("static")
+_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
+_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+        "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'"
+    ),
+    "Cache-Control": "no-cache",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Referrer-Policy": "no-referrer",
+    "X-Content-Type-Options": "nosniff",
+}
+
+
+@asynccontextmanager
+async def serve(
+    connection: Connection,
+    history: Path,
+    host: str = "127.0.0.1",
+    port: int = 0,
+    history_rate: float | None = None,
+) -> AsyncIterator[str]:
+    """Gives the page's URL. Port 0 takes any that is free."""
+    with _listen(host, port) as listener, closing(Store(history)) as store:
+        address, port = listener.getsockname()[:2]
+        async with background() as tasks:
+            app = web.Application(middlewares=[_only_local_names] if _is_loopback(address) else [])
+            app.add_routes([*Api(connection, store, tasks, history_rate).routes(), *_files()])
+            app.on_response_prepare.append(_add_headers)
+            runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
+            await runner.setup()
+            try:
+                await web.SockSite(runner, listener).start()
+                yield f"http://{f'[{address}]' if ':' in address else address}:{port}"
+            finally:
+                await runner.cleanup()
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        # IPv4 first: a name such as localhost has both kinds of address.
+        family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
+        return socket.create_server(address, family=family)
+    except (OSError, UnicodeError) as error:
+        cause = {errno.EADDRINUSE: "is in use", errno.EACCES: "needs privileges"}.get(
+            getattr(error, "errno", 0)
+        )
+        if cause:
+            raise UserError(f"port {port} {cause}; choose another with --port") from None
+        raise UserError(f"cannot listen at {host!r}; give --host an address of this machine") from None
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+@web.middleware
+async def _only_local_names(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """A web site can point its own name at loopback, and would then count as this page's origin."""
+    try:
+        name = urlsplit(f"//{request.headers.get('Host', '')}").hostname or ""
+    except ValueError:
+        name = ""
+    if not _is_loopback(name):
+        raise web.HTTPForbidden(text="This dashboard answers only as localhost. To share it, use --host.\n")
+    return await handler(request)
+
+
+async def _add_headers(_: web.Request, response: web.StreamResponse) -> None:
+    response.headers.update(_HEADERS)
+
+
+def _files() -> list[web.RouteDef]:
+    files = {f"/static/{f.relative_to(_STATIC)}": f for f in _STATIC.rglob("*") if f.suffix in _TYPES}
+    files |= dict.fromkeys(PAGES, _STATIC / "index.html")
+    return [web.get(path, partial(_send, file)) for path, file in files.items()]
+
+
+async def _send(file: Path, _: web.Request) -> web.FileResponse:
+    # Not guessed from the system's tables: a browser refuses a module of the wrong type.
+    return web.FileResponse(file, headers={"Content-Type": f"{_TYPES[file.suffix]}; charset=utf-8"})

@@ -1,0 +1,53 @@
+// Numbers, times and strangers' text, in words.
+
+export const NONE = "–";
+
+const whole = new Intl.NumberFormat("en");
+const rounded = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
+const precise = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 4 });
+const percentage = new Intl.NumberFormat("en", { style: "percent", maximumFractionDigits: 1 });
+
+export const count = (value) => whole.format(BigInt(value));
+export const compact = (value) => rounded.format(value);
+export const figure = (value) => precise.format(value);
+export const percent = (fraction) => percentage.format(fraction);
+export const plural = (number, noun) => `${count(number)} ${noun}${String(number) === "1" ? "" : "s"}`;
+export const shortKey = (key) => `${key.slice(0, 4)}…${key.slice(-4)}`;
+
+/** Control, escape and direction characters spelt out, as the commands print them. */
+export function visible(text) {
+  return text.replace(/[\p{C}\p{Zl}\p{Zp}]/gu, (character) => {
+    const code = character.codePointAt(0).toString(16);
+    const [mark, digits] = code.length <= 2 ? ["x", 2] : code.length <= 4 ? ["u", 4] : ["U", 8];
+    return `\\${mark}${code.padStart(digits, "0")}`;
+  });
+}
+
+/** An exact decimal, given as text. */
+export function amount(text) {
+  const [integer, fraction = ""] = text.split(".");
+  return `${count(integer)}.${fraction}`.replace(/\.?0*$/, "");
+}
+
+export function tokenAmount(units, decimals) {
+  const digits = String(units).padStart(decimals + 1, "0");
+  const point = digits.length - decimals;
+  return amount(`${digits.slice(0, point)}.${digits.slice(point)}`);
+}
+
+export function bytes(value) {
+  const power = Math.min(Math.floor(Math.log10(Math.max(value, 1)) / 3), 3);
+  return `${compact(value / 1000 ** power)} ${["B", "kB", "MB", "GB"][power]}`;
+}
+
+export function duration(seconds) {
+  const total = Math.max(Math.round(seconds), 0);
+  if (total < 60) return `${total} s`;
+  if (total < 3600) return `${Math.floor(total / 60)} min ${total % 60} s`;
+  if (total < 86400) return `${Math.floor(total / 3600)} h ${Math.floor(total / 60) % 60} min`;
+  return plural(Math.floor(total / 86400), "day");
+}
+
+export function ago(then, now) {
+  return then === null ? NONE : `${duration(now - then).replace(/ \d+ \w+$/, "")} ago`;
+}
