@@ -7,13 +7,13 @@ from chain_client.chain.sender import Sender
 from chain_client.errors import UserError
 from chain_client.protocol.model import HubCheckpoint, P2PCheckpoint, P2PGcsCheckpoint
 
-_REPO_BYTES = 64
+NAME_BYTES = 64  # of a repository, a revision, a bucket or a prefix
 
 
 async def report_upload(sender: Sender, run_id: str, repo: str, revision: str | None) -> Signature:
     """Only a client of the epoch may."""
-    check_text("--repo", repo, _REPO_BYTES)
-    check_text("--revision", revision or "", _REPO_BYTES)
+    check_text("--repo", repo, NAME_BYTES)
+    check_text("--revision", revision or "", NAME_BYTES)
     if not repo.strip():
         raise UserError("--repo is empty; give a repository such as org/model")
     run = await Run.find(sender.connection, run_id)

@@ -20,7 +20,7 @@ class Ballot:
     """`next_vote_epoch` gives the first epoch that this client may still vote on."""
 
     def __init__(self, me: bytes, view: View, peers: Peers, next_vote_epoch: Callable[[], int]) -> None:
-        self._me, self._view, self._peers, self._next_vote_epoch = me, view, peers, next_vote_epoch
+        self.me, self._view, self._peers, self._next_vote_epoch = me, view, peers, next_vote_epoch
         self.holds: SnapshotId | None = None
         self._votes: dict[bytes, Vote] = {}  # each wallet's latest
         self._heard: dict[bytes, Holdings] = {}  # by peer key
@@ -29,7 +29,7 @@ class Ballot:
 
     def vote(self, snapshot: SnapshotId) -> None:
         self.holds = snapshot
-        self._votes[self._me] = self._peers.notary.sign(Vote(self._me, snapshot))
+        self._votes[self.me] = self._peers.notary.sign(Vote(self.me, snapshot))
 
     def holders(self, snapshot: SnapshotId) -> list[bytes]:
         """Peer keys: those who say that they hold it, and those who did when they voted."""
@@ -37,7 +37,7 @@ class Ballot:
         voted = [
             self._view.roster[v.voter]
             for v in self._votes.values()
-            if v.snapshot == snapshot and v.voter != self._me
+            if v.snapshot == snapshot and v.voter != self.me
         ]
         return list(dict.fromkeys([*claimed, *voted]))
 
@@ -48,7 +48,7 @@ class Ballot:
 
     async def elect(self, boundary: Boundary, passed_over: Collection[SnapshotId] = ()) -> SnapshotId | None:
         """The newest snapshot that most voters signed, or None if nobody in reach has any."""
-        awaited = self._view.roster.keys() - {self._me}
+        awaited = self._view.roster.keys() - {self.me}
 
         async def canvass(wallet: bytes) -> None:
             began = last_answer = time.monotonic()
@@ -103,7 +103,7 @@ class Ballot:
         self._heard[peer] = Holdings(holdings.next_vote_epoch, holdings.holds, ())
         for vote in holdings.votes:
             key, known = self._view.roster.get(vote.voter), self._votes.get(vote.voter)
-            if key is None or vote == known or vote.voter == self._me:
+            if key is None or vote == known or vote.voter == self.me:
                 continue
             # A voter speaks for itself. Anyone else can only tell us of a later vote.
             is_news = key == peer or known is None or vote.snapshot.epoch > known.snapshot.epoch

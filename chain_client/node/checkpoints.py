@@ -18,6 +18,7 @@ from chain_client.protocol.succession import SnapshotId
 from chain_client.swarm.files import FileList, describe, weights_hash
 
 MANIFEST = "manifest.json"
+UPLOADED_MANIFEST = "chain-client.json"  # in a bucket, the other name is that of Psyche's manifest
 MANIFEST_VERSION = 1
 _Hash = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
 
@@ -66,6 +67,7 @@ class Checkpoints:
             if not all(map(self._read, self._folders(root))):
                 self.root = self._places[1]
             self.workspace("saving").rmdir()  # a folder that cannot be written is refused before any work
+            self.unpin()  # what a killed client was uploading
 
     def snapshots(self) -> list[Snapshot]:
         """Oldest first."""
@@ -114,6 +116,38 @@ class Checkpoints:
                     self._remove(old.folder)
         return Snapshot(snapshot.id, snapshot.files, target)
 
+    def pin(self, snapshot: Snapshot) -> Path:
+        """The snapshot as it is uploaded, in links that outlast any client's pruning. Call it in a thread."""
+        folder = self.workspace("uploading")
+        names = {file.name: file.name for file in snapshot.files} | {MANIFEST: UPLOADED_MANIFEST}
+        with self.explaining_faults():
+            for name, uploaded in names.items():
+                try:
+                    (folder / uploaded).hardlink_to(snapshot.folder / name)
+                except OSError:  # not every file system has links
+                    shutil.copyfile(snapshot.folder / name, folder / uploaded)
+        return folder
+
+    def unpin(self) -> None:
+        for place in self._places:
+            shutil.rmtree(place / f"{self._hidden}-uploading", ignore_errors=True)
+
+    def read_manifest(self, file: Path) -> Snapshot | None:
+        """None unless it describes a snapshot of this very run."""
+        try:
+            text = file.read_bytes()
+            fields = json.loads(text)
+            if fields["coordinator_account"] != self._account:
+                return None
+            if fields["version"] > MANIFEST_VERSION:
+                raise UserError(f"{file.parent} was saved by a newer chain-client; upgrade to read it")
+            manifest = Manifest.model_validate_json(text)
+        except (OSError, ValueError, KeyError, TypeError, RecursionError, ValidationError):
+            return None
+        hashes = bytes.fromhex(manifest.origin), bytes.fromhex(manifest.weights_hash)
+        id = SnapshotId(manifest.epoch, manifest.step, manifest.rounds_missed, *hashes)
+        return Snapshot(id, manifest.files, file.parent)
+
     def _seal(self, snapshot: Snapshot) -> None:
         manifest = Manifest(
             version=MANIFEST_VERSION,
@@ -142,23 +176,7 @@ class Checkpoints:
         return [path for path in place.glob("*-step*") if pattern.fullmatch(path.name)]
 
     def _read(self, folder: Path) -> Snapshot | None:
-        """None unless it is a checkpoint of this very run."""
-        try:
-            text = (folder / MANIFEST).read_bytes()
-            fields = json.loads(text)
-            if fields["coordinator_account"] != self._account:
-                return None
-            if fields["version"] > MANIFEST_VERSION:
-                raise UserError(f"{folder} was saved by a newer chain-client; upgrade to read it")
-            manifest = Manifest.model_validate_json(text)
-        except (OSError, ValueError, KeyError, TypeError, ValidationError):
-            return None
-        hashes = bytes.fromhex(manifest.origin), bytes.fromhex(manifest.weights_hash)
-        return Snapshot(
-            SnapshotId(manifest.epoch, manifest.step, manifest.rounds_missed, *hashes),
-            manifest.files,
-            folder,
-        )
+        return self.read_manifest(folder / MANIFEST)
 
     @contextmanager
     def explaining_faults(self) -> Iterator[None]:

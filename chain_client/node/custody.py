@@ -1,21 +1,23 @@
 """Keeping the model from one epoch to the next: saving it, electing it, fetching it and serving it."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from chain_client.concurrency import in_daemon_thread
+from chain_client.concurrency import Signal, in_daemon_thread
 from chain_client.errors import UserError
-from chain_client.node import events, job
+from chain_client.node import events
+from chain_client.node.archive import Archive
 from chain_client.node.ballot import Ballot
 from chain_client.node.checkpoints import MANIFEST, Checkpoints, Snapshot
+from chain_client.node.progress import reporting
 from chain_client.node.settings import Settings
 from chain_client.protocol.epoch import Epoch
-from chain_client.protocol.model import LLM, P2PCheckpoint, P2PGcsCheckpoint
+from chain_client.protocol.model import LLM, GcsCheckpoint, HubCheckpoint, P2PCheckpoint, P2PGcsCheckpoint
 from chain_client.protocol.state import InstanceState
-from chain_client.protocol.succession import Boundary, SnapshotId, origin_of, resumes
+from chain_client.protocol.succession import Boundary, SnapshotId, origin_of, resumes, why_unrecorded
 from chain_client.swarm import files
 from chain_client.swarm.messages import GetFileList, GetPiece
 from chain_client.swarm.peers import Peers
@@ -37,9 +39,12 @@ class Custody:
     def __init__(
         self, store: Checkpoints, ballot: Ballot, peers: Peers, settings: Settings, report: events.Report
     ) -> None:
-        self._store, self._ballot, self._peers = store, ballot, peers
+        self.store, self._ballot, self._peers = store, ballot, peers
         self._settings, self._report = settings, report
         self.lost = False  # trained weights existed, and nobody in reach has them
+        self.elected: Snapshot | None = None  # what the run goes on from, unless that is the chain's
+        self.changed = Signal()  # of `elected`
+        self.archive = Archive(store, settings, report)
         self._members: dict[int, tuple[bytes, ...]] = {}
         self._reported: set[bytes] = set()
         self._last_seen: tuple[int, bytes] | None = None
@@ -65,9 +70,9 @@ class Custody:
 
     async def save(self, epoch: Epoch, origin: bytes, write: Callable[[Path], Awaitable[None]]) -> bytes:
         """Keep the weights that `epoch` ended with, and vote for them. Returns their hash."""
-        folder = self._store.workspace("saving")
+        folder = self.store.workspace("saving")
         await write(folder)
-        with self._store.explaining_faults():
+        with self.store.explaining_faults():
             listing = await in_daemon_thread(files.describe, list(folder.iterdir()))
         id = SnapshotId(epoch.number, epoch.step, epoch.rounds_missed, origin, files.weights_hash(listing))
         await self._keep(Snapshot(id, listing, folder), elected=False)
@@ -76,18 +81,30 @@ class Custody:
 
     async def starting_weights(self, state: InstanceState) -> Weights:
         """The weights for the coming or current epoch. Waits for as long as they are lost."""
-        boundary, passed_over = self._boundary(state), set[SnapshotId]()
+        boundary, llm, passed_over = self._boundary(state), state.coordinator.llm, set[SnapshotId]()
+        if not boundary.epochs_done:
+            return await self._from_chain(llm, None)
         while True:
-            leader = await self._ballot.elect(boundary, passed_over) if boundary.epochs_done else None
+            leader = await self._ballot.elect(boundary, passed_over)
             if leader and boundary.discards(leader, self._reported):
-                self._report(events.Notice("the owner has changed the model or the step; starting afresh"))
-                return await self._from_chain(state.coordinator.llm)
+                # Unless the new checkpoint is only an upload of this very training.
+                upload = await self.archive.find(llm)
+                if upload and upload.id not in passed_over:
+                    leader = boundary.newer(leader, upload.id) or leader
+                if upload and upload.id.origin == leader.origin:
+                    self._reported = {boundary.origin}
+                if boundary.discards(leader, self._reported):
+                    self._report(
+                        events.Notice("the owner has changed the model or the step; starting afresh")
+                    )
+                    return await self._from_chain(llm, upload)
+            leader = await self._or_upload(boundary, leader, llm, passed_over)
             if not boundary.loses_training(leader) or self._settings.allow_restart:
                 if boundary.loses_training(leader):
                     self._report(events.Trouble(f"the training since step {_step(leader)} is given up"))
                 if leader is None:
-                    return await self._from_chain(state.coordinator.llm)
-                if snapshot := await self._obtain(leader):
+                    return await self._from_chain(llm, await self.archive.find(llm))
+                if snapshot := await self._obtain(leader, llm):
                     self.lost = False
                     return Weights(snapshot.folder, leader.weights_hash, leader.origin)
                 passed_over.add(leader)
@@ -104,8 +121,22 @@ class Custody:
             await asyncio.sleep(_SECONDS_BETWEEN_SEARCHES)
 
     async def latest_snapshot(self, state: InstanceState) -> Snapshot | None:
-        leader = await self._ballot.elect(self._boundary(state))
-        return await self._obtain(leader) if leader else None
+        boundary, llm = self._boundary(state), state.coordinator.llm
+        leader = await self._ballot.elect(boundary)
+        # The members' older snapshot is better than none, if a newer upload cannot be had.
+        for wanted in dict.fromkeys([await self._or_upload(boundary, leader, llm), leader]):
+            if wanted and (snapshot := await self._obtain(wanted, llm)):
+                return snapshot
+        return None
+
+    def why_unreportable(
+        self, state: InstanceState, snapshot: SnapshotId, place: HubCheckpoint | GcsCheckpoint
+    ) -> str | None:
+        """What speaks against telling the chain, now, where `snapshot` was uploaded."""
+        is_current = self.elected and self.elected.id.origin == snapshot.origin
+        if not is_current or Boundary.of(state).discards(snapshot, self._reported):
+            return "the owner has changed the model or the step"  # and a late report would undo that
+        return why_unrecorded(state, self._ballot.me, place)
 
     async def answer(self, request: GetFileList | GetPiece) -> bytes:
         for snapshot in self._stored:
@@ -122,9 +153,20 @@ class Custody:
         boundary = Boundary.of(state)
         return replace(boundary, members=self._members.get(boundary.epochs_done, ()))
 
-    async def _from_chain(self, llm: LLM) -> Weights:
-        def fetch() -> Weights:
-            folder = job.model_folder(llm, self._settings.trust)
+    async def _or_upload(
+        self,
+        boundary: Boundary,
+        leader: SnapshotId | None,
+        llm: LLM,
+        passed_over: Collection[SnapshotId] = (),
+    ) -> SnapshotId | None:
+        if leader and not boundary.loses_training(leader):
+            return leader
+        upload = await self.archive.try_to_find(llm)
+        return boundary.newer(leader, upload.id) if upload and upload.id not in passed_over else leader
+
+    async def _from_chain(self, llm: LLM, upload: Snapshot | None) -> Weights:
+        def identify(folder: Path) -> Weights:
             parts = {folder / CONFIG, *(tensor.file for tensor in list_tensors(folder).values())}
             try:
                 return Weights(folder, files.weights_hash(files.describe(parts)), origin_of(llm.checkpoint))
@@ -132,22 +174,27 @@ class Custody:
                 raise UserError(f"cannot read the model in {folder} ({error.strerror}); check it") from None
 
         self.lost = False
+        self._go_on_from(None)
+        if upload:
+            return Weights(await self.archive.verified(llm, upload), upload.id.weights_hash, upload.id.origin)
         self._report(events.Notice("loading the model that the run names; a download may take a while"))
-        return await in_daemon_thread(fetch)
+        return await in_daemon_thread(identify, await self.archive.download(llm))
 
-    async def _obtain(self, wanted: SnapshotId) -> Snapshot | None:
-        """From our own disk, or else from peers."""
+    async def _obtain(self, wanted: SnapshotId, llm: LLM) -> Snapshot | None:
+        """From our own disk, or else from peers, or else from where it was uploaded."""
         for snapshot in self._stored:
             if snapshot.id == wanted and (
                 snapshot == self._checked or await in_daemon_thread(snapshot.is_intact)
             ):
                 return await self._keep(snapshot, elected=True)
-        self._report(events.Notice(f"fetching the weights of step {wanted.step} from peers"))
-        for attempt in range(_FETCH_ATTEMPTS):
-            await asyncio.sleep(attempt)
-            if fetched := await self._fetch(wanted):
-                return await self._keep(fetched, elected=True)
-        return None
+        if self._ballot.holders(wanted):
+            self._report(events.Notice(f"fetching the weights of step {wanted.step} from peers"))
+            for attempt in range(_FETCH_ATTEMPTS):
+                await asyncio.sleep(attempt)
+                if fetched := await self._fetch(wanted):
+                    return await self._keep(fetched, elected=True)
+        restored = await self.archive.restore(llm, wanted)
+        return await self._keep(restored, elected=True) if restored else None
 
     async def _fetch(self, wanted: SnapshotId) -> Snapshot | None:
         sources = self._ballot.holders(wanted)
@@ -159,25 +206,32 @@ class Custody:
             return None
         if any(file.name.lower() == MANIFEST for file in listing):
             return None
-        with self._store.explaining_faults():
-            folder = self._store.workspace("fetching", resume=True)
+        with self.store.explaining_faults():
+            folder = self.store.workspace("fetching", resume=True)
             here = sum(path.stat().st_blocks * 512 for path in folder.iterdir())
-            self._store.require_room(sum(file.size for file in listing) - here)
+            self.store.require_room(sum(file.size for file in listing) - here)
+            progress = reporting("weights from peers", self._report)
             complete = await files.fetch_files(
-                self._peers, sources, listing, folder, self._settings.concurrent_pieces
+                self._peers, sources, listing, folder, self._settings.concurrent_pieces, progress
             )
         return Snapshot(wanted, listing, folder) if complete else None
 
     async def _keep(self, snapshot: Snapshot, *, elected: bool) -> Snapshot:
-        kept = await asyncio.to_thread(self._store.publish, snapshot, elected=elected)
-        self._stored = [*(other for other in self._store.snapshots() if other != kept), kept]
+        kept = await asyncio.to_thread(self.store.publish, snapshot, elected=elected)
+        self._stored = [*(other for other in self.store.snapshots() if other != kept), kept]
         self._checked, self._ballot.holds = kept, kept.id
         if kept.folder != snapshot.folder:
             if kept.id.rounds_missed:
                 missed = f"the last {kept.id.rounds_missed} rounds of their epoch"
                 self._report(events.Trouble(f"the weights of step {kept.id.step} lack {missed}"))
             self._report(events.Saved(kept.id.step, str(kept.folder), kept.id.weights_hash.hex()))
+        if elected:
+            self._go_on_from(kept)
         return kept
+
+    def _go_on_from(self, snapshot: Snapshot | None) -> None:
+        self.elected = snapshot
+        self.changed.notify()
 
 
 def _step(snapshot: SnapshotId | None) -> int:

@@ -1,4 +1,4 @@
-"""The owner's way to the model: the latest snapshot that the members signed."""
+"""The owner's way to the model: the latest snapshot that the members signed, or else the one uploaded."""
 
 from solders.keypair import Keypair
 
@@ -38,8 +38,8 @@ async def fetch(run: Run, wallet: Keypair, settings: Settings, report: events.Re
         snapshot = await desk.custody.latest_snapshot(view.state)
     if snapshot is None:
         raise UserError(
-            f"no client of run {run.run_id!r} that has its weights is in reach; try again while one is "
-            "running, or give its address with --peer"
+            f"no client of run {run.run_id!r} that has its weights is in reach, and no upload of them; "
+            "try again while one is running, or give its address with --peer"
         )
     if boundary.loses_training(snapshot.id):
         report(events.Trouble(f"nobody in reach has the weights of step {boundary.steps_done}"))

@@ -1,7 +1,7 @@
 """Which weights the next epoch starts from.
 
-The chain's checkpoint is the untrained model unless someone has uploaded another, so it is the last resort.
-The model is the newest snapshot, as elected by the members of the epoch that made it.
+The model is the newest snapshot, as elected by the members of the epoch that made it. The chain's checkpoint
+is the untrained model, or else an upload on one member's word, so it is the last resort.
 """
 
 from collections import Counter
@@ -9,7 +9,15 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from hashlib import sha256
 
-from chain_client.protocol.model import Checkpoint, GcsRepo, HubRepo
+from chain_client.protocol.model import (
+    Checkpoint,
+    GcsCheckpoint,
+    GcsRepo,
+    HubCheckpoint,
+    HubRepo,
+    P2PCheckpoint,
+    P2PGcsCheckpoint,
+)
 from chain_client.protocol.state import ClientState, InstanceState, RunState
 
 
@@ -37,6 +45,25 @@ def origin_of(checkpoint: Checkpoint) -> bytes:
     elif isinstance(checkpoint, GcsRepo):
         place = ("gcs", checkpoint.bucket, checkpoint.prefix)
     return sha256("\0".join(part or "" for part in place).encode()).digest()
+
+
+def location_of(place: HubRepo | GcsRepo) -> str:
+    if isinstance(place, GcsRepo):
+        return f"gs://{place.bucket}/{place.prefix or ''}"
+    return f"{place.repo_id}@{place.revision}" if place.revision else place.repo_id
+
+
+def why_unrecorded(state: InstanceState, wallet: bytes, upload: HubCheckpoint | GcsCheckpoint) -> str | None:
+    """What keeps the program from recording this upload now. Its state does not: a finished run takes one."""
+    stored = state.coordinator.llm.checkpoint
+    # The program would take the fee and ignore the report.
+    if not isinstance(stored, P2PCheckpoint | P2PGcsCheckpoint | type(upload)):
+        return (
+            f"a {upload.variant} upload cannot replace a {stored.variant} checkpoint until an epoch has ended"
+        )
+    if all(client.id.signer != wallet for client in state.coordinator.epoch_state.clients):
+        return "only a client of the epoch may report an upload, and a pause leaves none"
+    return None
 
 
 def resumes(state: InstanceState) -> int:
@@ -86,6 +113,11 @@ class Boundary:
         epochs = self.epochs_done - (snapshot.epoch + 1 if snapshot else 0)
         steps = self.steps_done - (snapshot.step if snapshot else 0)
         return epochs > 0 and steps >= epochs + 2
+
+    def newer(self, leader: SnapshotId | None, upload: SnapshotId) -> SnapshotId | None:
+        """An upload stands in only for epochs of which nobody in reach has a snapshot."""
+        is_possible = upload.epoch < self.epochs_done and upload.step <= self.steps_done
+        return upload if is_possible and (leader is None or upload.epoch > leader.epoch) else leader
 
     def discards(self, snapshot: SnapshotId, reported: Collection[bytes]) -> bool:
         """Whether the owner has rewound the run or changed its model, which takes a pause.

@@ -4,7 +4,7 @@ import asyncio
 import os
 import re
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from hashlib import sha256
 from pathlib import Path
 from typing import Annotated, Self
@@ -75,21 +75,30 @@ async def fetch_list(peers: Peers, source: bytes, wanted: bytes) -> FileList:
 
 
 async def fetch_files(
-    peers: Peers, sources: Sequence[bytes], files: FileList, folder: Path, concurrency: int
+    peers: Peers,
+    sources: Sequence[bytes],
+    files: FileList,
+    folder: Path,
+    concurrency: int,
+    progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> bool:
     """Fill `folder`, keeping the good pieces that it has. False if the sources gave out first."""
     wanted = weights_hash(files)
     missing = deque(await asyncio.to_thread(_missing_pieces, folder, files))
     in_turn, strikes = deque(sources), dict.fromkeys(sources, 0)
+    total = sum(file.size for file in files)
+    done = total - sum(min(PIECE_SIZE, files[number].size - piece * PIECE_SIZE) for number, piece in missing)
 
     async def fetch_pieces() -> None:
+        nonlocal done
         while missing and in_turn:
             in_turn.rotate()
             source, (number, piece) = in_turn[0], missing.popleft()
             try:
                 data = await peers.ask(source, GetPiece(wanted, number, piece), PIECE_SIZE)
                 await asyncio.to_thread(_write_piece, folder, files[number], piece, data)
-                strikes[source] = 0
+                strikes[source], done = 0, done + len(data)
+                progress(done, total)
             except PeerError:
                 missing.append((number, piece))
                 strikes[source] += 1

@@ -1,42 +1,107 @@
 """Models from the Hugging Face hub, through its cache. Code and pickles are never downloaded."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from glob import escape
 from pathlib import Path
 
-from huggingface_hub import errors, hf_hub_download, snapshot_download
-from huggingface_hub.utils.tqdm import disable_progress_bars
+from huggingface_hub import errors, get_session, hf_hub_download, snapshot_download
+from huggingface_hub.utils import logging
+from huggingface_hub.utils.tqdm import disable_progress_bars, tqdm
 
 from trainer.errors import TrainerError
-from trainer.models.folder import COMPANIONS, CONFIG, INDEX, WEIGHTS, shard_names
+from trainer.models.folder import COMPANIONS, CONFIG, INDEX, MAX_SIDE_FILE_BYTES, WEIGHTS, shard_names
+from trainer.models.transfer import Counter, Progress, in_threads, require_room, unwatched
 from trainer.parallelism.table import TABLE_NAME
 
+CONCURRENT_DOWNLOADS = 3
+_SILENCE_SECONDS = 300.0  # after which a request has failed; the library would wait for ever
 _REVISION = re.compile(r"\w[\w.+@-]*(/\w[\w.+@-]*)*")
 
 
 def fetch_config(repo_id: str, revision: str | None = None) -> Path:
     """The model's config.json, with the planner's table beside it if there is one. Blocks."""
     with _explained(repo_id, revision):
-        config = Path(hf_hub_download(repo_id, CONFIG, revision=revision))
+        config = _fetch_small(repo_id, revision, CONFIG)
         with suppress(errors.EntryNotFoundError, errors.HfHubHTTPError):
-            hf_hub_download(repo_id, TABLE_NAME, revision=config.parent.name)
+            _fetch_small(repo_id, config.parent.name, TABLE_NAME)
         return config
 
 
-def fetch_model(repo_id: str, revision: str | None = None) -> Path:
+def fetch_side_file(repo_id: str, revision: str | None, name: str) -> Path | None:
+    """None if the model has no such file. Blocks."""
+    with _explained(repo_id, revision), suppress(errors.RemoteEntryNotFoundError):
+        return _fetch_small(repo_id, revision, name)
+    return None
+
+
+def fetch_model(
+    repo_id: str,
+    revision: str | None = None,
+    *,
+    concurrency: int = CONCURRENT_DOWNLOADS,
+    progress: Progress = unwatched,
+) -> Path:
     """A folder with the model's config, weights and tokenizer. Blocks."""
     with _explained(repo_id, revision):
-        wanted = [CONFIG, WEIGHTS, INDEX, TABLE_NAME, *COMPANIONS]
-        folder = Path(snapshot_download(repo_id, revision=revision, allow_patterns=wanted))
-        if not (folder / WEIGHTS).exists():
-            if not (folder / INDEX).exists():
-                raise TrainerError(f"the model {repo_id!r} has no {WEIGHTS}: only safetensors are loaded")
-            # The folder is named for its commit, so a branch that moves meanwhile cannot mix two versions.
-            shards = [escape(name) for name in shard_names(folder / INDEX)]
-            snapshot_download(repo_id, revision=folder.name, allow_patterns=shards)
+        # The folder is named for its commit, so a branch that moves meanwhile cannot mix two versions.
+        folder = _fetch_small(repo_id, revision, CONFIG).parent
+        wanted = [CONFIG, INDEX, TABLE_NAME, *COMPANIONS]
+        snapshot_download(repo_id, revision=folder.name, allow_patterns=wanted, max_workers=concurrency)
+        try:
+            _fetch_weights(repo_id, folder, [WEIGHTS], concurrency, progress)
+        except errors.EntryNotFoundError as error:
+            if (folder / INDEX).exists():
+                _fetch_weights(repo_id, folder, shard_names(folder / INDEX), concurrency, progress)
+            elif isinstance(error, errors.LocalEntryNotFoundError):
+                raise
+            else:
+                raise TrainerError(
+                    f"the model {repo_id!r} has no {WEIGHTS}: only safetensors are loaded"
+                ) from None
         return folder
+
+
+def tame_library() -> None:
+    """No bars, no endless waits, and no warnings, which would show the signed URLs of transfers."""
+    disable_progress_bars()
+    logging.set_verbosity_error()
+    get_session().timeout = _SILENCE_SECONDS
+
+
+def _fetch_small(repo_id: str, revision: str | None, name: str) -> Path:
+    class Limit(tqdm):
+        def __init__(self, total: int | None = None, **options: object) -> None:
+            super().__init__(total=total, **options)  # type: ignore[no-untyped-call]
+            if (total or 0) > MAX_SIDE_FILE_BYTES:
+                raise TrainerError(
+                    f"{name} of {repo_id!r} is over {MAX_SIDE_FILE_BYTES >> 20} MiB: use another model"
+                )
+
+    return Path(hf_hub_download(repo_id, name, revision=revision, tqdm_class=Limit))
+
+
+def _fetch_weights(
+    repo_id: str, folder: Path, names: Sequence[str], concurrency: int, progress: Progress
+) -> None:
+    commit = folder.name
+    found = [hf_hub_download(repo_id, name, revision=commit, dry_run=True) for name in names]
+    sizes = {file.filename: file.file_size for file in found if not file.is_cached}
+    require_room(folder, sum(sizes.values()), "HF_HOME")
+    counter = Counter(sizes, progress)
+
+    def fetch(name: str) -> None:
+        class Watch(tqdm):
+            received = 0
+
+            def update(self, n: float | None = 1) -> None:
+                self.received += int(n or 0)
+                counter.reach(name, self.received)
+
+        hf_hub_download(repo_id, name, revision=commit, tqdm_class=Watch)
+
+    in_threads(fetch, names, concurrency)
+    counter.finish()
 
 
 @contextmanager
@@ -46,7 +111,7 @@ def _explained(repo_id: str, revision: str | None) -> Iterator[None]:
         raise TrainerError(
             f"the revision {revision!r} is not a branch, tag or commit: check the run's checkpoint"
         )
-    disable_progress_bars()
+    tame_library()
     try:
         yield
     except TrainerError:
@@ -69,7 +134,7 @@ def _remedy(error: Exception) -> str:
         case errors.LocalEntryNotFoundError():
             return "the hub cannot be reached and it is not cached, so check the network and HF_HUB_OFFLINE"
         case errors.EntryNotFoundError():
-            return f"it has no {CONFIG}, so it is not in transformers' format"
+            return f"it has no {CONFIG} or lacks a shard, so it is not in transformers' format"
         case OSError(strerror=str(reason)):
             return f"{reason}; check the disk under HF_HOME"
     return f"the download failed ({type(error).__name__}), so try again"

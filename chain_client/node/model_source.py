@@ -1,0 +1,49 @@
+"""The files of the checkpoint that the chain names. They may be downloaded, so all of this blocks."""
+
+from pathlib import Path
+
+from chain_client.errors import UserError
+from chain_client.node.trust import Trust
+from chain_client.protocol.model import LLM, GcsRepo, HubCheckpoint, P2PCheckpoint
+from trainer.models import gcs_download, source
+from trainer.models.folder import CONFIG
+from trainer.models.transfer import Progress, unwatched
+
+
+def model_config(llm: LLM, trust: Trust) -> Path:
+    if isinstance(place := _place(llm), GcsRepo):
+        return gcs_download.fetch_config(place.bucket, place.prefix)
+    folder = trust.model_folder(place)
+    return folder / CONFIG if folder else source.fetch_config(place.repo_id, place.revision)
+
+
+def model_folder(
+    llm: LLM,
+    trust: Trust,
+    *,
+    hub_downloads: int = source.CONCURRENT_DOWNLOADS,
+    progress: Progress = unwatched,
+) -> Path:
+    if isinstance(place := _place(llm), GcsRepo):
+        return gcs_download.fetch_model(place.bucket, place.prefix, progress=progress)
+    return trust.model_folder(place) or source.fetch_model(
+        place.repo_id, place.revision, concurrency=hub_downloads, progress=progress
+    )
+
+
+def side_file(llm: LLM, trust: Trust, name: str) -> Path | None:
+    """A small file beside the model, if there is one."""
+    if isinstance(place := _place(llm), GcsRepo):
+        return gcs_download.fetch_side_file(place.bucket, place.prefix, name)
+    if folder := trust.model_folder(place):
+        return folder / name if (folder / name).is_file() else None
+    return source.fetch_side_file(place.repo_id, place.revision, name)
+
+
+def _place(llm: LLM) -> HubCheckpoint | P2PCheckpoint | GcsRepo:
+    if not isinstance(llm.checkpoint, HubCheckpoint | P2PCheckpoint | GcsRepo):
+        raise UserError(
+            f"the run's checkpoint is {llm.checkpoint.variant}, which this client cannot load; "
+            "ask its owner for a Hub or Gcs one"
+        )
+    return llm.checkpoint

@@ -1,0 +1,64 @@
+"""What downloads and uploads of models share."""
+
+import shutil
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from threading import Lock, Thread
+
+from trainer.errors import TrainerError
+
+Progress = Callable[[int, int], None]  # bytes done, and in all; called in the transfer's threads
+
+
+class Abandoned(BaseException):
+    """A `Progress` raises this to end its transfer. It passes through the libraries' own retries."""
+
+
+def unwatched(done: int, total: int) -> None:
+    """The `Progress` of a transfer that nobody follows."""
+
+
+class Counter:
+    """Sums the progress of several files. The total is reached only by `finish`."""
+
+    def __init__(self, sizes: Mapping[str, int], progress: Progress) -> None:
+        self._done, self._total, self._progress = dict.fromkeys(sizes, 0), sum(sizes.values()), progress
+        self._lock = Lock()
+
+    def reach(self, name: str, position: int) -> None:
+        with self._lock:
+            self._done[name] = position
+            if self._total:
+                self._progress(min(sum(self._done.values()), self._total - 1), self._total)
+
+    def finish(self) -> None:
+        if self._total:
+            self._progress(self._total, self._total)
+
+
+def in_threads(work: Callable[[str], object], names: Iterable[str], concurrency: int) -> None:
+    """Raises the first failure. Unlike an executor's threads, these do not hold up the process's exit."""
+    remaining, failures = iter(list(names)), list[BaseException]()
+
+    def run() -> None:
+        try:
+            while not failures and (name := next(remaining, None)) is not None:
+                work(name)
+        except BaseException as error:  # noqa: BLE001 - raised again in the caller
+            failures.append(error)
+
+    threads = [Thread(target=run, daemon=True) for _ in range(concurrency)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    if failures:
+        raise failures[0]
+
+
+def require_room(folder: Path, size: int, variable: str) -> None:
+    if (free := shutil.disk_usage(folder).free) < size:
+        raise TrainerError(
+            f"the model takes {size / 1e9:.1f} GB, and {folder} has {free / 1e9:.1f} GB free; "
+            f"make room, or point {variable} at another disk"
+        )
