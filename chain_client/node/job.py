@@ -3,14 +3,12 @@
 from pathlib import Path
 
 from chain_client.errors import UserError, VersionMismatch
-from chain_client.node.trust import Trust
 from chain_client.protocol.attendance import expected_share
-from chain_client.protocol.model import LLM, DistroOptimizer, HubCheckpoint, P2PCheckpoint
+from chain_client.protocol.model import LLM, DistroOptimizer
 from chain_client.protocol.state import InstanceState
 from chain_client.protocol.suitability import objections
 from chain_client.protocol.version import CLIENT_VERSION, admits_us
 from trainer.distro.settings import DistroSettings
-from trainer.models.source import fetch_model
 from trainer.parallelism import Job, ModelShape
 
 
@@ -42,12 +40,6 @@ def job_for(state: InstanceState, me: bytes, config: Path) -> Job:
     return Job(shape, coordinator.llm.max_seq_len, expected_share(state, me), deadline)
 
 
-def model_folder(llm: LLM, trust: Trust) -> Path:
-    """The chain's checkpoint. It may be downloaded, so this blocks."""
-    repo = _hub_repo(llm)
-    return trust.model_folder(repo) or fetch_model(repo.repo_id, repo.revision)
-
-
 def optimizer_of(llm: LLM) -> tuple[DistroSettings, float | None]:
     """With the norm at which gradients are clipped."""
     chosen = llm.optimizer
@@ -60,12 +52,3 @@ def optimizer_of(llm: LLM) -> tuple[DistroSettings, float | None]:
         weight_decay=chosen.weight_decay or 0.0,
     )
     return settings, chosen.clip_grad_norm
-
-
-def _hub_repo(llm: LLM) -> HubCheckpoint | P2PCheckpoint:
-    if not isinstance(llm.checkpoint, HubCheckpoint | P2PCheckpoint):
-        raise UserError(
-            f"the run's model is a {llm.checkpoint.variant} checkpoint, which this client cannot load; "
-            "ask its owner for a Hub one"
-        )
-    return llm.checkpoint

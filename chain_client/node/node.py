@@ -24,6 +24,7 @@ from chain_client.node.meter import Meter
 from chain_client.node.postman import Postman
 from chain_client.node.preflight import Admission, admit
 from chain_client.node.presence import keep_joining, keep_ticking
+from chain_client.node.publisher import Publisher
 from chain_client.node.purse import Bookkeeper
 from chain_client.node.rota import Rota
 from chain_client.node.settings import Settings
@@ -74,6 +75,9 @@ class Node:
         self._rota = Rota(self._me, self._view, self._custody, self._bench, report)
         self._auditor = Auditor(settings.audit_percent, self._bench, report)
         self._meter = Meter()
+        self._publisher = settings.upload and Publisher(
+            settings.upload, self._custody, self._view, self._postman, report
+        )
         self._clock = ChainClock(run.connection)
         self._herald = Herald(self._me.signer, self._clock, report)
 
@@ -83,6 +87,8 @@ class Node:
         self._report(events.Started(run.run_id, cluster, str(wallet), balance, str(self._store.root)))
         books = Bookkeeper(run.connection, wallet, self._admission.balance, self._report)
         try:
+            if self._publisher:
+                await self._publisher.check()
             await rota.plan_ahead(self._settings.trust)
             async with (
                 self._peers.listening() as record,
@@ -95,12 +101,16 @@ class Node:
                 tasks.start(self._join())
                 tasks.start(keep_ticking(self._view, self._me.signer, clock, self._postman, rota.is_busy))
                 tasks.start(books.watch())
+                if self._publisher:
+                    tasks.start(self._publisher.run())
                 if exams := self._settings.exams:
                     tasks.start(Examiner(exams, self._bench, self._meter, self._report).run())
                 await rota.work()
                 await self._bench.close()
                 await books.read()
                 await self._finish()
+                if self._publisher:
+                    await self._publisher.finish()
         finally:
             await self._bench.close()
 
