@@ -1,17 +1,22 @@
 """A transformers model from an untrusted config, with no weights yet."""
 
+import json
 from collections.abc import Mapping
-from copy import deepcopy
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedModel
+from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from trainer.errors import TrainerError
+from trainer.models.folder import FLOAT_TAG
 
 _MAX_LAYERS = 1024
+# transformers gives these a causal model's head, but their tokens see later ones unless is_decoder is set.
+_ENCODERS = {*MODEL_FOR_MASKED_LM_MAPPING_NAMES, "bert-generation"}
+_NEVER_CAUSAL = {"cpmant", "prophetnet", "xlm", "xlnet"}
 
 
 def outline(config: Mapping[str, Any]) -> PreTrainedModel:
@@ -61,15 +66,21 @@ def _construct(config: Mapping[str, Any], dtype: torch.dtype) -> PreTrainedModel
     _refuse_endless(config)
     model: PreTrainedModel
     try:
-        parsed = CONFIG_MAPPING[kind].from_dict(deepcopy(dict(config)))
+        parsed = CONFIG_MAPPING[kind].from_dict(json.loads(json.dumps(config), object_hook=_untagged))
         model = AutoModelForCausalLM.from_config(parsed, dtype=dtype, trust_remote_code=False)  # type: ignore[no-untyped-call]
     except Exception as error:  # noqa: BLE001 - a stranger's config can make the library raise anything
         reason = " ".join(str(error).split())
         raise TrainerError(
             f"config.json describes no causal language model ({reason!r:.200}): correct it"
         ) from None
+    if kind in _NEVER_CAUSAL or (kind in _ENCODERS and not getattr(model.config, "is_decoder", False)):
+        raise TrainerError(f"a token of this {kind} model sees those after it: train a causal language model")
     model.train(False)  # no dropout, as upstream: the gradient depends on the batch alone
     return model
+
+
+def _untagged(value: dict[str, Any]) -> Any:
+    return float(value[FLOAT_TAG]) if value.keys() == {FLOAT_TAG} else value
 
 
 def _refuse_endless(config: Mapping[str, Any]) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from trainer.errors import TrainerError
+from trainer.models.deepseek import reconcile
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
@@ -23,6 +24,8 @@ COMPANIONS = (
     "tokenizer_config.json",
     "vocab.json",
 )
+FLOAT_TAG = "__float__"  # transformers writes an infinity as {"__float__": "Infinity"}
+CONVERT_TORCHTITAN = "convert it with torchtitan's convert_to_hf.py, and add transformers' config.json"
 MAX_CONFIG_BYTES = 1 << 20
 MAX_SIDE_FILE_BYTES = 128 << 20
 
@@ -38,6 +41,8 @@ class StoredTensor:
 def read_config(folder: Path) -> dict[str, Any]:
     """config.json as we build from it and save it: float32, and without the keys that can select code."""
     file = folder / CONFIG
+    if not file.exists():
+        _refuse_distributed_checkpoint(folder)
     try:
         config: dict[str, Any] = _inert(_read_json(file, MAX_CONFIG_BYTES))
     except RecursionError:
@@ -46,7 +51,7 @@ def read_config(folder: Path) -> dict[str, Any]:
         raise TrainerError(f"{str(file)!r} has no model_type: name a model in transformers' format")
     if config.get("quantization_config"):
         raise TrainerError(f"the model in {str(folder)!r} is quantized: train its unquantized release")
-    return config | {"dtype": "float32"}
+    return reconcile(config) | {"dtype": "float32"}
 
 
 def read_companions(folder: Path) -> dict[str, bytes]:
@@ -80,6 +85,7 @@ def list_tensors(folder: Path) -> dict[str, StoredTensor]:
     elif (folder / INDEX).exists():
         names = shard_names(folder / INDEX)
     else:
+        _refuse_distributed_checkpoint(folder)
         raise TrainerError(f"{str(folder)!r} has no {WEIGHTS}: only safetensors weights are loaded")
     tensors = {}
     for file in (folder / name for name in names):
@@ -96,11 +102,18 @@ def list_tensors(folder: Path) -> dict[str, StoredTensor]:
     return tensors
 
 
+def _refuse_distributed_checkpoint(folder: Path) -> None:
+    if any(folder.glob("*.distcp")):
+        raise TrainerError(
+            f"{str(folder)!r} is a PyTorch distributed checkpoint, as torchtitan saves: {CONVERT_TORCHTITAN}"
+        )
+
+
 def _inert(value: Any) -> Any:
     # transformers sets unknown keys on the config object, and fetches kernels that *_implementation names.
     if isinstance(value, list):
         return [_inert(item) for item in value]
-    if not isinstance(value, dict):
+    if not isinstance(value, dict) or value.keys() == {FLOAT_TAG}:
         return value
     dropped = ("auto_map", "custom_pipelines", "dtype", "torch_dtype", "transformers_weights")
     return {

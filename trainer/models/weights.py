@@ -1,30 +1,26 @@
 """Where a model's weights lie in a folder."""
 
+import re
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
 from trainer.errors import TrainerError
-from trainer.models.folder import StoredTensor, list_tensors
+from trainer.models.folder import CONVERT_TORCHTITAN, StoredTensor, list_tensors
 
 _FLOATS = ("F64", "F32", "F16", "BF16")
 # transformers holds all of a layer's experts in one tensor, and published checkpoints hold them one by one.
-_EXPERT_PARTS = {
-    "mlp.experts.gate_up_proj": (
-        ("mlp.experts.{}.gate_proj.weight", "mlp.experts.{}.up_proj.weight"),
-        ("block_sparse_moe.experts.{}.w1.weight", "block_sparse_moe.experts.{}.w3.weight"),
-    ),
-    "mlp.experts.down_proj": (
-        ("mlp.experts.{}.down_proj.weight",),
-        ("block_sparse_moe.experts.{}.w2.weight",),
-    ),
-}
+_STACKINGS = ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)])
+_TORCHTITAN_EMBEDDING = "tok_embeddings.weight"
 
 
 @dataclass(frozen=True)
@@ -54,57 +50,87 @@ class Weights:
     buffers: dict[str, Source]  # stored but not trained, such as a router's bias
 
 
+@dataclass(frozen=True)
+class _Match:
+    parts: list[StoredTensor]
+    converter: Any = None  # how transformers joins them; None for one tensor that is stored as it is used
+
+
 def find_weights(folder: Path, model: PreTrainedModel) -> Weights:
     """Match the folder's tensors with those of a model, which may be on the meta device."""
-    stored = list_tensors(folder)
-    tensors = model.state_dict(keep_vars=True)
+    stored, tensors = list_tensors(folder), model.state_dict(keep_vars=True)
     aliases = defaultdict(list)
     for name, tensor in tensors.items():
         aliases[id(tensor)].append(name)
+    if all(any(name in stored for name in names) for names in aliases.values()):
+        matches = {name: _Match([part]) for name, part in stored.items()}
+    else:
+        matches = _translate(stored, model)
 
     weights = Weights({}, {})
     for names in aliases.values():
         name, tensor = names[0], tensors[names[0]]
-        keys = [key for alias in names for key in _spellings(alias, model.base_model_prefix) if key in stored]
-        parts, shape = ([stored[keys[0]]], tuple(tensor.shape)) if keys else _experts(name, tensor, stored)
-        if not parts:
-            raise TrainerError(
-                f"{str(folder)!r} has no weights for {name}: use the config.json that belongs to them"
-            )
-        for part in parts:
-            if part.shape != shape:
-                raise TrainerError(
-                    f"{part.key} in {str(folder)!r} has shape {list(part.shape)}, but config.json means "
-                    f"{list(shape)}: use the config.json that belongs to these weights"
-                )
-            if tensor.is_floating_point() and part.dtype not in _FLOATS:
-                raise TrainerError(
-                    f"{part.key} in {str(folder)!r} is {part.dtype}: train an unquantized release"
-                )
+        match = next((matches[alias] for alias in names if alias in matches), None)
+        if match is None:
+            raise _missing(folder, name, stored)
+        _check(folder, name, tensor, match)
         kind = weights.parameters if isinstance(tensor, nn.Parameter) else weights.buffers
-        kind[name] = Source(tuple(tensor.shape), tuple(parts))
+        kind[name] = Source(tuple(tensor.shape), tuple(match.parts))
     return weights
 
 
-def _spellings(name: str, base_prefix: str) -> tuple[str, ...]:
-    """transformers' own, then those of GPT-2's, Mixtral's and GPT-NeoX's checkpoints."""
-    return (
-        name,
-        name.removeprefix(f"{base_prefix}."),
-        name.replace(".mlp.", ".block_sparse_moe."),
-        name.replace("lm_head.", "embed_out."),
+def _translate(stored: Mapping[str, StoredTensor], model: PreTrainedModel) -> dict[str, _Match]:
+    """By transformers' own table of the names under which each family is published."""
+    rules, names = get_model_conversion_mapping(model), model.state_dict()
+    renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+    converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+    matches: dict[str, _Match] = {}
+    places = {}
+    for key, part in stored.items():
+        name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, names)
+        if name not in names:
+            name, pattern = key, None
+        if pattern is None:
+            matches[name] = _Match([part])
+        else:
+            converter = next(one for one in converters if pattern in one.source_patterns)
+            matches.setdefault(name, _Match([], converter)).parts.append(part)
+            expert = [digits.zfill(20) for digits in re.findall(r"\.([0-9]+)(?=\.)", key)]
+            places[key] = expert, converter.source_patterns.index(pattern)
+    for match in matches.values():
+        match.parts.sort(key=lambda part: places.get(part.key, ([], 0)))
+    return matches
+
+
+def _check(folder: Path, name: str, tensor: Tensor, match: _Match) -> None:
+    count, shape = 1, tuple(tensor.shape)
+    if converter := match.converter:
+        steps = [(type(step).__name__, getattr(step, "dim", None)) for step in converter.operations]
+        if steps not in _STACKINGS:
+            raise TrainerError(
+                f"{name} in {str(folder)!r} needs converting, which is not done here: load the model with "
+                "transformers and call save_pretrained(folder, save_original_format=False)"
+            )
+        pieces = len(converter.source_patterns)
+        count, shape = shape[0] * pieces, (shape[1] // pieces, *shape[2:])
+    for part in match.parts:
+        if tensor.is_floating_point() and part.dtype not in _FLOATS:
+            raise TrainerError(f"{part.key} in {str(folder)!r} is {part.dtype}: train an unquantized release")
+        if part.shape != shape:
+            raise TrainerError(
+                f"{part.key} in {str(folder)!r} has shape {list(part.shape)}, but config.json means "
+                f"{list(shape)}: use the config.json that belongs to these weights"
+            )
+    if len(match.parts) != count:
+        raise TrainerError(
+            f"{str(folder)!r} has {len(match.parts)} tensors for {name}, but config.json means {count}: "
+            "use the config.json that belongs to these weights"
+        )
+
+
+def _missing(folder: Path, name: str, stored: Mapping[str, StoredTensor]) -> TrainerError:
+    if any(key.endswith(_TORCHTITAN_EMBEDDING) for key in stored):
+        return TrainerError(f"{str(folder)!r} has torchtitan's own tensor names: {CONVERT_TORCHTITAN}")
+    return TrainerError(
+        f"{str(folder)!r} has no weights for {name}: use the config.json that belongs to them"
     )
-
-
-def _experts(
-    name: str, tensor: Tensor, stored: Mapping[str, StoredTensor]
-) -> tuple[list[StoredTensor], tuple[int, ...]]:
-    """The parts of a stack of experts, if this is one and all are there, and the shape due to each."""
-    for suffix, conventions in _EXPERT_PARTS.items():
-        if name.endswith(suffix) and tensor.dim() == 3 and len(tensor) <= len(stored):
-            experts, rows, columns = tensor.shape
-            for patterns in conventions:
-                keys = [name.removesuffix(suffix) + one.format(i) for i in range(experts) for one in patterns]
-                if all(key in stored for key in keys):
-                    return [stored[key] for key in keys], (rows // len(patterns), columns)
-    return [], ()

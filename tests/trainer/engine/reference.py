@@ -9,7 +9,9 @@ import psutil
 import torch
 import transformers
 
+from tests.tiny import random_batch
 from trainer import Distro
+from trainer.data import IGNORED, Batch
 from trainer.distro.payload import PayloadSchema
 from trainer.distro.settings import DistroSettings
 
@@ -27,38 +29,64 @@ _SMALL = {
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
+_GROUPED = {"num_key_value_heads": 2, "head_dim": 8}
+_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_DEEPSEEK = _EXPERTS | {
+    "num_key_value_heads": 4,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 4,
+    "n_group": 1,
+    "topk_group": 1,
+    "q_lora_rank": 16,
+    "kv_lora_rank": 16,
+    "qk_rope_head_dim": 4,
+    "qk_nope_head_dim": 8,
+    "v_head_dim": 8,
+}
+_HYBRID = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "shared_expert_intermediate_size": 16,
+}
 FAMILIES = {
     "llama": {"num_key_value_heads": 2, "attention_bias": True, "mlp_bias": True},
-    "qwen3": {"num_key_value_heads": 2, "head_dim": 8},
-    "gpt2": {"max_position_embeddings": SEQ_LEN},
+    "qwen3": _GROUPED,
+    "gpt2": {"max_position_embeddings": 2 * SEQ_LEN},
     "gpt_neox": {},
     "mixtral": {"num_key_value_heads": 2, "num_local_experts": 3},
-    "deepseek_v3": {
-        "num_key_value_heads": 4,
-        "first_k_dense_replace": 1,
-        "n_routed_experts": 4,
-        "num_experts_per_tok": 2,
-        "n_group": 1,
-        "topk_group": 1,
-        "moe_intermediate_size": 16,
-        "q_lora_rank": 16,
-        "kv_lora_rank": 16,
-        "qk_rope_head_dim": 4,
-        "qk_nope_head_dim": 8,
-        "v_head_dim": 8,
-    },
+    "deepseek_v3": _DEEPSEEK,
+    "deepseek_v2": _DEEPSEEK | {"q_lora_rank": None},
+    "gemma3_text": _GROUPED | {"sliding_window": 8},
+    "gpt_oss": _GROUPED | {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 8},
+    "qwen2": {"num_key_value_heads": 2, "tie_word_embeddings": True},
+    "qwen3_moe": _GROUPED | _EXPERTS | {"num_experts": 12},
+    "qwen3_next": _GROUPED | _EXPERTS | _HYBRID | {"num_experts": 4},
+    "seed_oss": _GROUPED,
 }
 
 
-def write_family(folder, family):
+def write_family(folder, family, **options):
     """As transformers itself saves it, in bfloat16 and in several files, with no tensor left at zero."""
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **_SMALL, **FAMILIES[family])
+    config = transformers.AutoConfig.for_model(family, **_SMALL, **options or FAMILIES[family])
     model = transformers.AutoModelForCausalLM.from_config(config)
     for tensor in model.state_dict().values():
         tensor.add_(torch.randn_like(tensor), alpha=0.01)
     model.to(torch.bfloat16).save_pretrained(folder, max_shard_size="20KB")
     return folder
+
+
+def packed_batch():
+    """As data for fine-tuning is: no document's first token is a label, and one document has none at all."""
+    lengths = [[SEQ_LEN], [10, 2, 20], [7, 7, 7, 1, 10], [3, 29]]
+    positions = np.array([np.concatenate([np.arange(one) for one in row]) for row in lengths], np.int32)
+    inputs = random_batch(len(lengths), SEQ_LEN, seed=2).input_ids
+    labels = np.where(positions == 0, IGNORED, inputs)
+    labels[0, 25:] = labels[1, :4] = labels[2, 7:14] = IGNORED
+    return Batch(inputs, labels, positions, lengths)
 
 
 def load(folder, dtype=torch.float32):
@@ -74,7 +102,13 @@ def backward(model, batch, clip=CLIP):
     inputs = torch.tensor(batch.input_ids).long()
     labels = inputs if batch.labels is None else torch.tensor(batch.labels).long()
     model.zero_grad()
-    loss = model(input_ids=inputs, labels=labels).loss
+    if batch.sequence_lengths is None:
+        loss = model(input_ids=inputs, labels=labels).loss
+    else:  # each document alone
+        count, loss = (labels != IGNORED).sum(), 0
+        for row, wanted, lengths in zip(inputs, labels, batch.sequence_lengths, strict=True):
+            for one, its in zip(row[None].split(lengths, 1), wanted[None].split(lengths, 1), strict=True):
+                loss += model(input_ids=one, labels=its, num_items_in_batch=count, use_cache=False).loss
     loss.backward()
     return loss.item(), torch.nn.utils.clip_grad_norm_(model.parameters(), clip).item()
 

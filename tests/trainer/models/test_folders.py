@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 from safetensors.numpy import load_file, save_file
 
@@ -11,10 +12,12 @@ from tests.tiny import random_batch, write_llama
 from tests.trainer.engine import reference
 from trainer.errors import TrainerError
 from trainer.models.build import check_length, outline
-from trainer.models.folder import CONFIG, INDEX, WEIGHTS, read_config
+from trainer.models.deepseek import reconcile
+from trainer.models.folder import CONFIG, INDEX, WEIGHTS, list_tensors, read_config
 from trainer.models.generate import mean_loss, sample_tokens
 from trainer.models.weights import find_weights
 from trainer.models.writer import write_side_files, write_weights
+from trainer.parallelism import ModelShape
 
 
 @pytest.fixture
@@ -41,6 +44,12 @@ def refusal(folder):
         ({"vocab_size": 10**12}, "has shape [256, 32], but config.json means [1000000000000, 32]"),
         ({"hidden_size": "wide\x1b[2J\n"}, "describes no causal language model"),
         ({"model_type": "vit"}, "describes no causal language model"),
+        ({"model_type": "bert"}, "sees those after it"),
+        (
+            {"model_type": "deepseek_v2", "n_routed_experts": 4, "scoring_func": "sigmoid"},
+            "only with 'softmax'",
+        ),
+        ({"model_type": "deepseek_v3", "n_routed_experts": 4, "moe_layer_freq": 2}, "moe_layer_freq = 2"),
         ({"model_type": None}, "has no model_type"),
         ({"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}}, "own code is never run"),
         ({"quantization_config": {"quant_method": "fp8"}}, "is quantized"),
@@ -100,6 +109,66 @@ def test_unusable_weights(llama):
     assert "only safetensors" in refusal(llama)
     (llama / INDEX).write_text(json.dumps({"weight_map": {"lm_head.weight": "absent.safetensors"}}))
     assert "absent.safetensors' is missing" in refusal(llama)
+
+
+def test_what_torchtitan_saves_is_explained(llama):
+    save_file({"tok_embeddings.weight": np.ones((256, 32), np.float32)}, llama / WEIGHTS)
+    assert "torchtitan's own tensor names: convert it" in refusal(llama)
+    (llama / WEIGHTS).rename(llama / "__0_0.distcp")
+    assert "distributed checkpoint, as torchtitan saves: convert it" in refusal(llama)
+    (llama / CONFIG).unlink()
+    assert "distributed checkpoint" in refusal(llama)
+
+
+def assert_reads_as_transformers_does(folder):
+    weights, wanted = find_weights(folder, outline(read_config(folder))), reference.load(folder).state_dict()
+    for name, source in (weights.parameters | weights.buffers).items():
+        assert source.read().equal(wanted[name]), name
+    return weights
+
+
+def test_a_published_deepseek_loads_without_its_code(tmp_path):
+    folder = reference.write_family(tmp_path, "deepseek_v3")
+    assert "model.layers.1.mlp.experts.3.up_proj.weight" in list_tensors(folder)
+    (folder / "theirs.py").write_text("raise SystemExit")
+    edit_config(folder, auto_map={"AutoConfig": "theirs.Config"}, scoring_func="sigmoid", moe_layer_freq=1)
+    weights = assert_reads_as_transformers_does(folder)
+    assert list(weights.buffers) == ["model.layers.1.mlp.gate.e_score_correction_bias"]
+
+
+@pytest.mark.parametrize("experts", [{}, dict.fromkeys(["n_routed_experts", "n_shared_experts"])])
+def test_a_deepseek_that_names_no_experts_has_none(experts):
+    sizes = {"vocab_size": 99, "hidden_size": 128, "intermediate_size": 8, "num_attention_heads": 128}
+    config = {"model_type": "deepseek_v3", "num_hidden_layers": 5, **sizes, **experts}
+    model = outline(reconcile(config))
+    assert not any("experts" in name for name in model.state_dict())
+    assert model.num_parameters() == ModelShape.from_config(config).parameters
+    assert reconcile(reconcile(config)) == reconcile(config)
+
+
+def test_a_missing_expert_is_noticed(tmp_path):
+    folder = reference.write_family(tmp_path, "mixtral")
+    key = "model.layers.0.block_sparse_moe.experts.1.w3.weight"
+    file = list_tensors(folder)[key].file
+    kept = {name: tensor.clone() for name, tensor in safetensors.torch.load_file(file).items() if name != key}
+    safetensors.torch.save_file(kept, file)
+    assert "has 5 tensors for model.layers.0.mlp.experts.gate_up_proj, but config.json means 6" in refusal(
+        folder
+    )
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("phimoe", {"num_local_experts": 11}),  # renamed, and the tenth expert does not follow the first
+        ("granitemoe", {}),  # stored stacked, under other names
+        ("bamba", {"mamba_n_heads": 4}),  # with an infinity in its config
+    ],
+)
+def test_families_that_are_published_under_other_names(tmp_path, family, options):
+    assert_reads_as_transformers_does(
+        reference.write_family(tmp_path, family, num_key_value_heads=2, **options)
+    )
 
 
 def test_only_learned_positions_limit_the_length(llama):
