@@ -42,7 +42,9 @@ FAMILIES = {
     ),
     "gemma": Family({**_GEMMA, "num_key_value_heads": 16}, splits=True),
     "gemma2": Family(_GEMMA, norms=4, eager_attention=True, splits=True),
-    "gemma3_text": Family(_GEMMA, norms=4, qk_norm="head", splits=True),
+    "gemma3_text": Family(
+        {**_GEMMA, "vocab_size": 262_208, "num_attention_heads": 8}, norms=4, qk_norm="head", splits=True
+    ),
     "gpt2": Family(
         _TIED, True, True, mlp_bias=True, norm_bias=True, gated=False, mlp_states=5, learnt_positions=True
     ),
@@ -81,9 +83,10 @@ FAMILIES = {
 # Other families' names for Llama's keys.
 SYNONYMS = {
     "hidden_size": ("n_embd", "d_model"),
-    "num_hidden_layers": ("n_layer", "n_layers"),
-    "num_attention_heads": ("n_head", "n_heads"),
-    "intermediate_size": ("n_inner", "ffn_dim"),
+    "num_hidden_layers": ("n_layer", "n_layers", "num_layers", "decoder_layers"),
+    "num_attention_heads": ("n_head", "n_heads", "num_heads", "attention_heads", "decoder_attention_heads"),
+    "intermediate_size": ("n_inner", "ffn_dim", "ffn_hidden_size", "decoder_ffn_dim"),
     "max_position_embeddings": ("n_positions", "max_seq_len"),
-    "num_experts": ("n_routed_experts", "num_local_experts"),
+    "num_experts": ("n_routed_experts", "num_local_experts", "moe_num_experts"),
+    "num_experts_per_tok": ("num_experts_per_token", "moe_k", "moe_topk"),
 }

@@ -91,14 +91,24 @@ class _Config:
     """Checked access to an untrusted config."""
 
     def __init__(self, values: Mapping[str, Any], source: str) -> None:
+        text = values.get("text_config")
+        nested = isinstance(text, dict) and "hidden_size" not in values
+        if nested:  # it also reads images or sound, and only its text model is counted
+            values = {**values, **values["text_config"]}
         self.values, self.source = values, source
         name = values.get("model_type")
         if not isinstance(name, str) or not name.isprintable() or not 0 < len(name) <= 64:
             raise TrainerError(f'{source} needs a model_type, such as "llama": is it a model\'s config.json?')
-        self.name = name
-        experts = any(values.get(key) for key in ("num_experts", *SYNONYMS["num_experts"]))
-        unknown = Family(latent_attention=bool(values.get("kv_lora_rank")), has_experts=experts)
-        self.family = FAMILIES.get(name, unknown)
+        self.name, self.exact = name, name in FAMILIES and not nested
+        self.family = FAMILIES.get(name, Family())
+        if name not in FAMILIES:
+            experts = bool(self.get("num_experts"))
+            self.family = Family(
+                {"num_attention_heads": 1},  # a recurrent model has none
+                gated=experts or self.get("intermediate_size") is not None,
+                latent_attention=bool(values.get("kv_lora_rank")),
+                has_experts=experts,
+            )
 
     def get(self, key: str) -> Any:
         for name in (key, *SYNONYMS.get(key, ())):
@@ -143,10 +153,8 @@ def _measure(config: _Config) -> ModelShape:
         + layers * attention.parameters
         + sum(block.layers * block.parameters for block in feed_forwards)
     )
-    exact = config.name in FAMILIES
-    splits = family.splits or not (
-        exact or family.has_experts
-    )  # an unknown family may, if the user asks for it
+    # An unknown family may split, if the user asks for it.
+    splits = family.splits or not (config.exact or family.has_experts)
     return ModelShape(
         family=config.name,
         vocab_size=vocab,
@@ -158,7 +166,7 @@ def _measure(config: _Config) -> ModelShape:
         tied=tied,
         parameters=parameters,
         max_tensor=math.gcd(attention.kv_heads, feed_forwards[0].width) if splits else 1,
-        exact=exact,
+        exact=config.exact,
     )
 
 
@@ -197,9 +205,12 @@ def _latent_attention(config: _Config, hidden: int) -> Attention:
 
 
 def _feed_forwards(config: _Config, hidden: int, layers: int) -> tuple[FeedForward, ...]:
-    width = config.size("intermediate_size", None if config.family.gated else 4 * hidden)
-    sparse = _sparse_layers(config, layers) if config.family.has_experts else 0
-    dense = _mlp(config, hidden, width, config.flag(config.family.mlp_bias))
+    family = config.family
+    width = config.size("intermediate_size", None if family.gated and config.exact else 4 * hidden)
+    # DeepSeek's own configs leave the experts out to mean that there are none.
+    routed = family.has_experts and not (family.latent_attention and config.get("num_experts") is None)
+    sparse = _sparse_layers(config, layers) if routed else 0
+    dense = _mlp(config, hidden, width, config.flag(family.mlp_bias))
     blocks = [FeedForward(layers - sparse, width, dense, dense, hidden * width)]
     if sparse:
         blocks.append(replace(_mixture(config, hidden, width), layers=sparse))

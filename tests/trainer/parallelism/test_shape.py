@@ -78,6 +78,14 @@ def test_an_unknown_family_is_estimated_as_a_llama():
     assert shape.parameters == ModelShape.from_config(LLAMA).parameters
 
 
+@pytest.mark.parametrize("family", ["qwen3_next", "gemma3", "llama4", "bloom", "falcon", "mamba", "xglm"])
+def test_other_families_are_estimated_from_their_own_keys(family):
+    config = transformers.AutoConfig.for_model(family)
+    shape = ModelShape.from_config(json.loads(config.to_json_string()))
+    assert not shape.exact
+    assert 0.8 < shape.parameters / count(config) < 1.5
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_reads_a_file_or_its_folder(tmp_path, encoding):
     text = json.dumps(LLAMA, indent=2).replace("\n", "\r\n")
