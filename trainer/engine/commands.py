@@ -92,7 +92,8 @@ class Commands:
         shapes = {name: source.shape for name, source in self._weights.parameters.items()}
         PayloadSchema(shapes, DistroSettings(**settings))
         buffers = {name: source.shape for name, source in self._weights.buffers.items()}
-        return Message("done", {"parameters": shapes, "buffers": buffers})
+        vocabulary = len(model.get_input_embeddings().get_parameter("weight"))
+        return Message("done", {"parameters": shapes, "buffers": buffers, "vocabulary": vocabulary})
 
     def do_load(
         self, config: dict[str, Any], settings: dict[str, Any], parameters: Listing, buffers: Listing
@@ -125,8 +126,7 @@ class Commands:
 
     def do_gradient(
         self,
-        width: int,
-        micro_batch: int,
+        shapes: list[list[int]],
         passes: int,
         weight: float,
         lookahead_lr: float,
@@ -138,7 +138,8 @@ class Commands:
         self._current.clear()
         for name in self._owners:
             self._refresh(compute, name, lookahead_lr)
-        inputs, targets = (self._rows(blob, width) for blob in blobs)
+        sizes = [rows * width for rows, width in shapes]
+        inputs, targets = (self._tokens(blob).split(sizes) for blob in blobs)
         compute.start_gradient()
         loss, seconds = 0.0, []
         for number in range(passes):
@@ -146,12 +147,13 @@ class Commands:
                 compute.drop_gradient()
                 return Message("cancelled")
             started = time.perf_counter()
-            rows = slice(number * micro_batch, (number + 1) * micro_batch)
-            if len(inputs[rows]):
-                loss += float(compute.add_gradient(inputs[rows], targets[rows], weight))
+            if number < len(shapes):
+                shape = shapes[number]
+                loss += float(
+                    compute.add_gradient(inputs[number].view(shape), targets[number].view(shape), weight)
+                )
             elif team.layout.shards > 1:  # the other shards need ours: take part, with a weight of zero
-                filler = inputs.new_zeros(1, width)
-                compute.add_gradient(filler, filler, 0.0)
+                compute.add_gradient(self._filler(), self._filler(), 0.0)
             team.synchronize()
             seconds.append(time.perf_counter() - started)
         self._collect(compute)
@@ -162,16 +164,16 @@ class Commands:
             "done", {"loss": 0.0 if team.tensor_rank else loss, "squares": squares, "seconds": seconds}
         )
 
-    def do_predict(self, width: int, blobs: Sequence[bytes]) -> Message:
+    def do_predict(self, shape: list[int], blobs: Sequence[bytes]) -> Message:
         """At each position, the next token's log-probability and the likeliest token."""
-        compute, tokens = self._built(), self._rows(blobs[0], width)
+        compute, tokens = self._built(), self._tokens(blobs[0]).view(shape)
         for name in self._owners:
             if name not in self._current:
                 if self._stopped():
                     return Message("cancelled")
                 self._refresh(compute, name, 0.0)
                 self._current.add(name)
-        inputs = tokens if len(tokens) else tokens.new_zeros(1, 1)  # the others wait for us at every layer
+        inputs = tokens if len(tokens) else self._filler()  # the others wait for us at every layer
         if (logits := compute.logits(inputs, self._stopped)) is None:
             return Message("cancelled")
         found = log_probs(logits, inputs.roll(-1, dims=1)), logits.argmax(-1).int()
@@ -244,9 +246,11 @@ class Commands:
         self._team.synchronize()  # or the device would still have work queued when we have stopped
         return self._team.anyone(self._cancelled.is_set())
 
-    def _rows(self, blob: bytes, width: int) -> Tensor:
-        rows = np.frombuffer(blob, np.int32).astype(np.int64).reshape(-1, width)
-        return torch.from_numpy(rows).to(self._team.device)
+    def _tokens(self, blob: bytes) -> Tensor:
+        return torch.from_numpy(np.frombuffer(blob, np.int32).astype(np.int64)).to(self._team.device)
+
+    def _filler(self) -> Tensor:
+        return torch.zeros(1, 1, dtype=torch.int64, device=self._team.device)
 
     def _refresh(self, compute: ComputeCopy, name: str, lookahead_lr: float) -> None:
         team, owner = self._team, self._owners[name]

@@ -2,12 +2,9 @@
 
 import asyncio
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
 
 from trainer.engine.errors import OutOfMemory
 from trainer.engine.pool import Pool
@@ -51,18 +48,13 @@ class Crew:
         except OutOfMemory as error:
             raise await self.pool.fail(str(error)) from None
 
-    async def share_out(
-        self, kind: str, fields: Mapping[str, Any], arrays: Sequence[NDArray[np.int32]], stop: asyncio.Event
-    ) -> list[Message] | None:
-        """Each data rank gets its rows of the arrays. None if `stop` came first. Call `arrange` before."""
+    async def call_data_ranks(self, commands: Sequence[Message], stop: asyncio.Event) -> list[Message] | None:
+        """A command for each data rank, and every worker's reply. None if stopped. Call `arrange` first."""
 
         async def relay() -> None:
             await stop.wait()
             self.pool.signal("cancel")
 
-        shares = np.array_split(np.stack(arrays, dtype=np.int32), self.layout.data_ranks, axis=1)
-        fields = {**fields, "width": arrays[0].shape[1]}
-        commands = [Message(kind, fields, [part.tobytes() for part in share]) for share in shares]
         relaying = asyncio.create_task(relay())
         try:
             replies = await self.pool.call_each([one for one in commands for _ in range(self.layout.tensor)])

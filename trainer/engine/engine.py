@@ -67,6 +67,7 @@ class Engine:
         self._settings, self._clip_norm, self._threads = settings, clip_norm, threads
         self._config: dict[str, Any] = {}
         self._companions: dict[str, bytes] = {}
+        self._vocabulary = 0
         self._crew = Crew(layout)
         self._turns = Turns()
 
@@ -93,13 +94,12 @@ class Engine:
             config = await asyncio.to_thread(read_config, folder)
             companions = await asyncio.to_thread(read_companions, folder)
             model: dict[str, Any] = {"config": config, "settings": asdict(self._settings)}
-            found = (
-                await self._crew.call("inspect", folder=str(folder.absolute()), seq_len=self.seq_len, **model)
-            )[0].fields
+            place = str(folder.absolute())
+            found = (await self._crew.call("inspect", folder=place, seq_len=self.seq_len, **model))[0].fields
             self.shapes = {}  # a load that fails from here on leaves no model, rather than half of each
-            await self._crew.call("load", **model, **found)
+            await self._crew.call("load", **model, parameters=found["parameters"], buffers=found["buffers"])
             self.shapes = {name: tuple(shape) for name, shape in found["parameters"].items()}
-            self._config, self._companions = config, companions
+            self._config, self._companions, self._vocabulary = config, companions, found["vocabulary"]
 
         await self._turns.take(work)
 
@@ -287,8 +287,8 @@ class Engine:
 
     def _in_vocabulary(self, tokens: ArrayLike) -> bool:
         # On CUDA a token out of range would poison the process.
-        array, vocabulary = np.asarray(tokens), self._config.get("vocab_size") or math.inf
-        return bool(not array.size or 0 <= array.min() <= array.max() < vocabulary)
+        array = np.asarray(tokens)
+        return bool(not array.size or 0 <= array.min() <= array.max() < self._vocabulary)
 
     def _check_batch(self, batch: Batch) -> None:
         self._require_model()

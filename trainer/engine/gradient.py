@@ -9,6 +9,8 @@ from trainer.data import IGNORED, Batch
 from trainer.engine.crew import Crew
 from trainer.engine.errors import OutOfMemory
 from trainer.engine.fallback import leaner
+from trainer.engine.passes import divide
+from trainer.engine.wire import Message
 
 
 @dataclass(frozen=True)
@@ -38,15 +40,18 @@ async def gradient_of(crew: Crew, batch: Batch, lookahead_lr: float, stop: async
 async def _attempt(
     crew: Crew, batch: Batch, micro_batch: int, lookahead_lr: float, stop: asyncio.Event
 ) -> Gradient | None:
-    started, targets = time.perf_counter(), batch.targets()
-    predicted = max(1, int((targets != IGNORED).sum()))
+    started = time.perf_counter()
+    shares = await asyncio.to_thread(divide, batch, crew.layout.data_ranks, micro_batch)
+    predicted = max(1, int((batch.targets() != IGNORED).sum()))
     fields = {
-        "micro_batch": micro_batch,
-        "passes": math.ceil(crew.share(len(batch)) / micro_batch),
+        "passes": max(len(share.shapes) for share in shares),
         "weight": 1 / predicted,
         "lookahead_lr": lookahead_lr,
     }
-    replies = await crew.share_out("gradient", fields, [batch.input_ids, targets], stop)
+    commands = [
+        Message("gradient", fields | {"shapes": one.shapes}, [one.inputs, one.targets]) for one in shares
+    ]
+    replies = await crew.call_data_ranks(commands, stop)
     if replies is None:
         return None
     loss, squares = (sum(reply.fields[key] for reply in replies) for key in ("loss", "squares"))

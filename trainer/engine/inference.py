@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from trainer.engine.crew import Crew
 from trainer.engine.errors import OutOfMemory
+from trainer.engine.wire import Message
 
 
 @dataclass(frozen=True)
@@ -52,11 +53,13 @@ async def read(crew: Crew, sequences: Sequence[Sequence[int]], stop: asyncio.Eve
 
 
 async def _read_at_once(crew: Crew, sequences: Sequence[Sequence[int]], stop: asyncio.Event) -> list[Reading]:
-    # Attention is causal, so the padding on the right changes nothing before it.
+    # The model is causal, so padding on the right changes nothing before it.
     tokens = np.zeros((len(sequences), max(map(len, sequences))), dtype=np.int32)
     for row, sequence in zip(tokens, sequences, strict=True):
         row[: len(sequence)] = sequence
-    replies = await crew.share_out("predict", {}, [tokens], stop)
+    shares = np.array_split(tokens, crew.layout.data_ranks)
+    commands = [Message("predict", {"shape": share.shape}, [share.tobytes()]) for share in shares]
+    replies = await crew.call_data_ranks(commands, stop)
     if replies is None:
         return []
     log_probs, likeliest = (

@@ -153,6 +153,11 @@ async def test_refusals_change_nothing(engine, tmp_path):
         "learning rate is nan": lambda: train(engine, BATCH, lr=float("nan")),
         "not samples of 32 tokens": lambda: train(engine, random_batch(2, 31)),
         "beyond the model's vocabulary": lambda: train(engine, Batch(np.full((1, SEQ_LEN), 256, np.int32))),
+        "do not make 32 tokens": lambda: train(engine, Batch(BATCH.input_ids, sequence_lengths=[[31]] * 4)),
+        "has 33 tokens: give 1 to 32": lambda: engine.next_token(range(33)),
+        "has 0 tokens": lambda: engine.next_token([]),
+        "use the model's tokenizer": lambda: engine.score([[1, 2**40]], [1]),
+        "needs a token before its start": lambda: engine.score([[1, 2]], [0]),
         "cannot change its devices": lambda: engine.set_layout(Layout(("cpu", "cpu"), replicas=2)),
         "cannot save the model": lambda: engine.save(tmp_path / "nowhere"),
     }
@@ -175,6 +180,25 @@ async def test_calls_keep_their_order_when_their_callers_leave(engine, llama, tm
     for caller in callers:
         caller.cancel()
     assert await saved(engine, tmp_path / "found") == wanted
+
+
+async def test_idle_work_waits_for_other_calls_and_stops_when_its_caller_leaves(engine):
+    training = asyncio.create_task(train(engine, BATCH))
+    first, second = await asyncio.gather(engine.next_token([1]), engine.next_token([1]))
+    assert training.done()
+    assert first == second is not None
+
+    endless = asyncio.create_task(engine.score([range(SEQ_LEN)] * 20_000, [1] * 20_000))
+    await reference.until_busy(reference.workers())
+    endless.cancel()
+    (worker,) = reference.workers()
+    before = worker.cpu_times().user
+    assert await engine.next_token([1]) == first
+    assert worker.cpu_times().user - before < 1
+
+
+async def test_idle_work_needs_a_model():
+    assert await Engine(Layout(("cpu",)), SETTINGS, None, SEQ_LEN).next_token([1]) is None
 
 
 async def test_a_worker_ignores_ctrl_c_and_prints_nothing(engine, capfd):
