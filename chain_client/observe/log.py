@@ -3,11 +3,10 @@
 import json
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from datetime import UTC, datetime
-from typing import TextIO
 
 from chain_client.node import events
 from chain_client.protocol.audit import Verdict
@@ -15,25 +14,28 @@ from chain_client.protocol.state import RunState
 from chain_client.text import printable
 
 LOG_VERSION = 1
+Write = Callable[[str], object]
 
 
 class TextLog:
-    def __init__(self, stream: TextIO) -> None:
-        self._stream = stream
-        self._last_phase = ""
+    """`write` gets each line, printable and without its newline."""
+
+    def __init__(self, write: Write, *, with_time: bool = True) -> None:
+        self._write, self._with_time = write, with_time
+        self._last: dict[type, str] = {}
 
     def __call__(self, event: events.Event) -> None:
         for line in _lines(event):
-            if isinstance(event, events.PhaseChanged):
-                if line == self._last_phase:
+            if isinstance(event, events.PhaseChanged | events.Transferring | events.Described):
+                if line == self._last.get(type(event)):
                     continue
-                self._last_phase = line
-            print(f"{datetime.now():%H:%M:%S} {printable(line, 2000)}", file=self._stream, flush=True)
+                self._last[type(event)] = line
+            self._write(f"{datetime.now():%H:%M:%S} " * self._with_time + printable(line, 2000))
 
 
 class JsonLog:
-    def __init__(self, stream: TextIO) -> None:
-        self._stream = stream
+    def __init__(self, write: Write) -> None:
+        self._write = write
 
     def __call__(self, event: events.Event) -> None:
         fields = {
@@ -45,7 +47,7 @@ class JsonLog:
             "time": datetime.now(UTC).isoformat(),
             "event": type(event).__name__,
         }
-        print(json.dumps(heading | fields), file=self._stream, flush=True)
+        self._write(json.dumps(heading | fields))
 
 
 @contextmanager
@@ -69,6 +71,8 @@ def _lines(event: events.Event) -> Iterator[str]:
         case events.Started():
             yield f"run {event.run_id} on {event.cluster}; fees are paid by {event.wallet} ({event.balance})"
             yield f"checkpoints go to {event.checkpoint_dir}"
+        case events.Described() if event.name:
+            yield f"the run's name is {event.name}"
         case events.Listening():
             yield f"listening for peers as {event.peer_id}@{event.addresses[0]}"
         case events.Planned():
@@ -88,6 +92,9 @@ def _lines(event: events.Event) -> Iterator[str]:
                 f"step {event.step}: trained samples {event.first_sample}-{event.last_sample}, "
                 f"loss {event.loss:.4f}, {event.tokens / event.seconds:,.0f} tokens/s"
             )
+        case events.Transferring() if event.total_bytes:
+            tenths = 10 * event.done_bytes // event.total_bytes
+            yield f"{event.what}: {10 * tenths}% of {event.total_bytes / 1e6:,.1f} MB"
         case events.Applied() if event.untrained:
             batches = ", ".join(f"{first}-{last}" for first, last in event.untrained)
             yield f"step {event.step}: no result counted for samples {batches}"

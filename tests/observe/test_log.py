@@ -1,4 +1,3 @@
-import io
 import json
 import math
 
@@ -7,14 +6,15 @@ import pytest
 from chain_client.node import events
 from chain_client.observe.chart import chart
 from chain_client.observe.log import JsonLog, TextLog
+from tests.observe.story import phase
 
 
 def logged(log, *happenings):
-    stream = io.StringIO()
-    sink = log(stream)
+    lines = []
+    sink = log(lines.append)
     for event in happenings:
         sink(event)
-    return stream.getvalue().splitlines()
+    return lines
 
 
 def test_a_strangers_text_stays_on_one_harmless_line():
@@ -23,14 +23,15 @@ def test_a_strangers_text_stays_on_one_harmless_line():
 
 
 def test_the_two_phases_of_each_round_are_not_repeated():
-    rounds = [
-        events.PhaseChanged(s, 0, step, 2, 0, 2, 9, "trainer", 64, 1.0, 2.0)
-        for step in (1, 2)
-        for s in ("RoundTrain", "RoundWitness")
-    ]
+    rounds = [phase(state, step) for step in (1, 2) for state in ("RoundTrain", "RoundWitness")]
     (line,) = logged(TextLog, *rounds)
-    assert line.endswith("epoch 0: training with 2 clients")
+    assert line.endswith("epoch 3: training with 2 clients")
     assert len(logged(JsonLog, *rounds)) == 4
+
+
+def test_a_transfer_gets_a_line_for_each_tenth():
+    lines = logged(TextLog, *(events.Transferring("upload", done * 10**5, 10**7) for done in range(101)))
+    assert [line[9:] for line in lines] == [f"upload: {share}% of 10.0 MB" for share in range(0, 101, 10)]
 
 
 def test_json_lines_are_strict_json_with_a_version():

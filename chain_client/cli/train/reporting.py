@@ -1,68 +1,239 @@
 """The flags that say where a client's events go."""
 
+import math
+import os
 import sys
-from collections.abc import AsyncIterator
-from contextlib import ExitStack, asynccontextmanager, suppress
+import tempfile
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any, TextIO
+from urllib.parse import urlsplit
 
 import typer
 
+from chain_client.chain.endpoint import unquoted
 from chain_client.cli.options import OptionGroup
 from chain_client.cli.output import warn
-from chain_client.errors import UserError
+from chain_client.errors import UserError, missing_extra
+from chain_client.observe.outlet import outlet, write_lines
 
 if TYPE_CHECKING:
-    from chain_client.node.events import Event, Report
+    from chain_client.node.events import Report
+    from chain_client.observe.observer import Observer
+
+_LOOPBACK = "127.0.0.1"
+_QUICKEST_REPORTS = 1.0
 
 
 class Logs(StrEnum):
+    tui = "tui"
+    tui_and_console = "tui-and-console"
     console = "console"
     json = "json"
     none = "none"
-    tui = "tui"
-    tui_and_console = "tui-and-console"
+
+
+def _option(help: str, variable: str | None, metavar: str, **more: Any) -> Any:
+    return typer.Option(envvar=variable, metavar=metavar, help=help, rich_help_panel="Monitoring", **more)
+
+
+def _text(help: str, variable: str, metavar: str) -> Any:
+    return _option(help, variable, metavar, parser=unquoted)
 
 
 @dataclass(frozen=True, repr=False)
 class ReportOptions(OptionGroup):
-    logs: Annotated[Logs, typer.Option(envvar="LOGS", case_sensitive=False, metavar="console|json|none")] = (
-        Logs.console
+    logs: Annotated[
+        Logs,
+        _option(
+            "tui, tui-and-console, console, json or none. Off a terminal, tui prints plain lines.",
+            "LOGS",
+            "KIND",
+            case_sensitive=False,
+        ),
+    ] = Logs.tui
+    write_log: Annotated[Path | None, _option("Also append the log to this file.", "WRITE_LOG", "FILE")] = (
+        None
     )
-    write_log: Annotated[
-        Path | None, typer.Option(envvar="WRITE_LOG", help="Also append the log to this file.")
+    events_dir: Annotated[Path | None, _option("Keep every event in DIR/<wallet>/.", "EVENTS_DIR", "DIR")] = (
+        None
+    )
+    keep_event_files: Annotated[
+        int,
+        _option(
+            "Files to keep there, one an epoch. The newest always stays.", "KEEP_EVENT_FILES", "N", min=0
+        ),
+    ] = 5
+    metrics_local_port: Annotated[
+        int | None,
+        _option(
+            "Serve /metrics, for Prometheus, and /health.", "METRICS_LOCAL_PORT", "PORT", min=0, max=65535
+        ),
     ] = None
+    metrics_host: Annotated[str, _option("Their address. A container needs 0.0.0.0.", None, "HOST")] = (
+        _LOOPBACK
+    )
+    oltp_metrics_url: Annotated[
+        str | None, _text("Send metrics here, by OTLP/HTTP.", "OLTP_METRICS_URL", "URL")
+    ] = None
+    oltp_logs_url: Annotated[
+        str | None, _text("Send the log here, by OTLP/HTTP.", "OLTP_LOGS_URL", "URL")
+    ] = None
+    oltp_auth_header: Annotated[
+        str | None, _text("Their Authorization header.", "OLTP_AUTH_HEADER", "VALUE")
+    ] = None
+    oltp_report_interval: Annotated[
+        float, _option("Between metrics. Less than 1 counts as 1.", "OLTP_REPORT_INTERVAL", "SECONDS", min=0)
+    ] = 60.0
+    wandb_project: Annotated[
+        str | None,
+        _text(
+            "For Weights & Biases, which WANDB_API_KEY turns on. psyche if not given.",
+            "WANDB_PROJECT",
+            "NAME",
+        ),
+    ] = None
+    wandb_run: Annotated[
+        str | None, _text("Its run. <run id>-<wallet> if not given.", "WANDB_RUN", "NAME")
+    ] = None
+    wandb_group: Annotated[str | None, _text("Its group.", "WANDB_GROUP", "NAME")] = None
+    wandb_entity: Annotated[str | None, _text("Its user or team.", "WANDB_ENTITY", "NAME")] = None
 
     @asynccontextmanager
     async def opened(self) -> AsyncIterator["Report"]:
-        with ExitStack() as files:
-            yield _reporter(self.logs, self.write_log, files)
+        """Refuses bad flags. Once it has yielded, nothing that it has opened can stall or stop the node."""
+        from chain_client.observe.log import warnings_as_events
+        from chain_client.observe.observer import Observer
+
+        observer = Observer()
+        async with AsyncExitStack() as stack:
+            # The terminal comes first, so that it is there to show what the others say as they close.
+            for open_sink in (self._terminal, self._log_file, self._event_files, self._otel, self._wandb):
+                open_sink(observer, stack)
+            await self._metrics_server(observer, stack)
+            stack.enter_context(warnings_as_events(observer))
+            yield observer
+
+    def _terminal(self, observer: "Observer", stack: AsyncExitStack) -> None:
+        from chain_client.observe.terminal.screen import full_screen, has_terminal
+
+        if self.logs in (Logs.tui, Logs.tui_and_console) and has_terminal():
+            stack.enter_context(full_screen(observer, keep_log=self.logs is Logs.tui_and_console))
+        elif self.logs is not Logs.none and sys.stdout:
+            self._log_to(sys.stdout, "standard output", warn, observer, stack)
+
+    def _log_file(self, observer: "Observer", stack: AsyncExitStack) -> None:
+        if self.write_log is None:
+            return
+        try:
+            file = stack.enter_context(self.write_log.expanduser().open("a", encoding="utf-8"))
+        except OSError as error:
+            raise UserError(
+                f"cannot write the log {self.write_log} ({error.strerror}); choose another --write-log"
+            ) from None
+        self._log_to(file, "the log file", observer.warn, observer, stack)
+
+    def _log_to(
+        self,
+        stream: TextIO,
+        name: str,
+        complain: Callable[[str], None],
+        observer: "Observer",
+        stack: AsyncExitStack,
+    ) -> None:
+        from chain_client.observe.log import JsonLog, TextLog
+
+        write = stack.enter_context(outlet(name, partial(write_lines, stream), complain))
+        observer.sinks.append(JsonLog(write) if self.logs is Logs.json else TextLog(write))
+
+    def _event_files(self, observer: "Observer", stack: AsyncExitStack) -> None:
+        from chain_client.observe.event_files import write_event_files
+        from chain_client.observe.log import JsonLog
+
+        if self.events_dir is None:
+            return
+        root = self.events_dir.expanduser()
+        try:
+            root.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=root).close()
+        except OSError as error:
+            raise UserError(
+                f"cannot write in {root} ({error.strerror}); choose another --events-dir"
+            ) from None
+        put = stack.enter_context(
+            outlet("the event log", partial(write_event_files, root, self.keep_event_files), observer.warn)
+        )
+        observer.sinks.append(JsonLog(lambda line: put((line, observer.picture))))
+
+    def _otel(self, observer: "Observer", stack: AsyncExitStack) -> None:
+        urls = {"--oltp-metrics-url": self.oltp_metrics_url, "--oltp-logs-url": self.oltp_logs_url}
+        header, interval = self.oltp_auth_header or "", self.oltp_report_interval
+        if not any(urls.values()):
+            if header:
+                warn(f"--oltp-auth-header has no effect without {' or '.join(urls)}")
+            return
+        # No message repeats a value: each may hold a key.
+        for flag, url in urls.items():
+            if url and not _is_http(url):
+                raise UserError(
+                    f"{flag} is not an HTTP URL; give one such as http://localhost:4318/v1/{flag.split('-')[3]}"
+                )
+        if not (header.isascii() and header.isprintable()):
+            raise UserError(
+                "--oltp-auth-header is not one line of ASCII; give a value such as 'Bearer TOKEN'"
+            )
+        if not math.isfinite(interval):
+            raise UserError("--oltp-report-interval is not a length of time; give seconds, such as 60")
+        try:
+            from chain_client.observe.metrics import otel
+        except ImportError:
+            raise missing_extra("otel", "OpenTelemetry") from None
+        collector = otel.Collector(
+            self.oltp_metrics_url, self.oltp_logs_url, header, max(interval, _QUICKEST_REPORTS)
+        )
+        observer.sinks.append(
+            stack.enter_context(
+                outlet("OpenTelemetry", partial(otel.export, collector, observer), observer.warn)
+            )
+        )
+
+    def _wandb(self, observer: "Observer", stack: AsyncExitStack) -> None:
+        names = self.wandb_project, self.wandb_run, self.wandb_group, self.wandb_entity
+        if not unquoted(os.environ.get("WANDB_API_KEY", "")):
+            if any(names):
+                raise UserError(
+                    "a --wandb flag or its variable is given without WANDB_API_KEY; set that, or remove them"
+                )
+            return
+        try:
+            from chain_client.observe.metrics import weights_and_biases as service
+        except ImportError:
+            if any(names):
+                raise missing_extra("wandb", "Weights & Biases") from None
+            # The key alone may be there for some other program.
+            warn(f"WANDB_API_KEY has no effect: {missing_extra('wandb', 'Weights & Biases')}")
+            return
+        export = partial(service.export, service.Destination(*names), observer)
+        put = stack.enter_context(outlet("Weights & Biases", export, observer.warn))
+        observer.sinks.append(lambda _: put(observer.picture))
+
+    async def _metrics_server(self, observer: "Observer", stack: AsyncExitStack) -> None:
+        if self.metrics_local_port is not None:
+            from chain_client.observe.metrics.server import serve_metrics
+
+            host = self.metrics_host.strip() or _LOOPBACK  # an empty one would mean every address
+            await stack.enter_async_context(serve_metrics(observer, host, self.metrics_local_port))
+        elif self.metrics_host != _LOOPBACK:
+            warn("--metrics-host has no effect without --metrics-local-port")
 
 
-def _reporter(logs: Logs, file: Path | None, files: ExitStack) -> "Report":
-    from chain_client.observe.log import JsonLog, TextLog, warnings_as_events
-
-    if logs in (Logs.tui, Logs.tui_and_console):
-        warn(f"--logs {logs} prints plain lines: this client has no terminal interface")
-    streams = [] if logs is Logs.none else [sys.stdout]
+def _is_http(url: str) -> bool:
     try:
-        streams += [files.enter_context(file.open("a", encoding="utf-8"))] if file else []
-    except OSError as error:
-        raise UserError(
-            f"cannot write the log {file} ({error.strerror}); choose another --write-log"
-        ) from None
-    sinks = [JsonLog(stream) if logs is Logs.json else TextLog(stream) for stream in streams]
-
-    def report(event: "Event") -> None:
-        for sink in list(sinks):
-            try:
-                sink(event)
-            except OSError as error:  # a full disk or a closed pipe is no reason to lose an epoch
-                sinks.remove(sink)
-                with suppress(OSError):
-                    warn(f"a log can no longer be written ({error.strerror}); training goes on without it")
-
-    files.enter_context(warnings_as_events(report))
-    return report
+        parts = urlsplit(url)
+        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        return False

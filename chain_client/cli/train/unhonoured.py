@@ -14,10 +14,7 @@ _WITHOUT_EFFECT = {
         ("dummy-training-delay-secs", "there is no dummy model"),
         ("max-concurrent-downloads", "downloads of results pace themselves"),
         ("write-gradients-dir optim-stats-steps", "the optimizer's internals are not recorded"),
-        ("metrics-local-port events-dir keep-event-files", "use --logs json and --write-log"),
-        ("oltp-metrics-url oltp-tracing-url oltp-logs-url", "this client sends no telemetry"),
-        ("oltp-auth-header oltp-report-interval", "this client sends no telemetry"),
-        ("wandb-project wandb-run wandb-group wandb-entity", "this client sends no telemetry"),
+        ("oltp-tracing-url", "this client records no traces"),
     ]
     for flag in flags.split()
 }

@@ -1,0 +1,1 @@
+"""The picture as numbers: one table, and the exporters that read it."""

@@ -1,0 +1,80 @@
+"""Prometheus text and a health check, over HTTP. They are served by the node's own event loop."""
+
+import logging
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+from aiohttp import web
+from prometheus_client import generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from chain_client.node import events
+from chain_client.observe.metrics.table import METRICS, PREFIX
+from chain_client.observe.observer import Observer
+from chain_client.observe.picture import Picture
+
+_TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
+_GOODBYE_SECONDS = 1.0
+_QUIET = logging.Logger("metrics", logging.CRITICAL)  # or each malformed request would print a traceback
+
+
+@dataclass(frozen=True)
+class _Families(Collector):
+    picture: Picture
+
+    def collect(self) -> Iterator[Metric]:
+        if started := self.picture.started:
+            identity = {"run_id": started.run_id, "wallet": started.wallet}
+            yield InfoMetricFamily(f"{PREFIX}client", "Whose figures these are", value=identity)
+        for metric in METRICS:
+            kind = CounterMetricFamily if metric.is_counter else GaugeMetricFamily
+            family = kind(PREFIX + metric.name, metric.help, labels=[metric.label] if metric.label else [])
+            for labels, value in metric.samples(self.picture):
+                family.add_metric(list(labels.values()), value)
+            if family.samples:
+                yield family
+
+
+def _health(picture: Picture) -> dict[str, object]:
+    phase = picture.phase
+    return {
+        "healthy": picture.is_healthy,
+        "reason": picture.health.reason if picture.health and not picture.is_healthy else None,
+        "run_state": phase.run_state if phase else None,
+        "role": phase.role if phase else None,
+        "step": phase.step if phase else None,
+    }
+
+
+@asynccontextmanager
+async def serve_metrics(observer: Observer, host: str, port: int) -> AsyncIterator[None]:
+    """As upstream does, it only warns if the port cannot be had."""
+
+    async def metrics(request: web.Request) -> web.Response:
+        text = generate_latest(_Families(observer.picture))
+        return web.Response(body=text, headers={"Content-Type": _TEXT_FORMAT})
+
+    async def health(request: web.Request) -> web.Response:
+        picture = observer.picture
+        return web.json_response(_health(picture), status=200 if picture.is_healthy else 503)
+
+    app = web.Application()
+    app.add_routes([web.get("/metrics", metrics), web.get("/health", health)])
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=_GOODBYE_SECONDS, logger=_QUIET)
+    await runner.setup()
+    try:
+        try:
+            await web.TCPSite(runner, host, port).start()
+        except (OSError, UnicodeError) as error:
+            cause = error.strerror if isinstance(error, OSError) else "that is no address"
+            observer.warn(f"no metrics are served ({cause}); check --metrics-local-port and --metrics-host")
+        else:
+            host, port = runner.addresses[0][:2]
+            observer(
+                events.Notice(f"metrics are at http://{f'[{host}]' if ':' in host else host}:{port}/metrics")
+            )
+        yield
+    finally:
+        await runner.cleanup()

@@ -1,0 +1,221 @@
+"""The client's state, folded from its events. The terminal and every exporter read this, and nothing else."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
+
+from chain_client.node import events
+from chain_client.observe.curve import Curve
+from chain_client.protocol.state import MAX_CLIENTS, STORED_ROUNDS, RunState
+
+K = TypeVar("K")
+V = TypeVar("V")
+
+_RECENT_ROUNDS = 8
+_RECENT_BATCHES = 100
+_MOST_TASKS = 64
+_MOST_TRANSFERS = 4
+_QUIET_TRANSFER_SECONDS = 60.0  # one that fails just stops reporting
+
+
+@dataclass(frozen=True)
+class Round:
+    """What one round took and brought, or the mean of several."""
+
+    seconds: float = 0.0
+    compute: float = 0.0  # seconds in forward and backward passes
+    encode: float = 0.0  # the rest of making our result
+    apply: float = 0.0
+    tokens: float = 0.0  # everyone's
+    downloaded: float = 0.0
+
+    def __add__(self, other: "Round") -> "Round":
+        return Round(**{name: value + getattr(other, name) for name, value in vars(self).items()})
+
+    @property
+    def parts(self) -> dict[str, float]:
+        work = {"compute": self.compute, "encode": self.encode, "apply": self.apply}
+        return work | {"wait": max(self.seconds - sum(work.values()), 0.0)}
+
+
+@dataclass(frozen=True)
+class Picture:
+    """It never changes, so any thread may read it. Every `_at` is a reading of `time.monotonic`."""
+
+    started: events.Started | None = None
+    described: events.Described | None = None
+    plan: events.Planned | None = None
+    phase: events.PhaseChanged | None = None
+    phase_at: float = 0.0
+    health: events.HealthChanged | None = None
+
+    trained: tuple[events.Trained, ...] = ()  # the recent ones
+    losses: Curve = field(default_factory=Curve)
+    rounds: tuple[Round, ...] = ()  # the last few that ended
+    this_round: Round = field(default_factory=Round)
+    round_at: float = 0.0
+
+    peers: tuple[str, ...] = ()
+    received: Mapping[str, events.Received] = field(default_factory=dict)  # each wallet's latest
+    moving: Mapping[str, tuple[events.Transferring, float]] = field(default_factory=dict)
+
+    witnessed: events.Witnessed | None = None
+    witnessed_at: float = 0.0
+    earned: events.Earned | None = None
+    balance: events.BalanceRead | None = None
+    evaluations: Mapping[str, events.Evaluated] = field(default_factory=dict)
+    sample: events.Generated | None = None
+    saved: events.Saved | None = None
+    uploaded: events.Uploaded | None = None
+    trouble: events.Trouble | None = None
+    trouble_at: float = 0.0
+
+    # Since this process started.
+    tokens_trained: int = 0
+    results_published: int = 0
+    results_counted: int = 0
+    results_missed: int = 0
+    results_received: int = 0
+    results_refused: int = 0
+    bytes_received: int = 0
+    witnesses_landed: int = 0
+    warnings: int = 0
+
+    @property
+    def is_healthy(self) -> bool:
+        return self.health is None or self.health.healthy
+
+    @property
+    def is_training(self) -> bool:
+        return self.phase is not None and self.phase.role in ("trainer", "witness")
+
+    @property
+    def latest(self) -> events.Trained | None:
+        return self.trained[-1] if self.trained else None
+
+    @property
+    def usual_round(self) -> Round | None:
+        total = sum(self.rounds, Round())
+        if total.seconds <= 0:
+            return None
+        return Round(**{name: value / len(self.rounds) for name, value in vars(total).items()})
+
+    @property
+    def own_speed(self) -> float | None:
+        """Tokens a second while it worked on its latest batch."""
+        return self.latest.tokens / self.latest.seconds if self.latest and self.latest.seconds else None
+
+    @property
+    def run_speed(self) -> float | None:
+        """Everyone's tokens a second, waits included. A client outside the rounds cannot know it."""
+        usual = self.usual_round
+        return usual.tokens / usual.seconds if usual and self.is_training else None
+
+    @property
+    def bandwidth(self) -> float | None:
+        usual = self.usual_round
+        return usual.downloaded / usual.seconds if usual and self.is_training else None
+
+    def seconds_left(self, now: float) -> float | None:
+        if self.phase is None or self.phase.seconds_left is None:
+            return None
+        return max(self.phase.seconds_left - (now - self.phase_at), 0.0)
+
+    def transfers(self, now: float) -> list[events.Transferring]:
+        return [
+            transfer
+            for transfer, reported_at in self.moving.values()
+            if transfer.done_bytes < transfer.total_bytes and now - reported_at < _QUIET_TRANSFER_SECONDS
+        ]
+
+    def after(self, event: events.Event, now: float) -> "Picture":
+        match event:
+            case events.Started():
+                return replace(self, started=event)
+            case events.Described():
+                return replace(self, described=event)
+            case events.Planned():
+                return replace(self, plan=event)
+            case events.PhaseChanged():
+                return replace(self._clocked(event, now), phase=event, phase_at=now)
+            case events.HealthChanged():
+                return replace(self, health=event)
+            case events.Trained():
+                return self._after_training(event)
+            case events.Applied():
+                return self._after_applying(event)
+            case events.Received():
+                return self._after_receiving(event)
+            case events.Refused():
+                return replace(self, results_refused=self.results_refused + 1)
+            case events.PeersChanged():
+                return replace(self, peers=event.connected)
+            case events.Transferring():
+                return replace(self, moving=_put(self.moving, event.what, (event, now), _MOST_TRANSFERS))
+            case events.Witnessed():
+                return replace(
+                    self, witnessed=event, witnessed_at=now, witnesses_landed=self.witnesses_landed + 1
+                )
+            case events.Earned():
+                return replace(self, earned=event)
+            case events.BalanceRead():
+                return replace(self, balance=event)
+            case events.Evaluated():
+                return replace(self, evaluations=_put(self.evaluations, event.task, event, _MOST_TASKS))
+            case events.Generated():
+                return replace(self, sample=event)
+            case events.Saved():
+                return replace(self, saved=event)
+            case events.Uploaded():
+                return replace(self, uploaded=event)
+            case events.Trouble():
+                return replace(self, trouble=event, trouble_at=now, warnings=self.warnings + 1)
+        return self
+
+    def _clocked(self, phase: events.PhaseChanged, now: float) -> "Picture":
+        """A round lasts until the step moves on, or the rounds stop."""
+        before = self.phase if self.is_training else None
+        if before and before.step == phase.step and RunState(phase.run_state).in_round:
+            return self
+        ended = (replace(self.this_round, seconds=now - self.round_at),) if before else ()
+        return replace(self, rounds=(self.rounds + ended)[-_RECENT_ROUNDS:], this_round=Round(), round_at=now)
+
+    def _after_training(self, event: events.Trained) -> "Picture":
+        rest = max(event.seconds - event.compute_seconds, 0.0)
+        return replace(
+            self,
+            trained=(*self.trained, event)[-_RECENT_BATCHES:],
+            losses=self.losses.plus(event.step, event.loss),
+            this_round=self.this_round
+            + Round(compute=event.compute_seconds, encode=rest, tokens=event.tokens),
+            tokens_trained=self.tokens_trained + event.tokens,
+            results_published=self.results_published + 1,
+        )
+
+    def _after_applying(self, event: events.Applied) -> "Picture":
+        undecided = self.trained[-STORED_ROUNDS:]
+        ours = [(mine.first_sample, mine.last_sample) for mine in undecided if mine.step == event.step]
+        missed = sum(batch in event.untrained for batch in ours)
+        return replace(
+            self,
+            this_round=self.this_round + Round(apply=event.seconds),
+            results_counted=self.results_counted + len(ours) - missed,
+            results_missed=self.results_missed + missed,
+        )
+
+    def _after_receiving(self, event: events.Received) -> "Picture":
+        return replace(
+            self,
+            received=_put(self.received, event.wallet, event, MAX_CLIENTS),
+            this_round=self.this_round + Round(tokens=event.tokens, downloaded=event.payload_bytes),
+            results_received=self.results_received + 1,
+            bytes_received=self.bytes_received + event.payload_bytes,
+        )
+
+
+def _put(mapping: Mapping[K, V], key: K, value: V, limit: int) -> dict[K, V]:
+    """A copy with this entry. Past the limit, the key that came first goes."""
+    grown = {**mapping, key: value}
+    if len(grown) > limit:
+        del grown[next(iter(grown))]
+    return grown
