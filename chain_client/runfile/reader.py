@@ -44,7 +44,7 @@ class RunFile:
 
 def read_run_file(path: Path) -> RunFile:
     """The values exactly as the chain would hold them, or a `RunFileError` that lists every fault."""
-    content = _parse(path, _read_text(path))
+    content = read_toml(path)
     if content.keys() & _DATA_SERVICE_KEYS and not content.keys() & {"config", "model"}:
         raise _unusable(path, "this configures a data service, not a run; use the state.toml beside it")
 
@@ -60,6 +60,10 @@ def read_run_file(path: Path) -> RunFile:
             Finding("progress", "is not sent; set the step with update-config --restart-from-step")
         )
     return RunFile(config, model, tuple(warnings))
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    return _parse(path, _read_text(path))
 
 
 def _read_text(path: Path) -> str:

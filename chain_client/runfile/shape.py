@@ -51,6 +51,8 @@ class Shape:
         match kind:
             case "bool":
                 return value if isinstance(value, bool) else self._wrong(key, "true or false", value)
+            case "string":
+                return value if isinstance(value, str) else self._wrong(key, "a string", value)
             case "f32" | "f64":
                 return self._float(kind, value, key)
             case str():

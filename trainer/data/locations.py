@@ -39,7 +39,7 @@ Location = str | Numbered | Bucket
 
 
 class _Object(BaseModel):
-    name: str
+    name: str = Field(max_length=1024)
     size: int = Field(ge=0, le=MAX_FILE_BYTES)
     link: str = Field(alias="mediaLink", max_length=4096)
 

@@ -12,6 +12,7 @@ from trainer.errors import TrainerError
 MAX_FILE_BYTES = 10**13 - 1
 _SIZE = r"[0-9]{1,13}"
 _CONTENT_RANGE = re.compile(rf"bytes[ =]({_SIZE})-({_SIZE})/({_SIZE})", re.IGNORECASE)
+_NO_RANGE = re.compile(rf"bytes[ =]\*/({_SIZE})", re.IGNORECASE)
 
 
 class RemoteFile:
@@ -69,8 +70,10 @@ class RemoteFile:
     def _size_in(self, reply: Reply, wanted: range) -> int:
         """The file's size, by a reply that holds as much of `wanted` as the file has."""
         content_range = reply.headers.get("content-range", "").strip()
-        if reply.status == 416:  # the file ends before the range begins
-            return 0
+        if reply.status == 416:  # which is right only if the file ends before the range begins
+            found = _NO_RANGE.fullmatch(content_range or "bytes */0")
+            if found and int(found[1]) <= wanted.start:
+                return int(found[1])
         reply.require_success()
         if reply.status != 206 and not content_range:
             length = reply.headers.get("content-length", "")

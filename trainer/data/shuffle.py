@@ -73,18 +73,20 @@ class ChaCha8:
 def sample_order(length: int, seed: bytes) -> Words:
     """The shuffle of one source: entry i is the unshuffled position served as sample i."""
     order, stream = _identity(length), ChaCha8(seed)
-    position = 1
+    # At first one draw serves as many positions as their ranges' product allows.
+    position, groups, products = 1, [], []
     while position < min(length, _GROUPED_BELOW):
-        # One draw serves as many positions as their ranges' product allows.
         product, end = 1, position
         while product * (end + 1) < _WORD:
             end += 1
             product *= end
-        draw = int(stream.below(np.array([product], np.uint32))[0])
-        for i in range(position, min(end, length)):
+        groups.append(range(position, min(end, length)))
+        products.append(product)
+        position = end
+    for group, draw in zip(groups, stream.below(np.array(products, np.uint32)).tolist(), strict=True):
+        for i in group:
             draw, j = divmod(draw, i + 1)
             order[i], order[j] = order[j], order[i]
-        position = end
     for first in range(position, length, _SWAPS_AT_ONCE):
         _swap_down(order, np.arange(first, min(first + _SWAPS_AT_ONCE, length)), stream)
     return order

@@ -1,0 +1,39 @@
+"""Reading a data.toml, which says what a data server serves."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from chain_client.protocol.model import TokenSize
+from chain_client.runfile.findings import Finding, RunFileError
+from chain_client.runfile.reader import read_toml
+from chain_client.runfile.shape import Shape
+from idl.document import defined, read
+
+_FIELDS = [
+    {"name": "dir", "type": "string"},
+    {"name": "token_size", "type": defined("TokenSize")},
+    {"name": "seq_len", "type": "u32"},
+    {"name": "shuffle_seed", "type": {"array": ["u8", 32]}},
+]
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    folder: Path
+    token_size: TokenSize
+    seq_len: int
+    shuffle_seed: bytes
+
+
+def read_data_config(path: Path) -> DataConfig:
+    """Or a `RunFileError` that lists every fault."""
+    content, shape = read_toml(path), Shape(read("coordinator"))
+    if content.keys() & {"config", "model"}:
+        raise RunFileError(path, [Finding("", "this configures a run, not its data; use a data.toml")])
+    plain = shape.table(_FIELDS, content, "")
+    if "\0" in (plain["dir"] or ""):
+        shape.faults.append(Finding("dir", "has a zero byte, which no path can; remove it"))
+    if shape.faults:
+        raise RunFileError(path, shape.faults)
+    folder, size = path.parent / plain["dir"].strip(), TokenSize[plain["token_size"]]
+    return DataConfig(folder, size, plain["seq_len"], bytes(plain["shuffle_seed"]))
