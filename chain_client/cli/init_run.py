@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from solders.keypair import Keypair
 
 from chain_client.cli.options import Json, OptionGroup, with_groups
 from chain_client.cli.output import aligned, report, warn
@@ -59,6 +60,7 @@ class Sizes(OptionGroup):
     gpus: Annotated[
         str | None, typer.Option(help="The slowest client's machine, such as 1x4090 (this machine).")
     ] = None
+    round_time: Annotated[int | None, _count("Seconds that a step may take (planned).", 10**6)] = None
 
 
 @with_groups
@@ -94,18 +96,17 @@ def init_run(
 
 
 def _model(model: str, revision: str | None) -> tuple[HubRepo, Path]:
-    """With its config.json."""
+    """With its config.json. What a client would refuse in the files at hand is refused now."""
     from trainer.models.folder import CONFIG, list_tensors, read_config
     from trainer.models.source import fetch_config
 
     if folder := model_folder(model, revision):
-        repo, config = HubRepo(str(folder)), folder / CONFIG
+        read_config(folder)
         list_tensors(folder)
-    else:
-        config = fetch_config(model, revision)
-        repo = HubRepo(model, config.parent.name)  # the hub's cache names the folder for its commit
-    read_config(config.parent)
-    return repo, config
+        return HubRepo(str(folder)), folder / CONFIG
+    folder = fetch_config(model, revision).parent
+    read_config(folder)
+    return HubRepo(model, folder.name), folder / CONFIG  # the hub's cache names the folder for its commit
 
 
 def _draft(checkpoint: HubRepo, config: Path, data: str, sizes: Sizes) -> Draft:
@@ -118,7 +119,7 @@ def _draft(checkpoint: HubRepo, config: Path, data: str, sizes: Sizes) -> Draft:
         raise UserError(f"a learning rate of {rate} cannot train: give one above 0 and at most 1")
     location, row_length = _location(data, shape.vocab_size)
     seq_len = _seq_len(sizes.seq_len, row_length, read_object(config))
-    round_time, basis = _round_time(Job(shape, seq_len, math.ceil(batch / sizes.clients)), sizes.gpus)
+    round_time, basis = _round_time(Job(shape, seq_len, math.ceil(batch / sizes.clients)), sizes)
     draft = Draft(
         checkpoint=checkpoint,
         family=shape.family,
@@ -196,13 +197,17 @@ def _seq_len(asked: int | None, row_length: int | None, config: dict[str, Any]) 
     return seq_len
 
 
-def _round_time(job: Job, gpus: str | None) -> tuple[int, str]:
+def _round_time(job: Job, sizes: Sizes) -> tuple[int, str]:
     """With where the figure comes from."""
+    if sizes.round_time and sizes.gpus:
+        raise UserError("--gpus is only for planning the time that --round-time sets: give only one")
+    if sizes.round_time:
+        return sizes.round_time, "a slower client is dropped"
     try:
-        machine = Machine.from_text(gpus) if gpus else parallelism.discover()
+        machine = Machine.from_text(sizes.gpus) if sizes.gpus else parallelism.discover()
         seconds = parallelism.plan(job, machine).seconds
     except TrainerError:
-        if gpus:
+        if sizes.gpus:
             raise
         return UNPLANNED_ROUND, "a guess: `chain-client plan --gpus` estimates a step"
     basis = f"a step is estimated at {seconds:.3g} s on {machine}"
@@ -211,10 +216,11 @@ def _round_time(job: Job, gpus: str | None) -> tuple[int, str]:
 
 def _count_samples(run: RunFile, vocab_size: int) -> int:
     """Opens the data as a client will, and reads a sample, which shows up another model's tokens."""
-    from chain_client.node.job import open_samples
+    from chain_client.node.data import open_samples
     from chain_client.node.trust import Trust
 
-    samples = open_samples(run.model.LLM, vocab_size, Trust(local_chain=True))  # the user named the place
+    trust = Trust(local_chain=True)  # the user named the place, not a stranger
+    samples = open_samples(run.model.LLM, vocab_size, trust, Keypair())
     samples.read(0, 0)
     return len(samples)
 

@@ -95,7 +95,7 @@ def model_folder(model: str, revision: str | None) -> Path | None:
 
 
 def _tokenizer_folder(model: str, revision: str | None = None) -> Path:
-    from trainer.models.source import fetch_tokenizer
+    from trainer.corpus.tokenizer import fetch_tokenizer
 
     return model_folder(model, revision) or fetch_tokenizer(model, revision)
 

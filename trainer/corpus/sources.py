@@ -5,10 +5,12 @@ import gzip
 import io
 import json
 import os
+import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain, count, islice
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -17,7 +19,11 @@ import pyarrow.parquet as pq
 
 from trainer.errors import TrainerError
 
-MAX_LINE = 64 << 20  # characters of JSONL
+Record = tuple[str, dict[str, Any]]  # with its place, for messages
+
+MAX_LINE = 64 << 20  # characters of one JSON record
+_JSON = json.JSONDecoder(strict=False)
+_ITEM_START = re.compile(r"[^\s,]")
 _TEXT_AT_ONCE = 1 << 16
 _ROWS_AT_ONCE = 64
 _COMPRESSED = (".gz", ".zst", ".zstd")
@@ -43,11 +49,39 @@ class Source:
         """The whole file, in stretches of any length."""
         yield from self._decoded(lambda stream: stream.read(_TEXT_AT_ONCE))
 
-    def records(self, wanted: Callable[[list[str]], Iterable[str]]) -> Iterator[tuple[str, dict[str, Any]]]:
-        """Each with its place, for messages. Of a table, only the `wanted` columns are read."""
-        return self._rows(wanted) if _suffix(self.path) == ".parquet" else self._lines()
+    def records(self, wanted: Callable[[list[str]], Iterable[str]]) -> Iterator[Record]:
+        """Of a table, only the `wanted` columns are read."""
+        if _suffix(self.path) == ".parquet":
+            return self._rows(wanted)
+        return self._items() if next(self.text(), "").lstrip().startswith("[") else self._lines()
 
-    def _lines(self) -> Iterator[tuple[str, dict[str, Any]]]:
+    def _items(self) -> Iterator[Record]:
+        """Of one JSON list, which may be far larger than memory."""
+        stretches = self.text()
+        text, at = next(stretches).lstrip(), 1
+        for number in count(1):
+            place, record = f"item {number} of {self}", None
+            while record is None:
+                at = found.start() if (found := _ITEM_START.search(text, at)) else len(text)
+                if text.startswith("]", at):
+                    if any(rest.strip() for rest in chain([text[at + 1 :]], stretches)):
+                        raise TrainerError(f"{self} goes on after its list: put one object on each line")
+                    return
+                try:
+                    record, at = _JSON.raw_decode(text, at)
+                    record = record or {}
+                except (ValueError, RecursionError):
+                    # The item may only be cut short. Doubling the text keeps the retries few.
+                    text, at = text[at:], 0
+                    more = "".join(islice(stretches, 1 + len(text) // _TEXT_AT_ONCE))
+                    if not more or len(text) > MAX_LINE:
+                        raise TrainerError(f"{place} is not JSON, or is cut short: mend it") from None
+                    text += more
+            if not isinstance(record, dict):
+                raise TrainerError(f"{place} is not a JSON object: make each item one")
+            yield place, record
+
+    def _lines(self) -> Iterator[Record]:
         for number, line in enumerate(self._decoded(lambda stream: stream.readline(MAX_LINE + 1)), start=1):
             place = f"line {number} of {self}"
             if len(line) > MAX_LINE:
@@ -56,16 +90,15 @@ class Source:
             if not (line := line.lstrip("\ufeff").strip()):
                 continue
             try:
-                record = json.loads(line, strict=False)
+                record = _JSON.decode(line)
             except (ValueError, RecursionError) as error:
                 record = error
             if not isinstance(record, dict):
                 fault = f" ({record.msg})" if isinstance(record, json.JSONDecodeError) else ""
-                remedy = "; `jq -c '.[]'` does that for a list" if line.startswith("[") else ""
-                raise TrainerError(f"{place} is not a JSON object{fault}: put one on each line{remedy}")
+                raise TrainerError(f"{place} is not a JSON object{fault}: put one on each line")
             yield place, record
 
-    def _rows(self, wanted: Callable[[list[str]], Iterable[str]]) -> Iterator[tuple[str, dict[str, Any]]]:
+    def _rows(self, wanted: Callable[[list[str]], Iterable[str]]) -> Iterator[Record]:
         with self._explained(), pq.ParquetFile(self.path, buffer_size=1 << 20, pre_buffer=False) as table:
             columns, number = list(wanted(table.schema_arrow.names)), 0
             for group in range(table.num_row_groups):

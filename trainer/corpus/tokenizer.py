@@ -8,17 +8,20 @@ from typing import Any
 
 import numpy as np
 import tokenizers
+from huggingface_hub import snapshot_download
 from numpy.typing import NDArray
 
 from trainer.errors import TrainerError
 from trainer.models.folder import CONFIG, read_companions, read_config
+from trainer.models.source import fetch_config
 
 Tokens = NDArray[np.int32]
 
 PIECE = 1 << 14  # characters. The library needs a hundred times a text's size to tokenize it.
 # Tokens end where a word does: before a blank or, in a script without blanks, before punctuation.
-_CUTS = (re.compile(r".*[^\W\d_](?=\s)", re.DOTALL), re.compile(r".*[^\W\d_](?=\W)", re.DOTALL))
-_WORD = "a"
+_CUTS = [re.compile(rf"(?s).*[^\W\d_](?={after})") for after in (" ", r"\s", r"\W")]
+_LEAD = "0"  # tokenizers keep a digit apart from what follows it
+_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
 
 
 class Tokenizer:
@@ -42,20 +45,20 @@ class Tokenizer:
             ) from None
         self._backend.no_truncation()
         self._backend.no_padding()
-        self._word = self._backend.encode(_WORD, add_special_tokens=False).ids
-        framed = self._backend.encode(_WORD)
+        self._lead = self._backend.encode(_LEAD, add_special_tokens=False).ids
+        framed = self._backend.encode(_LEAD)
         self.start = self._checked(framed.ids[: [*framed.special_tokens_mask, 0].index(0)])
         self.end = self._checked([self._end_of_text(folder)])
 
     def encode(self, pieces: Sequence[tuple[str, bool]]) -> Iterator[Tokens]:
         """Each piece comes with whether it starts a document. They are tokenized in parallel."""
-        # Some tokenizers put a blank before a text. A word in front keeps that from the middle of one.
-        texts = [text if first else _WORD + text for text, first in pieces]
+        # Some tokenizers put a blank before a text. With a lead, none gets into the middle of one.
+        texts = [text if first else _LEAD + text for text, first in pieces]
         encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
         for (text, first), encoding in zip(pieces, encodings, strict=True):
             ids = encoding.ids
-            if not first and ids[: len(self._word)] == self._word:
-                ids = ids[len(self._word) :]
+            if not first and ids[: len(self._lead)] == self._lead:
+                ids = ids[len(self._lead) :]
             elif not first:
                 ids = self._backend.encode(text, add_special_tokens=False).ids
             yield self._checked(ids)
@@ -84,6 +87,18 @@ class Tokenizer:
                 f"{self.name!r} names no end-of-text token: set eos_token in its tokenizer_config.json"
             )
         return token
+
+
+def fetch_tokenizer(repo_id: str, revision: str | None) -> Path:
+    """A folder with the model's config and tokenizer. No weights are downloaded. Blocks."""
+    commit = fetch_config(repo_id, revision).parent.name
+    try:
+        return Path(snapshot_download(repo_id, revision=commit, allow_patterns=list(_FILES)))
+    except Exception as error:  # noqa: BLE001 - the hub's HTTP library, and so its errors, vary by version
+        raise TrainerError(
+            f"cannot fetch the tokenizer of {repo_id!r} ({type(error).__name__}): "
+            "check the network and the disk under HF_HOME"
+        ) from None
 
 
 def pieces(stretches: Iterable[str]) -> Iterator[str]:

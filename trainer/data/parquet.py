@@ -3,23 +3,21 @@
 import threading
 from bisect import bisect_right
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from glob import escape
 from itertools import accumulate
-from pathlib import Path, PurePath
-from typing import Any, TypeVar
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from trainer.data.samples import IGNORED, Batch, Samples
+from trainer.data.parquet_files import training_files
+from trainer.data.samples import ENDLESS, IGNORED, Batch, Samples, require_range
 from trainer.errors import TrainerError
-
-P = TypeVar("P", bound=PurePath)
 
 INPUTS, LABELS, POSITIONS, LENGTHS = "inputs", "labels", "position_ids", "sequence_lengths"
 _BLOCK_TOKENS = 1 << 19  # decoded at once, however large the row group
@@ -34,12 +32,12 @@ def open_preprocessed(source: Path | str, seq_len: int, vocab_size: int) -> Samp
 
     Sample numbers past the last row start again from the first.
     """
-    return _Rows(_files_of(source), seq_len, vocab_size)
+    return _Rows(training_files(source), seq_len, vocab_size)
 
 
 def row_length(source: Path | str) -> int:
     """The sequence length that the data was prepared for. Blocks."""
-    for file in _files_of(source):
+    for file in training_files(source):
         with _opened(file) as parquet:
             _require_columns(file, parquet.schema_arrow)
             for row in parquet.iter_batches(1, columns=[INPUTS]):
@@ -77,8 +75,7 @@ class _Rows:
         return self._starts[-1]
 
     def read(self, first: int, last: int) -> Batch:
-        if not 0 <= first <= last:
-            raise TrainerError(f"samples {first} to {last} were asked for, and there are none such")
+        require_range(first, last, self._seq_len, ENDLESS, "the data")
         with self._lock:
             rows = [self._row(number % len(self)) for number in range(first, last + 1)]
         inputs, labels, positions, lengths = zip(*rows, strict=True)
@@ -211,70 +208,3 @@ def _opened(file: Path) -> Iterator[Any]:
         raise TrainerError(
             f"cannot read {str(file)!r} as Parquet ({str(error)!r:.120}): fetch or write it again"
         ) from None
-
-
-def _files_of(source: Path | str) -> list[Path]:
-    if isinstance(source, str):
-        files = _download(source)
-    else:
-        try:
-            files = _training_split(file for file in source.absolute().iterdir() if file.is_file())
-        except OSError as error:
-            raise TrainerError(
-                f"cannot read {str(source)!r} ({error.strerror}): name a folder of Parquet files"
-            ) from None
-    if not files:
-        raise TrainerError(
-            f"{str(source)!r} has no train*.parquet file: name the files so, or their folder `train`"
-        )
-    return files
-
-
-def _training_split(files: Iterable[P]) -> list[P]:
-    """Of one folder's files, those that upstream takes, in its order."""
-    chosen = [
-        file
-        for file in files
-        if _is_parquet(file)
-        and (file.parent.name.split("-")[0].lower() == "train" or file.name.startswith("train"))
-    ]
-    return sorted(chosen, key=lambda file: file.stem)
-
-
-def _is_parquet(file: PurePath) -> bool:
-    return file.suffix == ".parquet" and not file.name.startswith(".")
-
-
-def _first_folder(files: Iterable[P]) -> list[P]:
-    tables = sorted(filter(_is_parquet, files), key=str)
-    return _training_split(file for file in tables if file.parent == tables[0].parent)
-
-
-def _download(name: str) -> list[Path]:
-    from huggingface_hub import HfApi, errors, snapshot_download
-    from huggingface_hub.utils.tqdm import disable_progress_bars
-
-    disable_progress_bars()
-    try:
-        # Without a listing, the download either finds the files in the cache or says what is wrong.
-        wanted = None
-        with suppress(Exception):
-            wanted = _first_folder(map(PurePath, HfApi().list_repo_files(name, repo_type="dataset")))
-        if wanted == []:
-            return []
-        patterns = [escape(str(file)) for file in wanted] if wanted else ["*.parquet"]
-        root = Path(snapshot_download(name, repo_type="dataset", allow_patterns=patterns))
-        return [root / file for file in wanted] if wanted else _first_folder(root.rglob("*.parquet"))
-    except errors.HFValidationError:
-        remedy = "it is no folder, and a name on the Hugging Face hub looks like owner/name"
-    except errors.GatedRepoError:
-        remedy = "it is gated, so accept its terms on the hub and set HF_TOKEN"
-    except errors.RepositoryNotFoundError:
-        remedy = "the hub has none of that name; if it is private, set HF_TOKEN"
-    except errors.LocalEntryNotFoundError:
-        remedy = "the hub cannot be reached and it is not cached, so check the network and HF_HUB_OFFLINE"
-    except Exception as error:  # noqa: BLE001 - the hub's HTTP library, and so its errors, vary by version
-        remedy = (
-            f"the download failed ({type(error).__name__}), so check the disk under HF_HOME and try again"
-        )
-    raise TrainerError(f"cannot fetch the data set {name!r}: {remedy}")

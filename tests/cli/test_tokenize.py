@@ -1,0 +1,93 @@
+import json
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from chain_client.cli import tokenize
+from tests.e2e.harness import COMMAND, wait_until
+from tests.standins.hub import Hub
+from tests.trainer.corpus.support import TEXT, decoded, tokens_in, write_model, write_records
+
+CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
+
+
+@pytest.fixture(autouse=True)
+def materials(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_model(tmp_path / "model")
+    (tmp_path / "texts").mkdir()
+    (tmp_path / "texts/book.txt").write_text(TEXT[:2000])
+
+
+def test_it_reports_what_it_wrote_and_what_it_left_out(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(tokenize, "_SECONDS_BETWEEN_LINES", 0)
+    (tmp_path / "texts/cover.png").touch()
+    done = cli("tokenize", "texts", "--model", "model", "--out", "a/b", "--held-out", "10%", "--json")
+    train, held_out = tokens_in(tmp_path / "a/b/train"), tokens_in(tmp_path / "a/b/held-out")
+    assert decoded(train + held_out) == TEXT[:2000] + "</s>"
+    assert (done.json["train"]["tokens"], done.json["held_out"]["tokens"]) == (len(train), len(held_out))
+    assert done.json["out"] == str(tmp_path / "a/b")
+    assert "warning: left out 'texts/cover.png'" in done.err
+    assert "100% read" in done.err
+    assert json.loads((tmp_path / "a/b/tokenized.json").read_text())["version"] == 1
+
+
+def test_a_hub_model_is_used_without_its_weights_or_its_code(cli, tmp_path, monkeypatch):
+    files = {file.name: file.read_bytes() for file in (tmp_path / "model").iterdir()}
+    with Hub() as hub:
+        hub.use(monkeypatch, tmp_path / "home")
+        commit = hub.commit("owner/tiny", files | {"tokenization_tiny.py": "raise SystemExit"})
+        hub.commit("owner/tiny", {"config.json": files["config.json"]})
+        arguments = ("tokenize", "texts", "--model", "owner/tiny", "--out")
+        assert "no tokenizer.json" in cli(*arguments, "a", code=1).err
+        assert "Training " in cli(*arguments, "a", "--revision", commit).out
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+        cli(*arguments, "b", "--revision", commit)
+    cached = {file.name for file in tmp_path.glob("home/hub/*/snapshots/*/*")}
+    assert cached == {"config.json", "tokenizer.json", "tokenizer_config.json"}
+
+
+def test_conversations_need_no_torch_and_may_borrow_a_template(tmp_path):
+    write_model(tmp_path / "base", chat_template=None)
+    write_records(tmp_path / "chat.jsonl", [{"messages": CHAT}, {"messages": CHAT * 9}])
+    program = "import atexit, sys; atexit.register(lambda: print('torch' in sys.modules))\n"
+    program += "import chain_client.__main__"
+    arguments = "tokenize chat.jsonl --model base --tokenizer model --out data --seq-len 64"
+    done = subprocess.run([sys.executable, "-c", program, *arguments.split()], capture_output=True, text=True)
+    assert "left out 1 of the examples for having over 64 tokens" in done.stderr
+    assert "in 1 rows of 64" in done.stdout
+    assert done.stdout.endswith("False\n")
+
+
+def test_being_stopped_leaves_nothing(tmp_path):
+    (tmp_path / "texts/book.txt").write_text(TEXT * 1000)
+    with subprocess.Popen([*COMMAND, "tokenize", "texts", "--model", "model", "--out", "data"]) as process:
+        wait_until(lambda: list(tmp_path.glob(".tokenizing-*/tokens")))
+        process.terminate()
+    assert process.returncode == 128 + signal.SIGTERM
+    assert {entry.name for entry in tmp_path.iterdir()} == {"model", "texts"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("absent.txt --model model --out data", "cannot read 'absent.txt'"),
+        ("/dev/null --model model --out data", "is not a file"),
+        ("model --model model --out data", "name the files themselves"),
+        ("texts --model ./absent --out data", "is no folder"),
+        ("texts --model texts --out data", "config.json"),
+        ("texts --model model --revision v1 --out data", "leave out --revision"),
+        ("texts --model model --out texts", "already exists"),
+        ("texts --model model --out texts/book.txt/data", "cannot write"),
+    ],
+)
+def test_mistakes_get_one_line(refused, arguments, message):
+    assert message in refused("tokenize", *arguments.split())
+
+
+@pytest.mark.parametrize("share", ["5", "-0.1", "nan", "0,1"])
+def test_a_share_that_may_mean_something_else_is_refused(cli, share):
+    done = cli("tokenize", "texts", "--model", "model", "--out", "data", f"--held-out={share}", code=2)
+    assert "at most a half" in done.err
