@@ -27,6 +27,8 @@ from chain_client.cli.init_run import init_run
 from chain_client.cli.localnet import app as localnet
 from chain_client.cli.output import note
 from chain_client.cli.plan import plan
+from chain_client.cli.predownload import predownload
+from chain_client.cli.serve_data import serve_data
 from chain_client.cli.tokenize import tokenize
 from chain_client.cli.train import command as train
 from chain_client.errors import UserError
@@ -51,7 +53,7 @@ def _panel(title: str, *commands: Callable[..., None]) -> None:
 
 
 app.command(rich_help_panel="Train", context_settings=train.CONTEXT)(train.train)
-_panel("Train", demo, doctor, plan, status.status, dashboard, listing.list_runs, access.can_join)
+_panel("Train", demo, doctor, plan, predownload, status.status, dashboard, listing.list_runs, access.can_join)
 _panel(
     "Wallets and keys",
     wallets.keygen,
@@ -67,6 +69,7 @@ _panel(
     runs.create_run,
     runs.update_config,
     runs.set_paused,
+    serve_data,
     fetch,
     runs.close_run,
 )
