@@ -48,6 +48,8 @@ class Custody:
         self._members: dict[int, tuple[bytes, ...]] = {}
         self._reported: set[bytes] = set()
         self._last_seen: tuple[int, bytes] | None = None
+        self._llm: LLM | None = None  # as last seen
+        self._choices = 0  # changes of checkpoint that were no member's report of an upload
         self._checked: Snapshot | None = None  # the latest one that this process wrote or verified
         self._stored = store.snapshots()
         if self._stored:
@@ -67,6 +69,14 @@ class Custody:
         changed = before and before[0] == resumes(state) and before[1] != boundary.origin and self._last_seen
         if changed or isinstance(coordinator.llm.checkpoint, P2PCheckpoint | P2PGcsCheckpoint):
             self._reported = {boundary.origin}
+        if self._llm and origin_of(self._llm.checkpoint) != boundary.origin:
+            self._choices += boundary.origin not in self._reported or not boundary.epochs_done
+        self._llm = coordinator.llm
+
+    def need(self, state: InstanceState) -> object:
+        """Changes when `starting_weights` must be asked again. A report must not interrupt their loading."""
+        boundary = Boundary.of(state)
+        return boundary.epochs_done, boundary.steps_done, self._choices
 
     async def save(self, epoch: Epoch, origin: bytes, write: Callable[[Path], Awaitable[None]]) -> bytes:
         """Keep the weights that `epoch` ended with, and vote for them. Returns their hash."""
@@ -86,13 +96,15 @@ class Custody:
             return await self._from_chain(llm, None)
         while True:
             leader = await self._ballot.elect(boundary, passed_over)
+            llm = self._llm or llm  # an upload may have been reported meanwhile
+            boundary = replace(boundary, origin=origin_of(llm.checkpoint))
             if leader and boundary.discards(leader, self._reported):
                 # Unless the new checkpoint is only an upload of this very training.
                 upload = await self.archive.find(llm)
                 if upload and upload.id not in passed_over:
                     leader = boundary.newer(leader, upload.id) or leader
                 if upload and upload.id.origin == leader.origin:
-                    self._reported = {boundary.origin}
+                    self._reported.add(boundary.origin)
                 if boundary.discards(leader, self._reported):
                     self._report(
                         events.Notice("the owner has changed the model or the step; starting afresh")

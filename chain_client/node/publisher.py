@@ -12,8 +12,8 @@ from chain_client.node.postman import Postman
 from chain_client.node.progress import reporting
 from chain_client.node.targets import Target
 from chain_client.node.view import View
-from chain_client.protocol.model import GcsCheckpoint, HubCheckpoint
-from chain_client.protocol.succession import Boundary, SnapshotId, location_of, origin_of
+from chain_client.protocol.model import GcsCheckpoint, HubCheckpoint, location_of
+from chain_client.protocol.succession import Boundary, SnapshotId, origin_of
 from trainer.errors import TrainerError
 from trainer.models.transfer import Abandoned
 

@@ -62,12 +62,15 @@ Checkpoint = (
 )
 
 
+def location_of(place: HubRepo | GcsRepo) -> str:
+    if isinstance(place, GcsRepo):
+        return f"gs://{place.bucket}/{place.prefix or ''}"
+    return f"{place.repo_id}@{place.revision}" if place.revision else place.repo_id
+
+
 def describe_checkpoint(checkpoint: Checkpoint) -> str:
-    if isinstance(checkpoint, HubRepo):
-        revision = f"@{checkpoint.revision}" if checkpoint.revision else ""
-        return f"{checkpoint.variant} {checkpoint.repo_id}{revision}"
-    if isinstance(checkpoint, GcsRepo):
-        return f"{checkpoint.variant} gs://{checkpoint.bucket}/{checkpoint.prefix or ''}"
+    if isinstance(checkpoint, HubRepo | GcsRepo):
+        return f"{checkpoint.variant} {location_of(checkpoint)}"
     return checkpoint.variant
 
 

@@ -47,12 +47,6 @@ def origin_of(checkpoint: Checkpoint) -> bytes:
     return sha256("\0".join(part or "" for part in place).encode()).digest()
 
 
-def location_of(place: HubRepo | GcsRepo) -> str:
-    if isinstance(place, GcsRepo):
-        return f"gs://{place.bucket}/{place.prefix or ''}"
-    return f"{place.repo_id}@{place.revision}" if place.revision else place.repo_id
-
-
 def why_unrecorded(state: InstanceState, wallet: bytes, upload: HubCheckpoint | GcsCheckpoint) -> str | None:
     """What keeps the program from recording this upload now. Its state does not: a finished run takes one."""
     stored = state.coordinator.llm.checkpoint

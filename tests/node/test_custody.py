@@ -33,6 +33,8 @@ OTHER = {"checkpoint": HubCheckpoint("someone/else")}
 )
 def test_a_checkpoint_that_changes_while_the_run_goes_on_is_not_the_owners(later, by_a_member):
     custody = Custody(Mock(snapshots=list), Mock(), Mock(), Mock(), Mock())
-    for state in (RESUMED, later):
-        custody.observe(state)
+    custody.observe(RESUMED)
+    need = custody.need(RESUMED)
+    custody.observe(later)
+    assert (custody.need(RESUMED) == need) is by_a_member
     assert (Boundary.of(later).origin in custody._reported) is by_a_member

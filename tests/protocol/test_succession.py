@@ -95,6 +95,21 @@ def test_when_training_would_be_lost(snapshot, epochs_done, steps_done, lost):
     assert replace(BOUNDARY, epochs_done=epochs_done, steps_done=steps_done).loses_training(snapshot) is lost
 
 
+@pytest.mark.parametrize(
+    ("leader", "upload", "chosen"),
+    [
+        (None, OLDER, OLDER),
+        (OLDER, A, A),
+        (A, B, A),
+        (A, OLDER, A),
+        (OLDER, replace(A, epoch=3), OLDER),
+        (None, replace(A, step=31), None),
+    ],
+)
+def test_an_upload_stands_in_only_for_a_snapshot_that_nobody_has(leader, upload, chosen):
+    assert BOUNDARY.newer(leader, upload) == chosen
+
+
 def test_only_the_owner_can_discard_a_snapshot():
     other = origin_of(model.HubCheckpoint("someone/else"))
     paused = replace(BOUNDARY, after_pause=True)

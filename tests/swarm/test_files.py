@@ -56,7 +56,9 @@ async def test_a_download_resumes_with_the_good_pieces_it_has(listen, model):
     with (model[2] / "model.safetensors").open("r+b") as file:
         file.write(b"damage")
     (model[2] / "left-over.json").touch()
-    assert await files.fetch_files(client, [(await listen(source_of(model, second))).key], *model[1:], 1)
+    source, seen, total = await listen(source_of(model, second)), [], sum(file.size for file in model[1])
+    assert await files.fetch_files(client, [source.key], *model[1:], 1, lambda *now: seen.append(now))
+    assert seen == sorted(seen) and len(seen) == len(second) and seen[-1] == (total, total)
     assert files.describe(model[2].iterdir()) == model[1]
     assert set(first) & set(second) == {(2, 0)}
 

@@ -45,7 +45,8 @@ class Place:
             raise TrainerError(f"{bucket!r} is not the name of a bucket: check the run's checkpoint")
         self.prefix = f"{prefix.rstrip('/')}/" if prefix and prefix.rstrip("/") else ""
         self.name = repr(f"gs://{bucket}/{self.prefix}")
-        self.bucket = storage.Client(project=None, credentials=_credentials()).bucket(bucket)
+        with self.explained("use"):
+            self.bucket = storage.Client(project=None, credentials=_credentials()).bucket(bucket)
         self.retry = storage.retry.DEFAULT_RETRY.with_timeout(_RETRY_SECONDS)
 
     def find(self, name: str, generation: int | None = None) -> Any:

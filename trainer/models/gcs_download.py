@@ -14,7 +14,15 @@ import platformdirs
 from safetensors import SafetensorError, safe_open
 
 from trainer.errors import TrainerError
-from trainer.models.folder import COMPANIONS, CONFIG, INDEX, MAX_SIDE_FILE_BYTES, WEIGHTS, shard_names
+from trainer.models.folder import (
+    COMPANIONS,
+    CONFIG,
+    INDEX,
+    MAX_SIDE_FILE_BYTES,
+    WEIGHTS,
+    read_config,
+    shard_names,
+)
 from trainer.models.gcs import Place, is_same
 from trainer.models.transfer import Counter, Progress, require_room, unwatched
 from trainer.parallelism.table import TABLE_NAME
@@ -47,6 +55,7 @@ def fetch_model(bucket: str, prefix: str | None, *, progress: Progress = unwatch
     place = Place(bucket, prefix)
     with place.explained("fetch the model in"):
         files = _model_files(place)
+        read_config(_fetch(place, _only(files, [CONFIG])))  # before the weights, in case it is refused
         if WEIGHTS in files:
             weights = [WEIGHTS]
         elif INDEX in files:

@@ -78,6 +78,8 @@ def _remedy(error: BaseException) -> str:
             return "someone else committed meanwhile"
         case errors.HfHubHTTPError():
             return f"it answered with status {error.response.status_code}"
+        case UnicodeError():
+            return "HF_TOKEN has characters that no token has, so copy it again"
         case errors.OfflineModeIsEnabled():
             return "HF_HUB_OFFLINE is set, so unset it"
         case OSError(strerror=str(reason)):

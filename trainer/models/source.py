@@ -5,33 +5,53 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from huggingface_hub import errors, get_session, hf_hub_download, snapshot_download
+from huggingface_hub import (
+    _CACHED_NO_EXIST,
+    errors,
+    get_session,
+    hf_hub_download,
+    snapshot_download,
+    try_to_load_from_cache,
+)
 from huggingface_hub.utils import logging
 from huggingface_hub.utils.tqdm import disable_progress_bars, tqdm
 
 from trainer.errors import TrainerError
-from trainer.models.folder import COMPANIONS, CONFIG, INDEX, MAX_SIDE_FILE_BYTES, WEIGHTS, shard_names
+from trainer.models.folder import (
+    COMPANIONS,
+    CONFIG,
+    CONVERT_TORCHTITAN,
+    INDEX,
+    MAX_SIDE_FILE_BYTES,
+    WEIGHTS,
+    read_config,
+    shard_names,
+)
 from trainer.models.transfer import Counter, Progress, in_threads, require_room, unwatched
 from trainer.parallelism.table import TABLE_NAME
 
 CONCURRENT_DOWNLOADS = 3
 _SILENCE_SECONDS = 300.0  # after which a request has failed; the library would wait for ever
+_IF_TORCHTITAN = f"if torchtitan saved it, {CONVERT_TORCHTITAN}"
+_COMMIT = re.compile(r"[0-9a-f]{40}")
 _REVISION = re.compile(r"\w[\w.+@-]*(/\w[\w.+@-]*)*")
 
 
 def fetch_config(repo_id: str, revision: str | None = None) -> Path:
     """The model's config.json, with the planner's table beside it if there is one. Blocks."""
     with _explained(repo_id, revision):
-        config = _fetch_small(repo_id, revision, CONFIG)
+        config = _fetch_small(repo_id, commit := _commit_of(repo_id, revision), CONFIG)
         with suppress(errors.EntryNotFoundError, errors.HfHubHTTPError):
-            _fetch_small(repo_id, config.parent.name, TABLE_NAME)
+            _fetch_small(repo_id, commit, TABLE_NAME)
         return config
 
 
 def fetch_side_file(repo_id: str, revision: str | None, name: str) -> Path | None:
     """None if the model has no such file. Blocks."""
     with _explained(repo_id, revision), suppress(errors.RemoteEntryNotFoundError):
-        return _fetch_small(repo_id, revision, name)
+        commit = _commit_of(repo_id, revision)
+        if try_to_load_from_cache(repo_id, name, revision=commit) is not _CACHED_NO_EXIST:
+            return _fetch_small(repo_id, commit, name)
     return None
 
 
@@ -44,8 +64,8 @@ def fetch_model(
 ) -> Path:
     """A folder with the model's config, weights and tokenizer. Blocks."""
     with _explained(repo_id, revision):
-        # The folder is named for its commit, so a branch that moves meanwhile cannot mix two versions.
-        folder = _fetch_small(repo_id, revision, CONFIG).parent
+        folder = _fetch_small(repo_id, _commit_of(repo_id, revision), CONFIG).parent
+        read_config(folder)  # a model that cannot be trained is refused before its weights are fetched
         wanted = [CONFIG, INDEX, TABLE_NAME, *COMPANIONS]
         snapshot_download(repo_id, revision=folder.name, allow_patterns=wanted, max_workers=concurrency)
         try:
@@ -57,7 +77,7 @@ def fetch_model(
                 raise
             else:
                 raise TrainerError(
-                    f"the model {repo_id!r} has no {WEIGHTS}: only safetensors are loaded"
+                    f"the model {repo_id!r} has no {WEIGHTS}: only safetensors are loaded; {_IF_TORCHTITAN}"
                 ) from None
         return folder
 
@@ -69,7 +89,14 @@ def tame_library() -> None:
     get_session().timeout = _SILENCE_SECONDS
 
 
-def _fetch_small(repo_id: str, revision: str | None, name: str) -> Path:
+def _commit_of(repo_id: str, revision: str | None) -> str:
+    """Files are asked for by commit, so that a branch that moves meanwhile cannot mix two versions."""
+    if revision and _COMMIT.fullmatch(revision):
+        return revision
+    return Path(snapshot_download(repo_id, revision=revision, allow_patterns=[])).name
+
+
+def _fetch_small(repo_id: str, commit: str, name: str) -> Path:
     class Limit(tqdm):
         def __init__(self, total: int | None = None, **options: object) -> None:
             super().__init__(total=total, **options)  # type: ignore[no-untyped-call]
@@ -78,7 +105,7 @@ def _fetch_small(repo_id: str, revision: str | None, name: str) -> Path:
                     f"{name} of {repo_id!r} is over {MAX_SIDE_FILE_BYTES >> 20} MiB: use another model"
                 )
 
-    return Path(hf_hub_download(repo_id, name, revision=revision, tqdm_class=Limit))
+    return Path(hf_hub_download(repo_id, name, revision=commit, tqdm_class=Limit))
 
 
 def _fetch_weights(
@@ -134,7 +161,7 @@ def _remedy(error: Exception) -> str:
         case errors.LocalEntryNotFoundError():
             return "the hub cannot be reached and it is not cached, so check the network and HF_HUB_OFFLINE"
         case errors.EntryNotFoundError():
-            return f"it has no {CONFIG} or lacks a shard, so it is not in transformers' format"
+            return f"it has no {CONFIG} or lacks a shard; {_IF_TORCHTITAN}"
         case OSError(strerror=str(reason)):
             return f"{reason}; check the disk under HF_HOME"
     return f"the download failed ({type(error).__name__}), so try again"

@@ -1,96 +1,45 @@
 """The real hub client against a stand-in server on loopback."""
 
-import hashlib
 import json
+import random
 import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
 
 import pytest
-from huggingface_hub import constants, hf_api
+from huggingface_hub import constants
 
+from tests.standins.hub import Hub
+from tests.standins.server import CUT
 from trainer.errors import TrainerError
-from trainer.models.source import fetch_config, fetch_model
+from trainer.models import source
+from trainer.models.source import fetch_config, fetch_model, fetch_side_file
 
-COMMIT = "c0" * 20
+LLAMA = '{"model_type": "llama"}'
 UNWANTED = dict.fromkeys(
     ["modeling.py", "pytorch_model.bin", "consolidated.safetensors", "onnx/config.json"], "x"
 )
 
 
 def index(name):
-    return {"config.json": "{}", "model.safetensors.index.json": json.dumps({"weight_map": {"w": name}})}
+    return {"config.json": LLAMA, "model.safetensors.index.json": json.dumps({"weight_map": {"w": name}})}
 
 
 REPOS = {
-    "whole": {"config.json": "{}", "model.safetensors": "w", "tokenizer.json": "t"} | UNWANTED,
+    "whole": {"config.json": LLAMA, "model.safetensors": "w", "tokenizer.json": "t"} | UNWANTED,
     "sharded": index("part[1].safetensors") | {"part[1].safetensors": "w"} | UNWANTED,
     "hostile": index("modeling.py") | UNWANTED,
-    "pickled": {"config.json": "{}"} | UNWANTED,
+    "pickled": {"config.json": LLAMA} | UNWANTED,
     "bare": UNWANTED,
-    "tuned": {"config.json": "{}", "model.safetensors": "w", "parallelism_data.json": "{}"},
+    "tuned": {"config.json": LLAMA, "model.safetensors": "w", "parallelism_data.json": "{}"},
 }
-
-
-class Hub(BaseHTTPRequestHandler):
-    def do_GET(self):
-        path = unquote(urlsplit(self.path).path).removeprefix("/api/models")
-        if path.count("/") < 2 or not path.startswith("/owner/"):
-            return self.reply(404)
-        repo, action, revision, name, *_ = [*path.split("/", 5)[2:], "", "", ""]
-        if repo == "gated":
-            return self.reply(403, error="GatedRepo")
-        if repo not in REPOS:
-            return self.reply(404, error="RepoNotFound")
-        if revision not in ("", "main", COMMIT):
-            return self.reply(404, error="RevisionNotFound")
-        files = REPOS[repo]
-        if action == "resolve":
-            return self.reply(200, files[name]) if name in files else self.reply(404, error="EntryNotFound")
-        if action == "tree":
-            tree = [
-                {"type": "file", "path": key, "size": len(text), "oid": oid(text)}
-                for key, text in files.items()
-            ]
-            return self.reply(200, json.dumps(tree))
-        siblings = [{"rfilename": key} for key in files]
-        return self.reply(200, json.dumps({"id": f"owner/{repo}", "sha": COMMIT, "siblings": siblings}))
-
-    do_HEAD = do_GET
-
-    def reply(self, status, text="", error=None):
-        self.send_response(status)
-        headers = {"Content-Length": len(text), "ETag": f'"{oid(text)}"', "X-Repo-Commit": COMMIT}
-        for key, value in (headers | ({"X-Error-Code": error} if error else {})).items():
-            self.send_header(key, str(value))
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(text.encode())
-
-    def log_message(self, *_):
-        pass
-
-
-def oid(text):
-    return hashlib.sha1(text.encode()).hexdigest()
 
 
 @pytest.fixture(autouse=True)
 def hub(monkeypatch, tmp_path):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        url = f"http://127.0.0.1:{server.server_port}"
-        monkeypatch.setattr(constants, "ENDPOINT", url)
-        monkeypatch.setattr(
-            constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}"
-        )
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        monkeypatch.setattr(hf_api.api, "endpoint", url)
-        yield
-        server.shutdown()
+    with Hub() as server:
+        for name, files in (REPOS | {"gated": {}}).items():
+            server.commit(f"owner/{name}", files)
+        server.repository("owner/gated").gated = True
+        yield server.use(monkeypatch, tmp_path)
 
 
 def names(folder):
@@ -99,7 +48,7 @@ def names(folder):
 
 def test_only_what_training_needs_is_fetched(capfd):
     assert names(fetch_config("owner/whole", None).parent) == ["config.json"]
-    assert names(fetch_model("owner/whole", COMMIT)) == ["config.json", "model.safetensors", "tokenizer.json"]
+    assert names(fetch_model("owner/whole", None)) == ["config.json", "model.safetensors", "tokenizer.json"]
     sharded = ["config.json", "model.safetensors.index.json", "part[1].safetensors"]
     assert names(fetch_model("owner/sharded", None)) == sharded
     assert capfd.readouterr() == ("", "")
@@ -110,11 +59,65 @@ def test_the_planners_table_comes_along(fetch):
     assert "parallelism_data.json" in names(fetch("owner/tuned"))
 
 
+def test_a_pinned_revision_stays_and_a_branch_that_moves_mixes_nothing(hub):
+    first = hub.repository("owner/whole").head
+    later = {"config.json": LLAMA + "\n", "model.safetensors": "later"}
+    hub.fail("GET .*config.json", lambda: hub.commit("owner/whole", later))
+    assert (fetch_model("owner/whole") / "model.safetensors").read_text() == "w"
+    assert (fetch_model("owner/whole") / "model.safetensors").read_text() == "later"
+    assert (fetch_model("owner/whole", first) / "model.safetensors").read_text() == "w"
+
+
+def test_a_broken_download_goes_on_from_where_it_was(hub, monkeypatch):
+    monkeypatch.setattr(constants, "DOWNLOAD_CHUNK_SIZE", 1000)
+    weights, seen = random.Random(0).randbytes(20_000), []
+    hub.commit("owner/large", {"config.json": LLAMA, "model.safetensors": weights})
+    hub.fail("GET .*safetensors", CUT)
+    folder = fetch_model("owner/large", progress=lambda *now: seen.append(now))
+    assert (folder / "model.safetensors").read_bytes() == weights
+    assert [request.headers["Range"] for request in hub.asked("GET", "safetensors")] == [None, "bytes=10000-"]
+    assert seen == sorted(seen) and (10_000, 20_000) in seen and seen[-1] == (20_000, 20_000)
+
+
+def test_a_failed_download_is_no_model_even_offline(hub, monkeypatch):
+    hub.fail("GET .*safetensors", 400)
+    with pytest.raises(TrainerError, match="download failed"):
+        fetch_model("owner/sharded")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(TrainerError, match="not cached"):
+        fetch_model("owner/sharded")
+
+
+def test_shards_are_fetched_side_by_side(hub):
+    shards = {f"{n}.safetensors": str(n) for n in range(4)}
+    weight_map = json.dumps({"weight_map": {name: name for name in shards}})
+    hub.commit("owner/large", {"config.json": LLAMA, "model.safetensors.index.json": weight_map} | shards)
+    together = threading.Barrier(4, timeout=60)
+    hub.fail(r"GET .*\d\.safetensors", together.wait, times=4)
+    assert {*names(fetch_model("owner/large", concurrency=4))} > {*shards} and not together.broken
+
+
+def test_a_model_that_cannot_be_trained_is_refused_before_its_weights_are_fetched(hub):
+    config = json.dumps({"model_type": "llama", "quantization_config": {"bits": 4}})
+    hub.commit("owner/quantized", {"config.json": config, "model.safetensors": "w"})
+    with pytest.raises(TrainerError, match="is quantized"):
+        fetch_model("owner/quantized")
+    assert not hub.asked("GET", "safetensors")
+
+
+def test_a_side_file_past_the_limit_is_refused(monkeypatch):
+    monkeypatch.setattr(source, "MAX_SIDE_FILE_BYTES", 1)
+    with pytest.raises(TrainerError, match="is over"):
+        fetch_config("owner/whole")
+
+
 def test_offline_only_the_cache_serves(monkeypatch):
     folder = fetch_model("owner/sharded", None)
+    assert fetch_side_file("owner/sharded", None, "absent.json") is None
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert fetch_model("owner/sharded", None) == folder
     assert fetch_config("owner/sharded", None).parent == folder
+    assert fetch_side_file("owner/sharded", None, "absent.json") is None
     with pytest.raises(TrainerError, match="cannot be reached and it is not cached"):
         fetch_model("owner/whole", None)
 

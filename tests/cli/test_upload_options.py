@@ -1,0 +1,68 @@
+import pytest
+from huggingface_hub import constants
+
+from chain_client.cli.train.uploads import UploadOptions
+from chain_client.errors import UserError
+from chain_client.node.targets import LONGEST_PREFIX, GcsTarget, HubTarget
+from chain_client.protocol.succession import SnapshotId
+from trainer.models import gcs, gcs_upload
+
+
+@pytest.fixture(autouse=True)
+def credentials(monkeypatch, tmp_path):
+    monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "token"))
+    monkeypatch.setattr(gcs, "require_library", lambda: None)
+    monkeypatch.setenv("HF_TOKEN", "hf_Secret")
+    monkeypatch.setenv(gcs.CREDENTIALS, "key.json")
+    monkeypatch.delenv("STORAGE_EMULATOR_HOST", raising=False)
+
+
+@pytest.mark.parametrize(
+    ("options", "target"),
+    [
+        ({}, None),
+        ({"hub_repo": "", "gcs_bucket": '""'}, None),
+        ({"hub_repo": ' "Org/model-1.5"\r'}, HubTarget("Org/model-1.5")),
+        ({"gcs_bucket": "models"}, GcsTarget("models")),
+        ({"gcs_bucket": "models", "gcs_prefix": "/runs/one/"}, GcsTarget("models", "runs/one")),
+    ],
+)
+def test_the_target(options, target):
+    assert UploadOptions(**options).target() == target
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"hub_repo": "org/model", "gcs_bucket": "models"}, "not both"),
+        ({"gcs_prefix": "runs"}, "no use alone"),
+        ({"hub_repo": "hf_Secret"}, "owner/model"),
+        ({"hub_repo": "https://huggingface.co/org/model"}, "owner/model"),
+        ({"hub_repo": "org/" + "m" * 61}, "65 bytes"),
+        ({"gcs_bucket": "gs://models"}, "without gs://"),
+        ({"gcs_bucket": "b" * 65}, "65 bytes"),
+        ({"gcs_bucket": "models", "gcs_prefix": "a/../b"}, "not a folder's name"),
+        ({"gcs_bucket": "models", "gcs_prefix": "\udcff"}, "not a folder's name"),
+        ({"gcs_bucket": "models", "gcs_prefix": "é" * 21}, "42 bytes"),
+    ],
+)
+def test_refusals(options, message):
+    with pytest.raises(UserError, match=message) as raised:
+        UploadOptions(**options).target()
+    assert "Secret" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("options", "variable"),
+    [({"hub_repo": "org/model"}, "HF_TOKEN"), ({"gcs_bucket": "models"}, gcs.CREDENTIALS)],
+)
+def test_an_upload_needs_credentials(monkeypatch, options, variable):
+    monkeypatch.delenv(variable)
+    with pytest.raises(UserError, match=variable):
+        UploadOptions(**options).target()
+
+
+def test_the_chain_holds_the_longest_prefix_at_the_last_step(monkeypatch, tmp_path):
+    monkeypatch.setattr(gcs_upload, "upload", lambda *_: None)
+    last = SnapshotId(0, 2**32 - 1, 0, bytes(32), bytes(32))
+    assert len(GcsTarget("models", "p" * LONGEST_PREFIX).upload(tmp_path, "run", last, None).prefix) == 64

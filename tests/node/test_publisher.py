@@ -1,0 +1,297 @@
+"""Uploading and resuming: real custody, folders and hub client, with the chain's states made by hand."""
+
+import asyncio
+import json
+import threading
+from dataclasses import replace
+from unittest.mock import Mock
+
+import pytest
+
+from chain_client.concurrency import Signal, background, unless
+from chain_client.errors import UserError
+from chain_client.node import events, publisher
+from chain_client.node.ballot import Ballot
+from chain_client.node.checkpoints import UPLOADED_MANIFEST, Checkpoints
+from chain_client.node.custody import Custody
+from chain_client.node.settings import Settings
+from chain_client.node.targets import HubTarget
+from chain_client.node.trust import Trust
+from chain_client.node.view import View
+from chain_client.protocol.model import GcsCheckpoint, HubCheckpoint, P2PCheckpoint
+from chain_client.protocol.state import RunState
+from chain_client.protocol.succession import origin_of
+from tests.protocol import states
+from tests.standins.hub import TOKEN, Hub
+from tests.standins.server import DAMAGE
+from tests.tiny import write_llama
+
+REPO = "member/uploads"
+FIRST = P2PCheckpoint("owner/model")
+ALWAYS = float("inf")
+PATIENCE = 120
+
+
+def after(epochs, checkpoint=FIRST, *, paused=False, step=None):
+    """Warmup, with one client, after epochs of ten steps."""
+    step = step or 10 * epochs + 1
+    epoch = {"start_step": step, "cold_start_epoch": paused}
+    progress = {"epoch": epochs, "step": step}
+    return states.changed(states.warmup(1), progress=progress, epoch=epoch, llm={"checkpoint": checkpoint})
+
+
+class Client:
+    """The only one on the roster. It is its own postman."""
+
+    def __init__(self, folder, state, account="Account", **settings):
+        self.events, self.reports, self._changed = [], [], Signal()
+        self.view, self.store = View(state), Checkpoints(folder, "run", account, "me", keep=1)
+        peers, chosen = (
+            Mock(**{"notary.sign": lambda vote: vote}),
+            Settings(folder, None, Trust(False), **settings),
+        )
+        ballot = Ballot(states.wallet(0), self.view, peers, lambda: 0)
+        self.custody = Custody(self.store, ballot, peers, chosen, self.note)
+        self.publisher = publisher.Publisher(HubTarget(REPO), self.custody, self.view, self, self.note)
+        self.see(state)
+
+    def note(self, event):
+        self.events.append(event)
+        self._changed.notify()
+
+    async def checkpoint(self, place):
+        self.reports.append(place)
+        reported = P2PCheckpoint(place.repo_id, place.revision)
+        self.see(states.changed(self.view.state, llm={"checkpoint": reported}))
+        return "Signature"
+
+    def see(self, state):
+        self.custody.observe(state)
+        self.view.update(state)
+
+    async def save(self, epochs):
+        async def write(folder):
+            (folder / "config.json").write_text('{"model_type": "llama"}')
+            (folder / "model.safetensors").write_text(f"weights of step {10 * epochs}")
+
+        await self.custody.save(
+            Mock(number=epochs - 1, step=10 * epochs, rounds_missed=0), origin_of(FIRST), write
+        )
+
+    async def end_epoch(self, epochs, state=None):
+        await self.save(epochs)
+        self.see(state or after(epochs, self.view.state.coordinator.llm.checkpoint))
+        return await self.weights()
+
+    async def weights(self):
+        return await self.custody.starting_weights(self.view.state)
+
+    def said(self, text):
+        return [event for event in self.events if text in repr(event)]
+
+    async def says(self, text, times=1):
+        assert await self._changed.until(lambda: len(self.said(text)) >= times, PATIENCE), self.events
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    monkeypatch.setattr(publisher, "FIRST_PAUSE", 0.01)
+    with Hub() as server:
+        write_llama(tmp_path / "model")
+        for name in ("owner/model", "owner/other"):
+            server.commit(name, {file.name: file.read_bytes() for file in (tmp_path / "model").iterdir()})
+        server.commit(REPO, {})
+        yield server.use(monkeypatch, tmp_path)
+
+
+@pytest.fixture
+def client(hub, tmp_path):
+    return Client(tmp_path / "client", after(0))
+
+
+@pytest.fixture
+async def upload(hub, client):
+    """Of step 10, as the chain names it after a pause."""
+    async with background(client.publisher.run()):
+        await client.end_epoch(1)
+        await client.publisher.finish()
+    return client.reports[0]
+
+
+async def held(hub, client):
+    """Begins the upload of step 10, and returns what lets it go on."""
+    begun, release = threading.Event(), threading.Event()
+    hub.fail("GET /api/models/member", lambda: (begun.set(), release.wait(PATIENCE)))
+    await client.end_epoch(1)
+    assert await asyncio.to_thread(begun.wait, PATIENCE)
+    return release.set
+
+
+def step_of(weights):
+    return int((weights.folder / "model.safetensors").read_text().split()[-1])
+
+
+async def test_an_elected_snapshot_is_uploaded_and_then_reported(hub, client, upload):
+    repository = hub.repository(REPO)
+    assert upload == HubCheckpoint(REPO, repository.head)
+    assert sorted(repository.files) == [UPLOADED_MANIFEST, "config.json", "model.safetensors"]
+    assert client.said("Uploaded") == [events.Uploaded(10, f"{REPO}@{repository.head}", "Signature")]
+    assert (last := client.said("Transferring")[-1]).done_bytes == last.total_bytes
+    assert [path.name for path in client.store.root.iterdir()] == ["run-step10"]
+
+
+async def test_pruning_spares_an_upload_and_only_the_newest_elected_one_follows_it(hub, client):
+    async with background(client.publisher.run()):
+        release = await held(hub, client)
+        await client.end_epoch(2)
+        await client.end_epoch(3)
+        assert not (client.store.root / "run-step10").exists()
+        release()
+        await client.says("Uploaded(step=30")
+        await client.save(4)  # which nobody has elected
+        await client.publisher.finish()
+    assert hub.repository(REPO).titles[1:] == ["step 10", "step 30"]
+    assert not client.said("Trouble")
+
+
+async def test_the_final_upload_does_not_wait_for_an_older_one_to_end(hub, client):
+    async with background(client.publisher.run()) as tasks:
+        release = await held(hub, client)
+        await client.end_epoch(2)
+        finishing = tasks.start(client.publisher.finish())
+        await asyncio.sleep(0)
+        release()
+        await finishing
+    assert hub.repository(REPO).titles[1:] == ["step 20"] and len(client.reports) == 1
+
+
+async def test_a_failed_upload_is_retried_and_never_reported(hub, client):
+    hub.fail("PUT /lfs", DAMAGE, times=ALWAYS)
+    async with background(client.publisher.run()):
+        await client.end_epoch(1)
+        await client.says("the upload of step 10 failed", times=2)
+        with pytest.raises(UserError, match=r"not uploaded: .*status 400.*safe in .*run-step10"):
+            await client.publisher.finish()
+        assert not client.reports and not client.said("Uploaded") and not client.said("Secret")
+        hub.faults.clear()
+        await client.says("Uploaded")
+    assert client.reports == [HubCheckpoint(REPO, hub.repository(REPO).head)]
+
+
+@pytest.mark.parametrize(
+    ("state", "reason"),
+    [
+        (states.changed(after(1), epoch={"clients": ()}), "only a client of the epoch"),
+        (after(1, GcsCheckpoint("bucket")), "a Hub upload cannot replace a Gcs checkpoint"),
+    ],
+)
+async def test_a_report_waits_until_the_program_would_record_it(client, state, reason):
+    async with background(client.publisher.run()):
+        await client.end_epoch(1, state)
+        await client.says(reason)
+        await client.publisher.finish()
+        assert client.said("the chain does not name the final upload") and not client.reports
+        client.see(after(1))
+        await client.says("the chain now names the upload of step 10")
+    assert [event.signature for event in client.said("Uploaded")] == [None]
+
+
+async def test_a_late_report_does_not_undo_the_owners_change(hub, client):
+    async with background(client.publisher.run()):
+        release = await held(hub, client)
+        changed = after(1, HubCheckpoint("owner/other"), paused=True)
+        client.see(states.entering(changed, RunState.Paused))
+        client.see(changed)
+        release()
+        await client.says("the owner has changed the model")
+        assert (await client.weights()).origin == origin_of(HubCheckpoint("owner/other"))
+        client.see(after(2, P2PCheckpoint("owner/other")))
+        await asyncio.sleep(0)
+    assert not client.reports
+
+
+async def test_a_slow_client_does_not_report_over_a_newer_upload(hub, client, tmp_path):
+    quick = Client(tmp_path / "quick", after(0))
+    async with background(client.publisher.run(), quick.publisher.run()):
+        release = await held(hub, client)
+        await quick.end_epoch(2)
+        await quick.publisher.finish()
+        client.see(quick.view.state)
+        release()
+        await client.says("Uploaded")
+    assert quick.reports and not client.reports
+
+
+async def test_a_report_changes_nobodys_weights(client, upload):
+    assert (weights := await client.weights()).folder == client.store.root / "run-step10"
+    assert weights.origin == origin_of(FIRST)
+
+
+async def test_after_a_pause_and_a_restart_an_older_upload_does_not_replace_newer_weights(
+    hub, client, upload
+):
+    await client.save(2)
+    restarted = Client(client.store.root, after(2, upload, paused=True))
+    assert step_of(weights := await restarted.weights()) == 20 and weights.origin == origin_of(FIRST)
+    assert not restarted.said("afresh") and not hub.asked("GET", "safetensors")
+
+
+async def test_the_owner_can_rewind_to_an_upload(client, upload):
+    await client.save(2)
+    restarted = Client(client.store.root, after(2, upload, paused=True, step=11))
+    assert step_of(await restarted.weights()) == 10 and restarted.said("afresh")
+
+
+async def test_another_runs_upload_is_a_new_model(hub, client, upload, tmp_path):
+    place = hub.repository("owner/other")
+    place.files[UPLOADED_MANIFEST] = hub.repository(REPO).files[UPLOADED_MANIFEST]
+    await Client(tmp_path / "other", after(0), account="Other").save(1)
+    other = Client(tmp_path / "other", after(1, HubCheckpoint("owner/other"), paused=True), account="Other")
+    assert (await other.weights()).origin == origin_of(HubCheckpoint("owner/other"))
+
+
+@pytest.mark.parametrize("paused", [False, True])
+async def test_a_newcomer_resumes_from_an_upload_that_is_as_new(client, upload, tmp_path, paused):
+    fresh = Client(tmp_path / "fresh", after(1, upload, paused=paused))
+    weights = await fresh.weights()
+    assert replace(await client.weights(), folder=tmp_path / "fresh/run-step10") == weights
+    assert fresh.store.snapshots()[0].is_intact()
+    assert fresh.said("model download") and not fresh.said("Trouble") and not fresh.said("afresh")
+
+
+async def test_an_older_upload_needs_allow_restart(upload, tmp_path):
+    fresh = Client(tmp_path / "fresh", after(2, upload))
+    assert not await unless(fresh.weights(), fresh.says("those of step 10, pass --allow-restart"))
+    assert (await fresh.custody.latest_snapshot(fresh.view.state)).id.step == 10  # for `fetch`
+    willing = Client(tmp_path / "willing", after(2, upload), allow_restart=True)
+    assert step_of(await willing.weights()) == 10 and willing.said("since step 10 is given up")
+
+
+async def test_a_damaged_snapshot_is_mended_from_its_upload(client, upload):
+    (client.store.root / "run-step10/model.safetensors").write_text("rot")
+    assert step_of(await Client(client.store.root, after(1, upload)).weights()) == 10
+
+
+def rewritten(**fields):
+    return lambda files: {UPLOADED_MANIFEST: json.dumps(json.loads(files[UPLOADED_MANIFEST]) | fields)}
+
+
+@pytest.mark.parametrize(
+    ("change", "complaint"),
+    [
+        (lambda files: {"model.safetensors": "weights of step 11"}, "does not match its own hashes"),
+        (rewritten(weights_hash="00" * 32), "does not match its own hashes"),
+        (rewritten(version=2), "newer chain-client"),
+        (rewritten(step=11), ""),
+        (rewritten(epoch=1), ""),
+        (rewritten(coordinator_account="Other"), ""),
+        (rewritten(files=[{"name": "../out.json", "size": 0, "pieces": []}]), ""),
+        (lambda files: {UPLOADED_MANIFEST: "[" * 100_000}, ""),
+    ],
+)
+async def test_an_upload_that_is_not_what_it_says_is_no_snapshot(hub, upload, tmp_path, change, complaint):
+    files = hub.repository(REPO).files
+    fresh = Client(tmp_path / "fresh", after(1, HubCheckpoint(REPO, hub.commit(REPO, files | change(files)))))
+    assert not await unless(fresh.weights(), fresh.says("nobody in reach has the weights of step 10"))
+    assert (not complaint or fresh.said(complaint)) and not fresh.store.snapshots()
