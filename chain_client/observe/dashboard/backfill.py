@@ -33,6 +33,7 @@ class Backfill:
     def want(self) -> None:
         self._wanted_until = time.monotonic() + LINGER_SECONDS
         if self._worker is None or self._worker.done():
+            self._newest_due = 0.0
             self._worker = self._cluster.tasks.start(self._work())
 
     def rest(self) -> None:

@@ -44,7 +44,7 @@ class Pools:
         found = {
             "depositors": [_plain(position(pool, lender)) for lender in ranking.lenders],
             "unranked": _plain(pool.vault.mint.tokens(unranked)),
-            "status": search.backfill.status() if unranked else "complete",
+            "status": search.status() if unranked else "complete",
         }
         trouble = (
             self._listing.trouble or search.feed.trouble or (search.backfill.trouble if unranked else None)
@@ -62,6 +62,13 @@ class _Search:
         self.backfill = Backfill(cluster, self._trail, self._record)
         self.feed = cluster.feed(self._rank, 2 * cluster.pace.run_seconds)
 
+    def status(self) -> str:
+        return self.backfill.status() if self._ranked[0] == self._basis() else "loading"
+
+    def _basis(self) -> object:
+        """While this stays the same, so does every depositor's account."""
+        return self.pool.deposited, self.pool.claimed, len(self._trail.depositors())
+
     def _record(self, signature: Signature, landed: Landed) -> None:
         keys = set(landed.keys)
         self._trail.record(
@@ -69,9 +76,8 @@ class _Search:
         )
 
     async def _rank(self) -> Ranking:
-        wallets = self._trail.depositors()
-        if self._ranked[0] != (basis := (self.pool.deposited, self.pool.claimed, len(wallets))):
-            self._ranked = basis, await rank(self.pool, most_transactions=0, known=wallets)
+        if self._ranked[0] != (basis := self._basis()):
+            self._ranked = basis, await rank(self.pool, most_transactions=0, known=self._trail.depositors())
         return self._ranked[1]
 
 

@@ -6,7 +6,7 @@ import { badge, empty, key, quiet, table } from "./parts.js";
 
 const STATES = { Healthy: "good", Dropped: "bad", Ejected: "bad", Withdrawn: "idle" };
 
-function pay(points, { token }) {
+export function pay(points, { token }) {
   return token ? `${tokenAmount(points, token.decimals)} tokens` : plural(points, "point");
 }
 
@@ -26,7 +26,7 @@ export function clientsTable({ detail }, history, cluster, wallet) {
   const columns = [
     ["Wallet", null, (client) => key(client.wallet, cluster)],
     ["State", null, stateOf],
-    ["Witness", null, witnessOf],
+    ["This round", null, witnessOf],
     ["Witnesses", "number wide", reported("witnesses", count)],
     ["Last one", "number wide", reported("time", (time) => quiet(ago(time, cluster.time)))],
     ["Its loss", "number wide", reported("loss", figure)],

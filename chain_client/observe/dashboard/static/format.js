@@ -5,11 +5,17 @@ export const NONE = "–";
 const whole = new Intl.NumberFormat("en");
 const rounded = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
 const precise = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 4 });
+const scientific = new Intl.NumberFormat("en", { notation: "scientific", maximumSignificantDigits: 3 });
 const percentage = new Intl.NumberFormat("en", { style: "percent", maximumFractionDigits: 1 });
 
+function isExtreme(value) {
+  const size = Math.abs(Number(value));
+  return size >= 1e15 || (size > 0 && size < 1e-4);
+}
+
 export const count = (value) => whole.format(BigInt(value));
-export const compact = (value) => rounded.format(value);
-export const figure = (value) => precise.format(value);
+export const compact = (value) => (isExtreme(value) ? scientific : rounded).format(value);
+export const figure = (value) => (isExtreme(value) ? scientific : precise).format(value);
 export const percent = (fraction) => percentage.format(fraction);
 export const plural = (number, noun) => `${count(number)} ${noun}${String(number) === "1" ? "" : "s"}`;
 export const shortKey = (key) => `${key.slice(0, 4)}…${key.slice(-4)}`;

@@ -41,7 +41,7 @@ function cycle(phase) {
 }
 
 function waiting({ phase, detail }, cluster) {
-  const time = h("b", { id: "time-left" }, timeLeft(detail, cluster.time));
+  const time = h("b", { id: "time-left" }, timeLeft(detail, Math.max(cluster.time, detail.since)));
   const pausing = detail.pending_pause && " A pause follows.";
   return h("p", { class: "waiting" }, h("span", {}, awaited(phase, detail, cluster), pausing), time);
 }

@@ -1,13 +1,13 @@
 // One run.
 
 import { Charts, latest } from "./charts.js";
-import { clientsTable, standing } from "./clients.js";
+import { clientsTable, pay, standing } from "./clients.js";
 import { h, render } from "./dom.js";
 import { ago, compact, count, figure, NONE, plural, visible } from "./format.js";
 import { empty, facts, heading, key, link, phaseBadge, quiet, table, theirs, tile, walletField } from "./parts.js";
 import { phaseCard } from "./phase.js";
 
-const RECENT = 10;
+const RECENT = 8;
 const INSTRUCTIONS = {
   init_coordinator: "Created",
   run_create: "Created",
@@ -109,6 +109,7 @@ function details(run, cluster) {
     Sample: model && plural(model.max_seq_len, "token"),
     Checkpoint: model && checkpoint(model.checkpoint),
     Client: version ? theirs(version) : null,
+    Pay: run.detail && (run.detail.points_per_epoch === "0" ? "Nothing" : `${pay(run.detail.points_per_epoch, run.detail)} an epoch, shared`),
     "Reward mint": whole(token && token.mint),
     Owner: whole(owner),
     Account: whole(run.account),

@@ -1,0 +1,40 @@
+from dataclasses import replace
+
+import pytest
+
+from chain_client.observe.dashboard import api, cluster
+from tests.chain.conftest import connection, owner, relay
+from tests.conftest import running_network
+from tests.observe.dashboard.support import SPEED, viewing
+
+__all__ = ["connection", "owner", "relay"]
+
+
+@pytest.fixture(scope="module")
+def network(pytestconfig):
+    with running_network(pytestconfig.getoption("localnet"), SPEED) as running:
+        yield running
+
+
+@pytest.fixture(autouse=True)
+def pace(monkeypatch):
+    """Quicker than a user's. Call it to change more."""
+
+    def change(**changes):
+        changed = replace(cluster.LOCAL, **changes)
+        for module in (api, cluster):
+            monkeypatch.setattr(module, "LOCAL", changed)
+
+    change(run_seconds=0.05, survey_seconds=0.1, longest_backoff=0.05)
+    return change
+
+
+@pytest.fixture
+def file(tmp_path):
+    return tmp_path / "history.sqlite3"
+
+
+@pytest.fixture
+async def viewer(relay, file):
+    async with viewing(relay.connection, file) as opened:
+        yield opened

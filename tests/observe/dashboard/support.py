@@ -1,0 +1,119 @@
+"""Runs whose witnesses say what a test wants, and a dashboard to ask about them."""
+
+import asyncio
+import json
+import math
+from contextlib import asynccontextmanager
+from dataclasses import replace
+
+import aiohttp
+
+from chain_client.chain.authorizer import find_authorization
+from chain_client.chain.owner import create_run
+from chain_client.observe.dashboard.server import serve
+from chain_client.protocol.bloom import Bloom
+from chain_client.protocol.committee import Selection
+from chain_client.protocol.state import RunState, Witness, WitnessMetadata, WitnessProof
+from tests.chain.support import SAMPLE, fresh_id, identity
+
+SPEED = 100
+PATIENCE = 120
+# Nothing times out, and a round ends as soon as everyone has witnessed.
+TIMES = {"epoch_time": 10**7, "warmup_time": 10**6, "max_round_train_time": 10**6}
+TIMES |= {"round_witness_time": 1, "cooldown_time": 1, "waiting_for_members_extra_time": 1}
+
+
+class Played:
+    """A run, and members who witness without training. The first is its owner too."""
+
+    @classmethod
+    async def create(cls, *members, run_id=None, mint=None, **config):
+        self = cls()
+        self.members, self.owner, size = members, members[0], len(members)
+        settings = replace(SAMPLE.config, **TIMES | {"min_clients": size, "init_min_clients": size} | config)
+        options = {"open_to_all": True, "start": True, "mint": mint}
+        self.run = (await create_run(self.owner, run_id or fresh_id(), settings, SAMPLE.model, **options)).run
+        self.id, self.account = self.run.run_id, str(self.run.account_address)
+        return self
+
+    async def coordinator(self):
+        return (await self.run.read()).state.coordinator
+
+    async def tick_until(self, phase):
+        async with asyncio.timeout(PATIENCE):
+            while (coordinator := await self.coordinator()).run_state is not phase:
+                await asyncio.sleep(0.01)
+                await self.owner.send([self.run.tick(self.owner.payer.pubkey())])
+        return coordinator
+
+    async def begin(self):
+        for member in self.members:
+            grant = await find_authorization(
+                member.connection, self.run.join_authority, member.payer.pubkey()
+            )
+            await member.send([self.run.join(identity(member), grant)])
+        await self.tick_until(RunState.Warmup)
+        for index, member in enumerate(self.members):
+            witness = Witness(WitnessProof(0, index, 1), Bloom(), Bloom(), bytes(32))
+            await member.send([self.run.warmup_witness(member.payer.pubkey(), witness)])
+        return self
+
+    async def witness(self, loss, index=0, **claims):
+        coordinator, member = await self.tick_until(RunState.RoundTrain), self.members[index]
+        proof = Selection.of(coordinator.config, coordinator.epoch_state.current_round).witness_proof(index)
+        metadata = replace(WitnessMetadata(coordinator.progress.step, 1000, 500, loss, 0.5), **claims)
+        witness = Witness(proof, Bloom(), Bloom(), bytes(32))
+        return await member.send([self.run.witness(member.payer.pubkey(), witness, metadata)])
+
+    async def train(self, *losses):
+        for loss in losses:
+            await self.witness(loss)
+        return self
+
+    async def pause(self):
+        await self.tick_until(RunState.RoundTrain)
+        await self.owner.send([self.run.set_paused(True)])
+        await self.witness(math.inf)
+        await self.tick_until(RunState.Paused)
+
+    async def close(self):
+        await self.pause()
+        await self.owner.send([self.run.free(self.owner.payer.pubkey())])
+
+
+def _refuse(constant):
+    raise AssertionError(f"{constant} is not JSON")
+
+
+class Viewer:
+    def __init__(self, url, session):
+        self.url, self.session = url, session
+
+    async def get(self, route, **query):
+        """The reply's document, with its HTTP status."""
+        async with self.session.get(f"{self.url}/api/{route}", params=query) as reply:
+            return json.loads(await reply.text(), parse_constant=_refuse) | {"status": reply.status}
+
+    async def until(self, route, condition, **query):
+        async with asyncio.timeout(PATIENCE):
+            while not condition(reply := await self.get(route, **query)):  # noqa: ASYNC110
+                await asyncio.sleep(0.03)
+        return reply
+
+    async def found(self, route, condition=lambda found: True, **query):
+        """What the route is about, once it meets the condition."""
+        reply = await self.until(route, lambda reply: route in reply and condition(reply[route]), **query)
+        return reply[route]
+
+    async def history(self, played, steps, status="complete"):
+        def is_ready(history):
+            drawn = len(history["charts"]["step"])
+            return (history["account"], history["status"], drawn) == (played.account, status, steps)
+
+        return await self.found("history", is_ready, id=played.id)
+
+
+@asynccontextmanager
+async def viewing(connection, file, **options):
+    async with serve(connection, file, **options) as url, aiohttp.ClientSession() as session:
+        yield Viewer(url, session)
