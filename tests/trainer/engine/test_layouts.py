@@ -1,8 +1,14 @@
 """Every layout against one process of plain transformers. The same workers serve all of the cases."""
 
 import asyncio
+import hashlib
+import math
+import os
+import re
 import sys
 from contextlib import AsyncExitStack
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -82,7 +88,8 @@ def cases(llama):
     )
     assert uneven.norm < CLIP < clipped.norm
     lone, masked = Expected(llama, random_batch(1, SEQ_LEN, seed=1)), Expected(llama, Batch(inputs, labels))
-    return [(uneven, 1), (uneven, 3), (uneven, 64), (lone, 2), (masked, 2), (clipped, 1)]
+    packed = Expected(llama, reference.packed_batch())
+    return [(uneven, 1), (uneven, 3), (uneven, 64), (lone, 2), (masked, 2), (clipped, 1), (packed, 1)]
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
@@ -170,18 +177,70 @@ async def test_idle_work_gives_way_and_changes_no_bit(arranged, llama, name):
     assert await second_payload(0) == await second_payload(1) == await second_payload(20_000)
 
 
-@pytest.mark.parametrize("family", reference.FAMILIES)
+@pytest.mark.parametrize(
+    "family",
+    [
+        pytest.param(one, marks=pytest.mark.slow) if i >= 6 else one
+        for i, one in enumerate(reference.FAMILIES)
+    ],
+)
 async def test_other_families(arranged, tmp_path, family):
     folder = reference.write_family(tmp_path / "original", family)
     expected = Expected(folder, random_batch(3, SEQ_LEN))
     await expected.check(await arranged("single-lean", folder))
-    engine = await arranged("shards-tensor" if family in ("llama", "qwen3", "mixtral") else "shards", folder)
+    splits = family in ("llama", "qwen2", "qwen3", "mixtral", "gemma3_text", "seed_oss")
+    engine = await arranged("shards-tensor" if splits else "shards", folder)
     await expected.check(engine)
+    await assert_scores_as(reference.load(folder), engine)
 
     first = await saved(engine, tmp_path / "first")
     copy = reference.load(tmp_path / "first", dtype="auto")
     torch.testing.assert_close(copy.state_dict(), reference.load(folder).state_dict(), rtol=0, atol=0)
     assert await saved(await arranged("single", tmp_path / "first"), tmp_path / "second") == first
+
+
+async def test_experts_that_get_no_token(arranged, tmp_path):
+    folder = reference.write_family(tmp_path, "qwen3_moe")
+    batch, model = Batch(np.full((1, SEQ_LEN), 7, np.int32)), reference.load(folder)
+    reference.backward(model, batch)
+    assert not model.model.layers[0].mlp.experts.down_proj.grad.flatten(1).any(dim=1).all()
+    for name in ("single", "replicas", "shards"):
+        await Expected(folder, batch).check(await arranged(name, folder))
+
+
+async def test_a_batch_with_no_label_has_no_gradient(arranged, llama):
+    engine, packed = await arranged("shards", llama), reference.packed_batch()
+    await engine.reset_momentum()
+    trained = await train(engine, replace(packed, labels=np.full_like(packed.labels, IGNORED)))
+    assert trained.loss == 0
+    assert not any(values.any() for values in reference.dense(trained.payload, engine.shapes).values())
+
+
+@linux_only
+async def test_loading_takes_little_more_than_each_workers_part(arranged, llama, tmp_path):
+    folder = write_llama(tmp_path, hidden=256, mlp=2048, layers=16)
+    size = (folder / "model.safetensors").stat().st_size
+    engine = await arranged("four-shards", llama)
+    before = [one.memory_info().rss for one in engine.processes]
+    for one in engine.processes:
+        Path(f"/proc/{one.pid}/clear_refs").write_text("5")  # forget the peak
+    await engine.load(folder)
+    for one, start in zip(engine.processes, before, strict=True):
+        peak = int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{one.pid}/status").read_text())[1]) << 10
+        assert size / 4 < peak - start < size  # it keeps three quarters: master, momentum and compute copy
+
+
+async def test_a_slow_disk_leaves_the_loop_free_and_is_not_taken_for_a_hang(arranged, llama, tmp_path):
+    engine = await arranged("shards", llama)
+    wanted = await saved(engine, tmp_path / "quick")
+    os.mkfifo(pipe := tmp_path / "model.safetensors")  # writing waits until we read
+    engine.set_patience(0.1)
+    saving = asyncio.create_task(engine.save(tmp_path))
+    assert not (await asyncio.wait([saving], timeout=1.5))[0]
+    engine.set_patience(math.inf)
+    written = await asyncio.to_thread(pipe.read_bytes)
+    await saving
+    assert hashlib.sha256(written).hexdigest() == wanted[pipe.name]
 
 
 async def test_a_split_that_the_model_cannot_take_is_refused(arranged, llama, cases, tmp_path):

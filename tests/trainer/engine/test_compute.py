@@ -1,0 +1,41 @@
+"""The compute copy, in this process."""
+
+import pytest
+import torch
+
+from tests.tiny import write_llama
+from tests.trainer.engine import reference
+from trainer.engine.compute import ComputeCopy
+from trainer.engine.team import Team
+from trainer.layout import Layout
+from trainer.models.build import outline
+from trainer.models.folder import read_config
+from trainer.models.weights import find_weights
+
+TOKENS = torch.arange(24).view(2, 12)
+
+
+def copy_of(folder, dtype):
+    config, team = read_config(folder), Team(Layout(("cpu",)), 0, None)
+    team.dtype, weights = dtype, find_weights(folder, outline(config))
+    compute = ComputeCopy(config, {name: source.read() for name, source in weights.buffers.items()}, team)
+    for name, source in weights.parameters.items():
+        compute.assign(name, source.read())
+    return compute
+
+
+def test_a_forward_pass_stops_before_any_layer(tmp_path):
+    compute = copy_of(write_llama(tmp_path, layers=3), torch.float32)
+    for layers_done in range(3):
+        assert compute.logits(TOKENS, iter([False] * layers_done + [True]).__next__) is None
+    torch.testing.assert_close(compute.logits(TOKENS, lambda: False), reference.load(tmp_path)(TOKENS).logits)
+
+
+@pytest.mark.parametrize("family", reference.FAMILIES)
+def test_a_family_computes_in_bfloat16_as_it_would_on_a_card(tmp_path, family):
+    folder, losses = reference.write_family(tmp_path, family), []
+    for dtype in (torch.float32, torch.bfloat16):
+        compute = copy_of(folder, dtype)
+        compute.start_gradient()
+        losses.append(float(compute.add_gradient(TOKENS, TOKENS + 1, 1.0)))
+    assert losses[1] == pytest.approx(losses[0], rel=2e-3)
