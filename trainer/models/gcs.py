@@ -85,11 +85,11 @@ def require_library() -> None:
 
 def is_same(path: Path, stored: Any) -> bool:
     """Reads every byte."""
-    from google_crc32c import Checksum
+    import google_crc32c
 
     if path.stat().st_size != stored.size:
         return False
-    checksum = Checksum()
+    checksum: Any = google_crc32c.Checksum()  # type: ignore[no-untyped-call]
     with path.open("rb") as file:
         for piece in iter(lambda: file.read(1 << 22), b""):
             checksum.update(piece)

@@ -175,7 +175,7 @@ def _index_shards(folder: Path, files: Mapping[str, object]) -> None:
     shards = [name for name in files if name.endswith(".safetensors")]
     if not shards or WEIGHTS in files or INDEX in files:
         return
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for name in shards:
         try:
             with safe_open(folder / name, framework="numpy") as stored:

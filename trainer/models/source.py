@@ -48,11 +48,16 @@ def fetch_config(repo_id: str, revision: str | None = None) -> Path:
 
 def fetch_side_file(repo_id: str, revision: str | None, name: str) -> Path | None:
     """None if the model has no such file. Blocks."""
-    with _explained(repo_id, revision), suppress(errors.RemoteEntryNotFoundError):
+    with _explained(repo_id, revision):
         commit = _commit_of(repo_id, revision)
-        if try_to_load_from_cache(repo_id, name, revision=commit) is not _CACHED_NO_EXIST:
+        if try_to_load_from_cache(repo_id, name, revision=commit) is _CACHED_NO_EXIST:
+            return None
+        try:
             return _fetch_small(repo_id, commit, name)
-    return None
+        except errors.EntryNotFoundError as error:
+            if _is_absent(error):
+                return None
+            raise
 
 
 def fetch_model(
@@ -73,7 +78,7 @@ def fetch_model(
         except errors.EntryNotFoundError as error:
             if (folder / INDEX).exists():
                 _fetch_weights(repo_id, folder, shard_names(folder / INDEX), concurrency, progress)
-            elif isinstance(error, errors.LocalEntryNotFoundError):
+            elif not _is_absent(error):
                 raise
             else:
                 raise TrainerError(
@@ -85,7 +90,7 @@ def fetch_model(
 def tame_library() -> None:
     """No bars, no endless waits, and no warnings, which would show the signed URLs of transfers."""
     disable_progress_bars()
-    logging.set_verbosity_error()
+    logging.set_verbosity(logging.ERROR)
     get_session().timeout = _SILENCE_SECONDS
 
 
@@ -113,7 +118,7 @@ def _fetch_weights(
 ) -> None:
     commit = folder.name
     found = [hf_hub_download(repo_id, name, revision=commit, dry_run=True) for name in names]
-    sizes = {file.filename: file.file_size for file in found if not file.is_cached}
+    sizes = {file.filename: file.file_size or 0 for file in found if not file.is_cached}
     require_room(folder, sum(sizes.values()), "HF_HOME")
     counter = Counter(sizes, progress)
 
@@ -148,6 +153,12 @@ def _explained(repo_id: str, revision: str | None) -> Iterator[None]:
         raise TrainerError(f"cannot fetch the model {model}: {_remedy(error)}") from None
 
 
+def _is_absent(error: errors.EntryNotFoundError) -> bool:
+    """As opposed to out of reach, which is what the library makes of a mirror's bare 404."""
+    answer = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
+    return isinstance(answer, errors.HfHubHTTPError) and answer.response.status_code == 404
+
+
 def _remedy(error: Exception) -> str:
     match error:
         case errors.HFValidationError():
@@ -158,7 +169,7 @@ def _remedy(error: Exception) -> str:
             return "the hub has no such model; if it is private, set HF_TOKEN"
         case errors.RevisionNotFoundError():
             return "it has no such revision, so check the run's checkpoint"
-        case errors.LocalEntryNotFoundError():
+        case errors.EntryNotFoundError() if not _is_absent(error):
             return "the hub cannot be reached and it is not cached, so check the network and HF_HUB_OFFLINE"
         case errors.EntryNotFoundError():
             return f"it has no {CONFIG} or lacks a shard; {_IF_TORCHTITAN}"

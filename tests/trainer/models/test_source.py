@@ -105,6 +105,14 @@ def test_a_model_that_cannot_be_trained_is_refused_before_its_weights_are_fetche
     assert not hub.asked("GET", "safetensors")
 
 
+def test_a_mirrors_bare_404_means_absent_and_no_other_status_does(hub):
+    hub.fail("HEAD .*absent.json", 404)
+    assert fetch_side_file("owner/whole", None, "absent.json") is None
+    hub.fail("HEAD .*absent.json", 400)
+    with pytest.raises(TrainerError, match="cannot be reached"):
+        fetch_side_file("owner/whole", None, "absent.json")
+
+
 def test_a_side_file_past_the_limit_is_refused(monkeypatch):
     monkeypatch.setattr(source, "MAX_SIDE_FILE_BYTES", 1)
     with pytest.raises(TrainerError, match="is over"):
