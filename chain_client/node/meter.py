@@ -67,7 +67,7 @@ class Meter:
         self._pieces.append(_Piece(prompt_index, tuple(tokens)))
 
     def witnessed(self, step: int) -> None:
-        """Readers join the pieces of text, so each is offered until a witness lands with it, and no longer."""
+        """Readers join the pieces, so each is offered until a witness lands with it, and no longer."""
         if self._offer[0] == step and self._offer[1].tokens:
             self._offer = step, _Piece(self._pieces.popleft().prompt_index)
 

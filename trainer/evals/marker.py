@@ -54,7 +54,7 @@ class _BorrowedModel:
 
 
 class _Requests:
-    """A method for each kind. A request says all that it needs, so a new process can take over at any time."""
+    """A method for each kind. A request says all that it needs, so a new process can take over."""
 
     def __init__(self, line: _Line) -> None:
         self._line = line

@@ -74,7 +74,7 @@ def _score_ends(model: Model, sequences: Sequence[Sequence[int]], counts: Sequen
     """The log-probability of each sequence's last `count` tokens, after as much of the rest as fits."""
     if max(counts) >= model.seq_len:
         raise TrainerError(
-            f"a choice of {max(counts)} tokens does not fit a sequence of {model.seq_len}: shorten it"
+            f"a choice does not fit the {model.seq_len} tokens that the model reads: shorten it"
         )
     cut = [sequence[-model.seq_len :] for sequence in sequences]
     scores = model.score(cut, [len(sequence) - count for sequence, count in zip(cut, counts, strict=True)])

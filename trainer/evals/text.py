@@ -28,7 +28,7 @@ class Tokenizer:
         except Exception as error:  # noqa: BLE001 - a stranger's files can make the libraries raise anything
             cause = " ".join(str(error).split())
             raise TrainerError(
-                f"cannot load the tokenizer in {str(folder)!r} ({cause!r:.120}): give it a sound tokenizer.json"
+                f"cannot load the tokenizer in {str(folder)!r} ({cause!r:.120}): download it again"
             ) from None
         if self._backend is None and config.get("vocab_size") != _BYTE_VOCABULARY:
             raise TrainerError("the model has no tokenizer: put its tokenizer.json beside its config.json")
@@ -58,7 +58,7 @@ class Tokenizer:
     def decode_after(self, prompt: Sequence[int], tokens: Sequence[int]) -> str:
         """Decoded alone, they could lose their first space."""
         whole = self.decode([*prompt, *(token for token in tokens if token not in self.ends)])
-        return whole[len(commonprefix([whole, self.decode(prompt)])) :]
+        return whole[len(commonprefix([whole, self.decode(prompt)])) :]  # noqa: RUF071 - not paths
 
 
 def _backend(folder: Path, files: dict[str, bytes]) -> Any:

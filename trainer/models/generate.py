@@ -23,6 +23,7 @@ from trainer.parallelism.machine import Device
 
 _TOKENS_AT_ONCE = 2048
 _SEQ_LEN_IF_UNSTATED = 2048
+_CACHE_NAMES = ("cache", "past_key_values")  # by transformers' version
 _COLDEST = 1e-6  # a temperature below this is 0, and dividing by it could overflow
 
 
@@ -69,16 +70,16 @@ class LocalModel:
         """Without end. A temperature of 0 takes the likeliest each time."""
         if not prompt:
             raise TrainerError("the prompt is empty: give at least one token")
-        tokens, cache, random = list(prompt), None, torch.Generator().manual_seed(seed)
+        tokens, random = list(prompt), torch.Generator().manual_seed(seed)
+        cache: dict[str, Any] = {}
         while True:
             if len(tokens) > self.seq_len:  # the window slides, and what was cached has moved
-                cache = None
-            unread = tokens[-self.seq_len :] if cache is None else tokens[-1:]
+                cache = {}
+            unread = tokens[-1:] if cache else tokens[-self.seq_len :]
             with self._computing():
-                output = self._model(
-                    input_ids=self._tensor([unread], 0), past_key_values=cache, use_cache=True
-                )
-                logits, cache = output.logits[0, -1].float().cpu(), output.get("past_key_values")
+                output = self._model(input_ids=self._tensor([unread], 0), use_cache=True, **cache)
+                logits = output.logits[0, -1].float().cpu()
+            cache = {name: value for name, value in output.items() if name in _CACHE_NAMES}
             if not logits.max().isfinite():
                 raise TrainerError("the model's output is not a number: its weights have diverged")
             if temperature < _COLDEST:

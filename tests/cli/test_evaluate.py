@@ -1,0 +1,163 @@
+import json
+import math
+from itertools import islice
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch
+from safetensors.numpy import load_file, save_file
+
+from chain_client.cli.train.evals import EvalOptions
+from tests import guides
+from tests.tiny import write_llama, write_tokens
+from tests.trainer.evals.support import END, VOCAB, Direct, make_questions, write_model, write_task
+from trainer.errors import TrainerError
+from trainer.models.generate import LocalModel
+
+QUESTIONS = make_questions(40)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture
+def quiz(tmp_path):
+    return write_task(tmp_path / "quiz.jsonl", QUESTIONS)
+
+
+@pytest.fixture
+def run(cli):
+    return lambda *arguments: cli(*arguments, "--device", "cpu", "--json").json
+
+
+@pytest.mark.parametrize("seq_len", [256, 32])
+def test_a_task_file_gets_the_scores_of_a_direct_computation(run, model, quiz, seq_len):
+    expected = Direct(model, seq_len).scores(QUESTIONS)
+    (result,) = run("eval", model, "--tasks", quiz, "--seq-len", seq_len)["tasks"]
+    assert result["scores"] == {"acc_norm": expected["acc_norm"], "acc": expected["acc"]}
+    assert expected["acc_norm"] != expected["acc"]
+    assert (result["task"], result["documents"], result["cut"] > 0) == ("quiz", 40, seq_len == 32)
+
+
+def test_sequences_scored_together_get_the_log_probabilities_of_each_alone(model):
+    direct, sequences = Direct(model), [[2, 9, 8, 7], [2, 9, 8, 6], [2, 300], [5] * 200, [2, 9, 8, 7, 0]]
+    starts = [3, 2, 1, 150, 4]
+    expected = [direct.log_prob(s, len(s) - start) for s, start in zip(sequences, starts, strict=True)]
+    assert LocalModel(model).score(sequences * 3, starts * 3) == pytest.approx(expected * 3, abs=1e-3)
+
+
+def test_the_loss_on_token_files_is_that_of_transformers(cli, run, model, quiz, tmp_path):
+    tokens = np.random.default_rng(0).integers(0, VOCAB, 70 * 64 + 9)
+    write_tokens(tmp_path / "data/held-out", tokens, vocab=VOCAB)
+    rows = torch.tensor(tokens[:-9]).view(70, 64)
+    loss = Direct(model).model(rows, labels=rows).loss.item()
+    assert run("eval", model, "--tokens", tmp_path / "data", "--seq-len", 64)["held_out"] == pytest.approx(
+        {"loss": loss, "perplexity": math.exp(loss), "tokens": 70 * 63, "samples": 70, "seq_len": 64}, 1e-4
+    )
+    out = cli("eval", model, "--tokens", tmp_path / "data", "--tasks", quiz, "--max-docs", 3).out
+    assert out.startswith("quiz  3 documents  acc_norm ")
+    assert out.endswith("over 765 tokens in 3 samples of 256\n")
+
+
+def test_the_loss_on_parquet_heeds_masks_and_packing(run, model, tmp_path):
+    first, second = [5, 6, 7], [8, 9, 10, 11]
+    row = {"inputs": first + second, "labels": [-100, 6, 7, -100, -100, 10, 11], "sequence_lengths": [3, 4]}
+    pq.write_table(pa.Table.from_pylist([row]), tmp_path / "train.parquet")
+    direct = Direct(model)
+    held_out = run("eval", model, "--tokens", tmp_path)["held_out"]
+    assert held_out["loss"] == pytest.approx(-(direct.log_prob(first, 2) + direct.log_prob(second, 2)) / 4)
+    assert (held_out["tokens"], held_out["seq_len"]) == (4, 7)
+
+
+def test_greedy_text_is_that_of_transformers(run, model):
+    direct = Direct(model)
+    expected = direct.greedy("The function", 40)
+    written = run("generate", model, "--prompt", "The function", "--temperature", 0, "--max-tokens", 40)
+    assert written["tokens"] == expected
+    assert written["text"] == direct.tokenizer.decode(expected, skip_special_tokens=True)
+
+
+def test_a_long_text_is_read_through_a_sliding_window(model):
+    direct, tokens = Direct(model), [2, 50, 60]
+    for token in islice(LocalModel(model, seq_len=6).tokens_after(tokens[:]), 12):
+        assert token == direct.model(torch.tensor([tokens[-6:]])).logits[0, -1].argmax()
+        tokens.append(token)
+
+
+def test_the_seed_decides_a_sample_and_the_end_of_text_stops_it(run, model):
+    def sample(seed):
+        hot = "--temperature", 99, "--max-tokens", 2000
+        return run("generate", model, "--prompt", "a", "--seed", seed, *hot)
+
+    one = sample(1)
+    assert one == sample(1) != sample(2)
+    assert (one["ended"], one["tokens"].index(END)) == (True, len(one["tokens"]) - 1)
+
+
+def test_a_byte_models_output_cannot_drive_the_terminal(cli, run, tmp_path):
+    arguments = "generate", write_llama(tmp_path), "--prompt", "a\n\x1b[2J", "--max-tokens", 150
+    assert {7, 13, 27} & set(run(*arguments)["tokens"])
+    shown = cli(*arguments, "--device", "cpu")
+    assert shown.out.startswith("a\n\\x1b[2J")
+    assert shown.out.replace("\n", "").isprintable()
+    assert "UTF-8 bytes" in shown.err
+
+
+def test_what_cannot_be_done_is_one_line(refused, model, quiz, tmp_path):
+    bare, broken, small = write_llama(tmp_path / "bare", vocab=300), tmp_path / "nan", tmp_path / "small"
+    weights = load_file(write_llama(broken) / "model.safetensors")
+    weights["model.norm.weight"][:] = np.nan
+    save_file(weights, broken / "model.safetensors")
+    (write_llama(small) / "tokenizer.json").write_bytes((model / "tokenizer.json").read_bytes())
+    pickled = write_llama(tmp_path / "pickled")
+    (pickled / "model.safetensors").rename(pickled / "pytorch_model.bin")
+    foreign = write_llama(tmp_path / "foreign")
+    (foreign / "config.json").write_text(json.dumps({"model_type": "own", "vocab_size": 256}))
+    pq.write_table(pa.table({"inputs": [[1, 2, 3]], "labels": [[-100] * 3]}), tmp_path / "train.parquet")
+    for arguments, complaint in {
+        ("eval", model): "nothing to measure",
+        ("eval", model, "--tasks", "gsm8k"): "unknown task",
+        ("eval", model, "--tokens", quiz): "is no folder",
+        ("eval", model, "--tokens", bare): "has no .ds",
+        ("eval", model, "--tokens", tmp_path): "every label",
+        ("eval", model, "--tokens", tmp_path, "--seq-len", 2): "the rows have 3 tokens",
+        ("eval", tmp_path / "absent", "--tasks", quiz): "is no folder",
+        ("eval", model, "--tasks", quiz, "--revision", "main"): "no revisions",
+        ("eval", bare, "--tasks", quiz): "has no tokenizer",
+        ("eval", broken, "--tasks", quiz): "diverged",
+        ("eval", small, "--tasks", quiz): "beyond the model's vocabulary",
+        ("generate", broken, "--prompt", "a"): "diverged",
+        ("generate", broken, "--prompt", ""): "prompt is empty",
+        ("generate", model, "--prompt", "\udcff"): "not UTF-8",
+        ("generate", pickled, "--prompt", "a"): "only safetensors",
+        ("generate", foreign, "--prompt", "a"): "own code is never run",
+    }.items():
+        assert complaint in refused(*arguments, "--device", "cpu")
+
+
+def test_train_checks_its_tasks_before_it_starts(quiz, tmp_path, capsys):
+    assert EvalOptions().exams() is None
+    assert EvalOptions(prompt_task=True).exams().prompts
+    with pytest.raises(TrainerError, match="unknown task"):
+        EvalOptions(eval_tasks=f"{quiz},lambada").exams()
+    nine = ",".join(str(write_task(tmp_path / f"{n}.jsonl", QUESTIONS[:1])) for n in range(9))
+    assert len(EvalOptions(eval_tasks=nine).exams().tasks) == 9
+    assert "a witness holds 8 scores" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_the_guide_runs_on_a_real_model_and_agrees_with_transformers(tmp_path, user_environment):
+    hub = {key: value for key, value in user_environment.items() if key.startswith("HF_") or key == "HOME"}
+    printed = guides.play("docs/evaluations.md", tmp_path, **hub)
+    asked = [json.loads(line) for line in (tmp_path / "quiz.jsonl").read_text().splitlines()]
+    with pytest.MonkeyPatch.context() as patch:
+        from huggingface_hub import constants
+
+        home = hub.get("HF_HOME", f"{hub['HOME']}/.cache/huggingface")
+        patch.setattr(constants, "HF_HUB_CACHE", hub.get("HF_HUB_CACHE", f"{home}/hub"))
+        scores = Direct("HuggingFaceTB/SmolLM2-135M").scores(asked)
+    assert "acc_norm {acc_norm:.4f}  acc {acc:.4f}".format(**scores) in printed
