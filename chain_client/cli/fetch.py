@@ -1,6 +1,5 @@
 """The `fetch` command."""
 
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -10,7 +9,7 @@ from chain_client.chain.connection import Connection
 from chain_client.chain.coordinator import Run
 from chain_client.chain.wallet import load_wallet
 from chain_client.cli.options import Json, RunId, WalletPath
-from chain_client.cli.output import report
+from chain_client.cli.output import note, report
 from chain_client.cli.peers import FindingOptions
 from chain_client.cli.session import chain_command
 
@@ -32,7 +31,7 @@ async def fetch(
 
     reach = peers.network(connection.is_loopback)
     owner, settings = load_wallet(wallet), Settings(out, reach, Trust(local_chain=False))
-    snapshot = await fetch(await Run.find(connection, run_id), owner, settings, TextLog(sys.stderr))
+    snapshot = await fetch(await Run.find(connection, run_id), owner, settings, TextLog(note))
     document = {
         "folder": snapshot.folder,
         "epoch": snapshot.id.epoch,
