@@ -1,5 +1,6 @@
 """Models from the Hugging Face hub, through its cache. Code and pickles are never downloaded."""
 
+import logging
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -13,7 +14,6 @@ from huggingface_hub import (
     snapshot_download,
     try_to_load_from_cache,
 )
-from huggingface_hub.utils import logging
 from huggingface_hub.utils.tqdm import disable_progress_bars, tqdm
 
 from trainer.errors import TrainerError
@@ -90,7 +90,7 @@ def fetch_model(
 def tame_library() -> None:
     """No bars, no endless waits, and no warnings, which would show the signed URLs of transfers."""
     disable_progress_bars()
-    logging.set_verbosity(logging.ERROR)
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     get_session().timeout = _SILENCE_SECONDS
 
 

@@ -1,0 +1,51 @@
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from chain_client.chain.owner import create_run
+from chain_client.protocol.model import DummyCheckpoint, HubCheckpoint, Model
+from tests.chain.support import SAMPLE, fresh_id, funded
+from tests.standins.hub import Hub
+
+MODEL = {"config.json": '{"model_type": "llama"}', "model.safetensors": "pinned"}
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    with Hub() as server:
+        yield server.use(monkeypatch, tmp_path)
+
+
+@pytest.fixture
+def command(network, on_chain):
+    """For a new run with this checkpoint. There is no wallet."""
+
+    def build(checkpoint):
+        run_id, model = fresh_id(), Model(replace(SAMPLE.model.LLM, checkpoint=checkpoint))
+
+        async def create(connection):
+            await create_run(await funded(connection), run_id, SAMPLE.config, model)
+
+        on_chain(create)
+        return "predownload", "--rpc", network.rpc_url, "-r", run_id
+
+    return build
+
+
+@pytest.mark.parametrize("kind", [HubCheckpoint, DummyCheckpoint])
+def test_the_runs_revision_is_fetched_once(cli, hub, command, kind):
+    predownload = command(kind("owner/model", hub.commit("owner/model", MODEL)))
+    hub.commit("owner/model", MODEL | {"model.safetensors": "later"})
+    assert "nothing was asked for" in cli(*predownload).err and not hub.requests
+    folder = Path(cli(*predownload, "--model", "--json").json["model"])
+    assert (folder / "model.safetensors").read_text() == "pinned"
+    assert str(folder) in cli(*predownload, "--model", "--hub-max-concurrent-downloads", 1).out
+    assert len(hub.asked("GET", "safetensors")) == 1
+
+
+def test_refusals(refused, hub, command):
+    predownload = command(HubCheckpoint("owner/absent"))
+    assert "no such model" in refused(*predownload, "--model")
+    assert "unknown task 'nonsense'" in refused(*predownload, "--eval-tasks", "nonsense")
+    assert "nowhere" in refused(*predownload[:-1], "nowhere", "--model")
