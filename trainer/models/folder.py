@@ -47,11 +47,12 @@ def read_config(folder: Path) -> dict[str, Any]:
         config: dict[str, Any] = _inert(_read_json(file, MAX_CONFIG_BYTES))
     except RecursionError:
         raise TrainerError(f"{str(file)!r} is nested too deeply: it is no model's config") from None
-    if not isinstance(config.get("model_type"), str):
+    family = config.get("model_type")
+    if not isinstance(family, str) or not family.strip():
         raise TrainerError(f"{str(file)!r} has no model_type: name a model in transformers' format")
     if config.get("quantization_config"):
         raise TrainerError(f"the model in {str(folder)!r} is quantized: train its unquantized release")
-    return reconcile(config) | {"dtype": "float32"}
+    return reconcile(config | {"model_type": family.strip().lower(), "dtype": "float32"})
 
 
 def read_companions(folder: Path) -> dict[str, bytes]:
@@ -127,7 +128,7 @@ def _read_json(file: Path, limit: int) -> dict[str, Any]:
     try:
         value = json.loads(_read_bytes(file, limit))
     except (ValueError, RecursionError) as error:
-        raise TrainerError(f"{str(file)!r} is not JSON ({error}): download the model again") from None
+        raise TrainerError(f"{str(file)!r} is not JSON ({error}): mend it, or download it again") from None
     if not isinstance(value, dict):
         raise TrainerError(f"{str(file)!r} is not a JSON object: download the model again")
     return value

@@ -56,7 +56,7 @@ def plan(job: Job, machine: Machine, pins: Pins | None = None, table: Path | Non
     if table is not None:
         try:
             candidates = _candidates(job, machine, pins_from_table(table, machine, pins), corrections)
-            notes.append(f"Following {table}")
+            notes.append(f"Following {table.name}")
         except TrainerError as error:
             notes.append(f"Not following {table.name}: {error}")
     choice, *others = candidates or _candidates(job, machine, pins, corrections)

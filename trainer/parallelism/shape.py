@@ -91,13 +91,13 @@ class _Config:
     """Checked access to an untrusted config."""
 
     def __init__(self, values: Mapping[str, Any], source: str) -> None:
-        text = values.get("text_config")
-        nested = isinstance(text, dict) and "hidden_size" not in values
+        nested = isinstance(values.get("text_config"), dict) and "hidden_size" not in values
         if nested:  # it also reads images or sound, and only its text model is counted
             values = {**values, **values["text_config"]}
         self.values, self.source = values, source
         name = values.get("model_type")
-        if not isinstance(name, str) or not name.isprintable() or not 0 < len(name) <= 64:
+        name = name.strip().lower() if isinstance(name, str) else None
+        if not name or not name.isprintable() or len(name) > 64:
             raise TrainerError(f'{source} needs a model_type, such as "llama": is it a model\'s config.json?')
         self.name, self.exact = name, name in FAMILIES and not nested
         self.family = FAMILIES.get(name, Family())

@@ -88,7 +88,7 @@ def test_other_families_are_estimated_from_their_own_keys(family):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_reads_a_file_or_its_folder(tmp_path, encoding):
-    text = json.dumps(LLAMA, indent=2).replace("\n", "\r\n")
+    text = json.dumps(LLAMA | {"model_type": " Llama "}, indent=2).replace("\n", "\r\n")
     (tmp_path / "config.json").write_bytes(text.encode(encoding))
     expected = ModelShape.from_config(LLAMA)
     assert ModelShape.from_config(tmp_path) == ModelShape.from_config(tmp_path / "config.json") == expected
