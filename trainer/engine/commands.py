@@ -37,7 +37,8 @@ class Commands:
 
     _team: Team
     _state: State
-    _weights: Weights
+    _inspected: Weights
+    _loaded: Weights  # a save uses the names that these were stored under
 
     def __init__(self, cancelled: threading.Event, store_socket: int | None) -> None:
         self._cancelled = cancelled
@@ -86,12 +87,12 @@ class Commands:
         if self._team.rank:
             return None
         model = outline(config)
-        self._weights = find_weights(Path(folder), model)
+        self._inspected = find_weights(Path(folder), model)
         check_length(model, seq_len)
         plan_splits(model, self._team.layout.tensor)
-        shapes = {name: source.shape for name, source in self._weights.parameters.items()}
+        shapes = {name: source.shape for name, source in self._inspected.parameters.items()}
         PayloadSchema(shapes, DistroSettings(**settings))
-        buffers = {name: source.shape for name, source in self._weights.buffers.items()}
+        buffers = {name: source.shape for name, source in self._inspected.buffers.items()}
         vocabulary = len(model.get_input_embeddings().get_parameter("weight"))
         return Message("done", {"parameters": shapes, "buffers": buffers, "vocabulary": vocabulary})
 
@@ -104,6 +105,8 @@ class Commands:
             self._drop_compute()
         self._config = config
         self._current.clear()
+        if team.rank == 0:
+            self._loaded = self._inspected
         if shapes != self._shapes:
             self._shapes = {}
             vars(self).pop("_state", None)  # free the old before making the new
@@ -113,14 +116,14 @@ class Commands:
             self._shapes = shapes
         for name, owner in self._owners.items():
             if team.rank == 0 and owner == 0:
-                self._state.master[name].copy_(self._weights.parameters[name].read())
+                self._state.master[name].copy_(self._inspected.parameters[name].read())
             elif team.rank == 0:
-                team.send(self._weights.parameters[name].read(), owner)
+                team.send(self._inspected.parameters[name].read(), owner)
             elif team.rank == owner:
                 self._state.master[name].copy_(team.receive(shapes[name], 0))
         self._buffers = {}
         for name, shape in buffers.items():
-            self._buffers[name] = torch.empty(shape) if team.rank else self._weights.buffers[name].read()
+            self._buffers[name] = torch.empty(shape) if team.rank else self._inspected.buffers[name].read()
             team.broadcast(self._buffers[name], 0)
         self._built()
 
@@ -225,22 +228,26 @@ class Commands:
                 team.send(self._state.master[name], 0)
             return
 
-        def data(name: str) -> memoryview:
-            if name in self._buffers:
-                tensor = self._buffers[name]
-            elif owner := self._owners[name]:
-                tensor = team.receive(self._shapes[name], owner)
-            else:
-                tensor = self._state.master[name].cpu()
-            return tensor.reshape(-1).numpy().data
-
-        shapes = self._shapes | {name: tuple(buffer.shape) for name, buffer in self._buffers.items()}
+        sources = dict(sorted((self._loaded.parameters | self._loaded.buffers).items()))
+        shapes = {part.key: part.shape for source in sources.values() for part in source.parts}
+        data = (
+            row.data
+            for name, source in sources.items()
+            for row in self._fetch(name).reshape(len(source.parts), -1).numpy()
+        )
         try:
             write_weights(Path(folder), shapes, data)
         except OSError as error:
             raise TrainerError(
                 f"cannot save the model in {folder!r} ({error.strerror}): check that disk"
             ) from None
+
+    def _fetch(self, name: str) -> Tensor:
+        if name in self._buffers:
+            return self._buffers[name]
+        if owner := self._owners[name]:
+            return self._team.receive(self._shapes[name], owner)
+        return self._state.master[name].cpu()
 
     def _stopped(self) -> bool:
         self._team.synchronize()  # or the device would still have work queued when we have stopped

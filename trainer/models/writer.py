@@ -1,4 +1,4 @@
-"""Writing a checkpoint whose bytes depend on the model alone.
+"""Writing a checkpoint whose bytes depend on the tensors and their names alone.
 
 Peers compare hashes of these files, so no library's serialiser decides their layout. Tensors are written
 one at a time, which the safetensors package cannot do.
@@ -6,7 +6,7 @@ one at a time, which the safetensors package cannot do.
 
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,10 +24,10 @@ def write_side_files(folder: Path, config: Mapping[str, Any], companions: Mappin
 
 
 def write_weights(
-    folder: Path, shapes: Shapes, data: Callable[[str], memoryview], max_shard_bytes: int = MAX_SHARD_BYTES
+    folder: Path, shapes: Shapes, data: Iterator[memoryview], max_shard_bytes: int = MAX_SHARD_BYTES
 ) -> None:
-    """`data` gives a tensor's float32 bytes, and is called once for each name, in sorted order."""
-    sizes = {name: 4 * math.prod(shapes[name]) for name in sorted(shapes)}
+    """`data` gives each tensor's float32 bytes, in the order of `shapes`."""
+    sizes = {name: 4 * math.prod(shape) for name, shape in shapes.items()}
     shards = _fill_shards(sizes, max_shard_bytes)
     weight_map = {}
     for number, names in enumerate(shards, start=1):
@@ -35,7 +35,7 @@ def write_weights(
         with (folder / file).open("wb") as stream:
             stream.write(_header(names, shapes, sizes))
             for name in names:
-                stream.write(data(name))
+                stream.write(next(data))
                 weight_map[name] = file
     if len(shards) > 1:
         _write_json(

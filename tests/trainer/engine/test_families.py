@@ -16,6 +16,7 @@ from trainer.data import Batch
 from trainer.distro.settings import DistroSettings
 from trainer.engine import Engine
 from trainer.layout import Layout
+from trainer.models.folder import list_tensors
 from trainer.parallelism import Job, Machine, ModelShape, plan
 
 pytestmark = [pytest.mark.asyncio(loop_scope="module"), pytest.mark.parametrize("family", reference.FAMILIES)]
@@ -54,6 +55,7 @@ async def test_the_loss_falls_and_the_replicas_stay_equal(replicas, tmp_path, fa
         distro.apply(payloads, RATE)
 
     assert await saved(one, tmp_path / "one") == await saved(other, tmp_path / "other")
+    assert list_tensors(tmp_path / "one").keys() == list_tensors(folder).keys()
     trained = reference.load(tmp_path / "one")
     torch.testing.assert_close(trained.state_dict(), plain.state_dict(), rtol=0, atol=0)
     assert reference.backward(trained, held_out)[0] < before - 0.5

@@ -188,7 +188,7 @@ async def test_other_families(arranged, tmp_path, family):
     folder = reference.write_family(tmp_path / "original", family)
     expected = Expected(folder, random_batch(3, SEQ_LEN))
     await expected.check(await arranged("single-lean", folder))
-    splits = family in ("llama", "qwen2", "qwen3", "mixtral", "gemma3_text", "seed_oss")
+    splits = family in ("llama", "qwen2", "qwen3", "mixtral", "gemma3_text", "gpt_neox", "seed_oss")
     engine = await arranged("shards-tensor" if splits else "shards", folder)
     await expected.check(engine)
     await assert_scores_as(reference.load(folder), engine)

@@ -77,6 +77,7 @@ def test_a_file_that_is_no_config(llama, text, message):
 
 def test_a_config_reads_the_same_however_it_was_saved(llama):
     clean, text = read_config(llama), json.dumps(json.loads((llama / CONFIG).read_text()), indent=1)
+    text = text.replace('"llama"', '" Llama "')
     (llama / CONFIG).write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
     assert read_config(llama) == clean
 
@@ -178,8 +179,8 @@ def test_only_learned_positions_limit_the_length(llama):
 
 
 def test_the_bytes_of_a_checkpoint(tmp_path):
-    values = {"b": np.array([[1.0]], "<f4"), "a": np.array([-2.0, 0.0], "<f4")}
-    write_weights(tmp_path, {"b": (1, 1), "a": (2,)}, lambda name: values[name].data)
+    values = np.array([-2.0, 0.0], "<f4"), np.array([[1.0]], "<f4")
+    write_weights(tmp_path, {"a": (2,), "b": (1, 1)}, (value.data for value in values))
     write_side_files(tmp_path, {"z": 1e-5, "a": [1]}, {})
     header = (
         b'{"__metadata__":{"format":"pt"},"a":{"dtype":"F32","shape":[2],"data_offsets":[0,8]},'
@@ -194,8 +195,8 @@ def test_a_large_checkpoint_is_sharded_and_loads(llama, tmp_path):
     tensors, out = load_file(llama / WEIGHTS), tmp_path / "out"
     out.mkdir()
     write_side_files(out, read_config(llama), {})
-    shapes = {name: tensor.shape for name, tensor in tensors.items()}
-    write_weights(out, shapes, lambda name: tensors[name].data, max_shard_bytes=30_000)
+    shapes = {name: tensor.shape for name, tensor in sorted(tensors.items())}
+    write_weights(out, shapes, (tensors[name].data for name in shapes), max_shard_bytes=30_000)
     assert list(load_file(out / "model-00001-of-00005.safetensors")) == [
         "lm_head.weight"
     ]  # alone over the limit
