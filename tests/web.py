@@ -2,7 +2,6 @@
 
 import json
 import re
-import zlib
 from collections import Counter
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -71,7 +70,7 @@ class Site(ThreadingHTTPServer):
             return Answer(200, {}, json.dumps(self._listing(request.query)).encode())
         if (content := self.files.get(request.path)) is None:
             return Answer(404, {})
-        span, headers = request.span, {"ETag": f'"{zlib.crc32(content)}"'}
+        span, headers = request.span, {"ETag": f'"{hash(content)}"'}
         if span is None:
             return Answer(200, headers, content)
         if span.start >= len(content):

@@ -79,6 +79,8 @@ def _listing(bucket: Bucket, web: Web, room: int) -> list[_Object]:
 
 
 def _listing_url(bucket: Bucket) -> URL:
+    if not bucket.name.strip():
+        raise TrainerError("the run's data has an empty bucket_name: give the bucket's name")
     service = os.environ.get("STORAGE_EMULATOR_HOST", "").strip().rstrip("/") or _STORAGE
     service = service if "://" in service else f"http://{service}"
     query = f"fields=nextPageToken,items(name,size,mediaLink)&prefix={quote(bucket.prefix, safe='')}"

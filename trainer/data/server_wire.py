@@ -136,7 +136,7 @@ def _write(numbers: Sequence[int] | Numbers) -> bytes:
         low, rest = (rest & 0x7F).astype(np.uint8), rest >> 7
         present.append(rest > 0)
         columns.append(low | present[-1].astype(np.uint8) << 7)
-    return np.stack(columns, axis=1)[np.stack(present[:-1], axis=1)].tobytes()
+    return bytes(np.stack(columns, axis=1)[np.stack(present[:-1], axis=1)])
 
 
 def _read(message: bytes) -> Numbers:

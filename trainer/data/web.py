@@ -28,6 +28,7 @@ _REDIRECTS = (301, 302, 303, 307, 308)
 _PASSING = (408, 425, 429)  # and every 5xx
 _LONGEST_BODY_SECONDS = 120
 _KEEP_ALIVE_SECONDS = 300  # longer than a round, so that the next starts with no handshake
+_HOSTS_KEPT = 4
 _SHORT_BODY = 1 << 14
 
 
@@ -82,27 +83,17 @@ class Web:
     """Keeps connections open between requests. Threads may share it."""
 
     def __init__(self, hosts: Hosts) -> None:
-        self._pool = httpcore.ConnectionPool(
-            _tls(),
-            max_connections=None,
-            max_keepalive_connections=4 * patience.PARALLEL,
-            keepalive_expiry=_KEEP_ALIVE_SECONDS,
-            network_backend=_GuardedBackend(hosts),
-        )
-        weakref.finalize(self, self._pool.close)
+        self._backend = _GuardedBackend(hosts)
+        # A request has a pool to itself. A shared one polls all its sockets, under a lock, for each request.
+        self._idle: list[httpcore.ConnectionPool] = []
+        weakref.finalize(self, _close_all, self._idle)
 
     @contextmanager
     def get(self, url: URL, name: str, byte_range: range | None = None) -> Iterator[Reply]:
         """One attempt. The body is left to the caller, who can judge the headers first."""
-        timeouts = {"timeout": dict.fromkeys(("connect", "read", "write"), patience.TIMEOUT)}
         try:
             for _ in range(MAX_REDIRECTS + 1):
-                target = httpcore.URL(
-                    scheme=url.raw_scheme, host=url.raw_host, port=url.port, target=url.raw_path
-                )
-                with self._pool.stream(
-                    "GET", target, headers=_headers(url, byte_range), extensions=timeouts
-                ) as got:
+                with self._request(url, byte_range) as got:
                     reply = Reply(name, url, got.status, httpx.Headers(got.headers), got.iter_stream())
                     if reply.status not in _REDIRECTS or "location" not in reply.headers:
                         yield reply
@@ -128,6 +119,32 @@ class Web:
         if len(content := with_retries(attempt)) > limit:
             raise TrainerError(f"{shown(url)} is over {limit >> 20} MiB: check the run's data location")
         return content
+
+    @contextmanager
+    def _request(self, url: URL, byte_range: range | None) -> Iterator[httpcore.Response]:
+        target = httpcore.URL(scheme=url.raw_scheme, host=url.raw_host, port=url.port, target=url.raw_path)
+        timeouts = {"timeout": dict.fromkeys(("connect", "read", "write"), patience.TIMEOUT)}
+        try:
+            pool = self._idle.pop()
+        except IndexError:
+            pool = httpcore.ConnectionPool(
+                _tls(),
+                max_keepalive_connections=_HOSTS_KEPT,
+                keepalive_expiry=_KEEP_ALIVE_SECONDS,
+                network_backend=self._backend,
+            )
+        try:
+            with pool.stream(
+                "GET", target, headers=_headers(url, byte_range), extensions=timeouts
+            ) as response:
+                yield response
+        finally:
+            self._idle.append(pool)
+
+
+def _close_all(pools: list[httpcore.ConnectionPool]) -> None:
+    for pool in pools:
+        pool.close()
 
 
 def _headers(url: URL, byte_range: range | None) -> list[tuple[bytes, bytes]]:

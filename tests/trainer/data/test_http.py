@@ -206,6 +206,7 @@ def test_what_is_no_url(text):
 def test_limits_are_met_before_the_work_that_they_bound(site, url, monkeypatch):
     refusal(lambda: opened(Numbered(url + "{}", 0, 0, 2**32 - 1)), "more than 100,000 files")
     refusal(lambda: opened(Numbered(url, 0, 0, 1)), "exactly once")
+    refusal(lambda: opened(Bucket("", "")), "empty bucket_name")
     assert not site.requests
     site.meddle = lambda _, answer: answer.headers.update({"Content-Range": f"bytes 0-5/{10**12}"})
     assert len(opened(url)) == 5 * 10**10 - 1

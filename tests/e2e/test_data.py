@@ -1,0 +1,103 @@
+"""Runs whose data is not on the clients' disks."""
+
+import json
+import socket
+import subprocess
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from chain_client.cli.demo.materials import SAMPLES_PER_CLIENT, SEQ_LEN
+from tests.e2e.harness import COMMAND, PATIENCE, PATIENT
+from tests.web import Answer, Site
+
+SAMPLE_BYTES = 2 * SEQ_LEN
+SEED = list(range(32))
+
+
+def create_run(stage, location, clients, steps, times=PATIENT):
+    stage.write_run(clients, steps, **times)
+    text = stage.run_file.read_text()
+    stage.run_file.write_text(text.replace('data_location.Local = "./data"', f"data_location.{location}"))
+    stage.command("create-run", "--config-path", stage.run_file, "--open", "--start")
+
+
+def test_two_clients_train_on_a_web_servers_files_and_outlast_an_outage(stage):
+    steps, lost = 12, 5
+    with Site() as site:
+        files = f'url_template = "{site.url}/{{}}.ds", start_index = 1, n_left_pad_zeros = 2, num_files = 1'
+        settings = 'token_size_in_bytes = "TwoBytes", shuffle = "DontShuffle"'
+        create_run(stage, f"Http = {{ {settings}, location.NumberedFiles = {{ {files} }} }}", 2, steps)
+        site.add("01.ds", (stage.folder / "data/text.ds").read_bytes())
+        failing = (lost - 1) * 2 * SAMPLES_PER_CLIENT * SAMPLE_BYTES  # the first batch of that step
+        site.meddle = lambda request, _: request.span.start == failing and Answer(503, {})
+        clients = [stage.client().start() for _ in range(2)]
+        stage.finish(*clients)
+
+    trained = sorted((e for client in clients for e in client.events("Trained")), key=lambda e: e["step"])
+    troubles = [event["message"] for client in clients for event in client.events("Trouble")]
+    assert Counter(event["step"] for event in trained) == dict.fromkeys(range(1, steps + 1), 2) | {lost: 1}
+    assert any(f"step {lost} was not trained" in message and "HTTP 503" in message for message in troubles)
+    assert trained[-1]["loss"] < trained[0]["loss"] - 0.5
+    served = site.served(SAMPLE_BYTES)
+    offsets = [n * SAMPLE_BYTES for e in trained for n in range(e["first_sample"], e["last_sample"] + 1)]
+    assert {served[offset] for offset in offsets} == {1}
+    assert len(served) == len(offsets) + SAMPLES_PER_CLIENT
+
+
+@pytest.mark.slow
+def test_a_run_goes_on_after_an_outage_that_stopped_everyone(stage):
+    with Site() as site:
+        create_run(stage, f'WeightedHttp = "{site.url}/mix.json"', 2, 30, times={"epoch_time": 10**6})
+        location = {"SingleUrl": site.add("a.ds", (stage.folder / "data/text.ds").read_bytes())}
+        source = {"location": location, "token_size_in_bytes": "TwoBytes", "shuffle": {"Seeded": SEED}}
+        site.add("mix.json", json.dumps({"shuffle": {"Seeded": SEED}, "providers": [source] * 2}).encode())
+        clients = [stage.client().start() for _ in range(2)]
+        clients[0].wait_for("Trained", lambda event: event["step"] >= 3)
+        site.meddle = lambda *_: Answer(503, {})
+        stage.wait_for(lambda state: state.coordinator.progress.epoch > 0, "the epoch to be given up")
+        site.meddle = lambda *_: None
+        stage.finish(*clients)
+    for client in clients:
+        assert any("HTTP 503" in event["message"] for event in client.events("Trouble"))
+        assert len(client.events("Trained")) >= 20
+    assert [request.path for request in site.requests].count("mix.json") == len(clients)
+
+
+def start_server(stage, *flags, seq_len=SEQ_LEN):
+    config = stage.folder / "data.toml"
+    config.write_text(f'dir = "data"\ntoken_size = "TwoBytes"\nseq_len = {seq_len}\nshuffle_seed = {SEED}\n')
+    arguments = ["--rpc", stage.network.rpc_url, "--run-id", stage.run_id, "--data-config", str(config)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen([*COMMAND, "serve-data", *arguments, "--json", *flags], **pipes)
+
+
+@pytest.mark.slow
+def test_two_clients_train_and_audit_on_a_data_server(stage):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        create_run(stage, f'Server = "localhost:{port}"', 2, 25)
+        for seq_len, fault in ((SEQ_LEN + 1, "make them the same"), (SEQ_LEN, "Address already in use")):
+            with start_server(stage, seq_len=seq_len) as refused:
+                assert fault in refused.stderr.read()
+            assert refused.returncode == 1
+    with start_server(stage) as server:
+        try:
+            samples = len(np.fromfile(stage.folder / "data/text.ds", "<u2")) // SEQ_LEN - 1
+            assert json.loads(server.stdout.readline()) == {
+                "host": "127.0.0.1",
+                "port": port,
+                "samples": samples,
+            }
+            clients = [stage.client().start("--audit-percent", 100) for _ in range(2)]
+            stage.finish(*clients)
+            assert server.wait(PATIENCE) == 0
+            assert server.stderr.read() == "The run has finished.\n"
+        finally:
+            server.kill()
+    for client in clients:
+        trained = client.events("Trained")
+        assert len(trained) == 25
+        assert trained[-1]["loss"] < trained[0]["loss"] - 1
+    assert any(client.events("Audited") for client in clients)
