@@ -76,17 +76,17 @@ def _render(conversation: Conversation, tokenizer: Tokenizer, count: int, *, pro
         )
     special_tokens: dict[str, Any] = tokenizer.special_tokens
     try:
-        (text,), _ = render_jinja_template(
+        text = render_jinja_template(
             [conversation.messages[:count]],
             tools=conversation.tools or None,
             chat_template=tokenizer.chat_template,
             add_generation_prompt=prompting,
             **special_tokens,
-        )
-        text.encode()
+        )[0][0]
+        text.encode()  # fails on half a surrogate pair, which the tokenizer cannot take
     except Exception as error:  # noqa: BLE001 - a template is a program, and fails as it likes
         raise TrainerError(
             f"the chat template of {tokenizer.name!r} refuses {conversation.place} ({str(error)!r:.160}): "
             "mend that conversation"
         ) from None
-    return str(text)
+    return text

@@ -8,6 +8,7 @@ import pytest
 
 from tests import conformance
 from tests.standins.hub import Hub
+from tests.standins.server import CUT
 from trainer.data import parquet
 from trainer.data.parquet import open_preprocessed, row_length
 from trainer.errors import TrainerError
@@ -179,6 +180,13 @@ def test_only_the_first_folders_training_files_are_downloaded(hub, tmp_path, mon
 
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     assert firsts(open_preprocessed("owner/rows", 4, 9)) == [1, 2]
+
+
+def test_a_download_that_breaks_off_is_taken_up_again(hub, tmp_path):
+    hub.commit("owner/rows", {"train.parquet": write(tmp_path / "f", [1, 2]).read_bytes()}, kind="dataset")
+    fault = hub.fail("GET .*parquet", CUT)
+    assert firsts(open_preprocessed("owner/rows", 4, 9)) == [1, 2]
+    assert fault.hits == 1
 
 
 @pytest.mark.parametrize(
