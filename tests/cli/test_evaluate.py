@@ -8,11 +8,12 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 from safetensors.numpy import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from chain_client.cli.train.evals import EvalOptions
 from tests import guides
 from tests.tiny import write_llama, write_tokens
-from tests.trainer.evals.support import END, VOCAB, Direct, make_questions, write_model, write_task
+from tests.trainer.evals.support import VOCAB, Direct, make_questions, write_model, write_task
 from trainer.errors import TrainerError
 from trainer.models.generate import LocalModel
 
@@ -88,14 +89,34 @@ def test_a_long_text_is_read_through_a_sliding_window(model):
         tokens.append(token)
 
 
-def test_the_seed_decides_a_sample_and_the_end_of_text_stops_it(run, model):
+@pytest.mark.parametrize("family", ["gpt2", "mamba", "mixtral"])
+def test_other_families_write_and_score_as_in_transformers(tmp_path, family):
+    sizes = {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 2, "initializer_range": 0.5}
+    heads = {} if family == "mamba" else {"num_attention_heads": 2, "num_key_value_heads": 2}
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(family, intermediate_size=64, **sizes, **heads)
+    theirs, tokens = AutoModelForCausalLM.from_config(config).eval(), [3, 4, 5]
+    theirs.save_pretrained(tmp_path)
+    ours = LocalModel(tmp_path)
+    for token in islice(ours.tokens_after(tokens[:]), 6):
+        assert token == theirs(torch.tensor([tokens])).logits[0, -1].argmax()
+        tokens.append(token)
+    loss = theirs(torch.tensor([tokens]), labels=torch.tensor([tokens])).loss.item()
+    assert ours.score([tokens, tokens * 2], [1, 1])[0] == pytest.approx(-8 * loss, rel=1e-4)
+
+
+def test_the_seed_decides_a_sample_and_the_end_of_text_stops_it(run, tmp_path):
+    model, ends = write_model(tmp_path), range(40)
+    (model / "generation_config.json").write_text(json.dumps({"eos_token_id": list(ends)}))
+
     def sample(seed):
-        hot = "--temperature", 99, "--max-tokens", 2000
+        hot = "--temperature", 99, "--max-tokens", 200
         return run("generate", model, "--prompt", "a", "--seed", seed, *hot)
 
     one = sample(1)
     assert one == sample(1) != sample(2)
-    assert (one["ended"], one["tokens"].index(END)) == (True, len(one["tokens"]) - 1)
+    assert one["ended"]
+    assert [token for token in one["tokens"] if token in ends] == one["tokens"][-1:]
 
 
 def test_a_byte_models_output_cannot_drive_the_terminal(cli, run, tmp_path):

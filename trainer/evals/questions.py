@@ -92,14 +92,15 @@ def _question(line: str) -> MultipleChoice:
 
 
 def _position(answer: Any, choices: tuple[str, ...]) -> int:
-    if type(answer) in (int, float) and answer in range(len(choices)):
+    positions = range(len(choices))
+    if type(answer) in (int, float) and answer in positions:
         return int(answer)
-    if isinstance(answer, str):
-        letters = tuple(ascii_uppercase[: len(choices)])
-        for labels, label in ((choices, answer.strip()), (letters, answer.strip().upper())):
-            if label in labels:
-                return labels.index(label)
+    if isinstance(answer, str) and (label := answer.strip()):
+        found = {at for at in positions if label in (choices[at], str(at))}
+        if len({choices[at] for at in found}) > 1:
+            raise ValueError(f'"answer" {label} is both a choice and a position; give the position, unquoted')
+        if found := found or {at for at in positions if label.upper() == ascii_uppercase[at : at + 1]}:
+            return min(found)
     raise ValueError(
-        f'"answer" must be a number from 0 to {len(choices) - 1} without quotes, '
-        "or the right choice's text or letter"
+        f'"answer" must be a number from 0 to {len(choices) - 1}, or the right choice\'s text or letter'
     )

@@ -1,15 +1,19 @@
 """The real lm-eval, on stand-ins: the datasets library takes a folder that bears a data set's name."""
 
 import json
+from dataclasses import asdict
 from pathlib import Path
 
 import pytest
 
+from tests.tiny import write_llama
 from tests.trainer.evals.support import Direct, make_questions, write_model
 from trainer.errors import TrainerError
 from trainer.evals import download_tasks, parse_tasks
 from trainer.evals.marking import mark
+from trainer.evals.process import Marker
 from trainer.evals.questions import MultipleChoice
+from trainer.evals.tasks import NAMED
 from trainer.evals.text import Tokenizer
 
 lm_eval = pytest.importorskip("lm_eval")
@@ -130,6 +134,26 @@ def test_mmlu_pro_shows_five_examples_of_the_subject_in_the_seeds_order():
     one, other = (next(q for q in questions_of("mmlu_pro", s) if q.context.endswith(ending)) for s in (1, 2))
     assert (one.answer, one.context.count("<"), one.context.count("<law ")) == ("B", 5, 5)
     assert one != other
+
+
+@pytest.mark.slow
+async def test_a_training_clients_marker_loads_a_named_task(tmp_path, monkeypatch):
+    async def consult(question):
+        asked.append(question.fields["sequences"])
+        return [-9.0, -1.0]
+
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    stand_in("allenai/ai2_arc", ["ARC-Easy"], [{"question": "Sky?", **LETTERED}])
+    marker, asked = Marker(consult), []
+    fields = {"folder": str(write_llama(tmp_path / "model")), "seq_len": 64, "seed": 0, "limit": None}
+    try:
+        result = await marker.request("mark", task=asdict(NAMED["arc_easy"]), document=0, **fields)
+        with pytest.raises(TrainerError, match="cannot load the data of piqa"):
+            await marker.request("open", task=asdict(NAMED["piqa"]), **fields)
+    finally:
+        await marker.close()
+    assert result == {"is_right": True, "was_cut": False}
+    assert asked == [[[1, *f"{ARC.context} {choice}".encode()] for choice in ARC.choices]]
 
 
 def test_data_out_of_reach_is_one_line():

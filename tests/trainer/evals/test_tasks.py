@@ -28,8 +28,9 @@ def file(tmp_path):
         f"{LINE}\n".replace('"beau"', '" beau"').replace(": 1}", ': 1.0, "id": 7}').encode() * 2,
         f"{LINE}\n".replace(": 1}", ': "b"}').encode() * 2,
         f"{LINE}\n".replace(": 1}", ': "très\u2028froid"}').encode() * 2,
+        f"{LINE}\n".replace(": 1}", ': "1"}').encode() * 2,
     ],
-    ids=["plain", "windows", "wide", "joined", "spaces", "float", "letter", "text"],
+    ids=["plain", "windows", "wide", "joined", "spaces", "float", "letter", "text", "quoted"],
 )
 def test_a_file_as_people_save_it_reads_as_the_clean_one(file, content):
     file.write_bytes(content)
@@ -44,8 +45,9 @@ def test_a_file_as_people_save_it_reads_as_the_clean_one(file, content):
         ({"choices": "ab"}, "list of 2 to 100"),
         ({"choices": ["a"]}, "list of 2 to 100"),
         ({"choices": ["a", " "]}, "empty or not text"),
+        ({"choices": ["1", "2"], "answer": "1"}, "both a choice and a position"),
         ({"choices": [1, 2]}, "empty or not text"),
-        *(({"answer": answer}, "from 0 to 2") for answer in (3, -1, True, 0.5, "1", "D", "", None, [0])),
+        *(({"answer": answer}, "from 0 to 2") for answer in (3, -1, True, 0.5, "3", "D", "", None, [0])),
     ],
 )
 def test_a_faulty_question_is_refused_with_its_line(file, change, complaint):
