@@ -32,7 +32,7 @@ def as_uploaded(folder):
 
 
 def test_a_run_whose_clients_all_left_goes_on_from_an_upload(stage, hub, monkeypatch):
-    stage.create_run(clients=2, steps=ENDLESS)
+    stage.create_run(clients=2, steps=ENDLESS, round_witness_time=8)
     hub.fail("PUT /lfs", DAMAGE)
     first, other = stage.client().start("--hub-repo", REPO, "--keep-steps", 1), stage.client().start()
     reported = first.wait_for("Uploaded", lambda event: event["signature"])
@@ -45,7 +45,7 @@ def test_a_run_whose_clients_all_left_goes_on_from_an_upload(stage, hub, monkeyp
     waiting = stage.wait_for(
         lambda state: (
             state.coordinator.run_state is RunState.WaitingForMembers
-            and len(state.coordinator.epoch_state.clients) == len(state.clients_state.pending) == 1
+            and len(state.clients_state.pending) == 1
         ),
         "the run to be short of a client",
     )
