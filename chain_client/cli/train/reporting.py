@@ -111,8 +111,8 @@ class ReportOptions(OptionGroup):
 
         observer = Observer()
         async with AsyncExitStack() as stack:
-            # The terminal comes first, so that it is there to show what the others say as they close.
-            for open_sink in (self._terminal, self._log_file, self._event_files, self._otel, self._wandb):
+            # They close in reverse: the terminal shows the services' last words, and the files get its own.
+            for open_sink in (self._log_file, self._event_files, self._terminal, self._otel, self._wandb):
                 open_sink(observer, stack)
             await self._metrics_server(observer, stack)
             stack.enter_context(warnings_as_events(observer))
@@ -217,9 +217,7 @@ class ReportOptions(OptionGroup):
             # The key alone may be there for some other program.
             warn(f"WANDB_API_KEY has no effect: {missing_extra('wandb', 'Weights & Biases')}")
             return
-        export = partial(service.export, service.Destination(*names), observer)
-        put = stack.enter_context(outlet("Weights & Biases", export, observer.warn))
-        observer.sinks.append(lambda _: put(observer.picture))
+        observer.sinks.append(stack.enter_context(service.exporting(service.Destination(*names), observer)))
 
     async def _metrics_server(self, observer: "Observer", stack: AsyncExitStack) -> None:
         if self.metrics_local_port is not None:

@@ -87,8 +87,11 @@ def _metrics(collector: Collector, resource: Resource, observer: Observer) -> It
     provider = MeterProvider([reader], resource, shutdown_on_exit=False)
     meter = provider.get_meter(_SCOPE)
     for metric in METRICS:
-        create = meter.create_observable_counter if metric.is_counter else meter.create_observable_gauge
-        create(PREFIX + metric.name, [partial(observe, metric)], description=metric.help)
+        name, callbacks = PREFIX + metric.name, [partial(observe, metric)]
+        if metric.is_counter:
+            meter.create_observable_counter(name, callbacks, description=metric.help)
+        else:
+            meter.create_observable_gauge(name, callbacks, description=metric.help)
     try:
         yield
     finally:

@@ -1,19 +1,25 @@
 """A row for Weights & Biases at each step that this client trains. Needs the `wandb` extra."""
 
 import os
+import threading
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 
 import platformdirs
+import psutil
 import wandb
 
 from chain_client.node import events
 from chain_client.observe.metrics.table import wandb_row
 from chain_client.observe.observer import Observer
+from chain_client.observe.outlet import outlet
 from chain_client.observe.picture import Picture
 
 _STEP = "coordinator/step"
 _FINISH_SECONDS = 4.0
+_TEARDOWN_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
@@ -24,7 +30,27 @@ class Destination:
     entity: str | None
 
 
-def export(destination: Destination, observer: Observer, pictures: Iterator[Picture]) -> None:
+@contextmanager
+def exporting(destination: Destination, observer: Observer) -> Iterator[events.Report]:
+    try:
+        with outlet("Weights & Biases", partial(_export, destination, observer), observer.warn) as put:
+            yield lambda _: put(observer.picture)
+    finally:
+        _stop_service()
+
+
+def _stop_service() -> None:
+    """The library would do it as Python exits, and wait minutes for a server that does not answer."""
+    teardown = threading.Thread(target=wandb.teardown, daemon=True)
+    teardown.start()
+    teardown.join(_TEARDOWN_SECONDS)
+    for child in psutil.Process().children() if teardown.is_alive() else ():
+        with suppress(psutil.Error):
+            if child.name() == "wandb-core":
+                child.kill()
+
+
+def _export(destination: Destination, observer: Observer, pictures: Iterator[Picture]) -> None:
     started = next((picture.started for picture in pictures if picture.started), None)
     if started is None:
         return

@@ -27,6 +27,7 @@ _FRAME_SECONDS = 1.0
 _STALLED_SECONDS = 2.0
 _LOG_LINES = 200
 _KEPT_LINES = 1000
+_WORTH_KEEPING = events.Notice, events.Trouble, events.Finished
 _QUIT, _REDRAW = (b"q", b"Q"), b"\x0c"
 
 
@@ -38,7 +39,7 @@ def has_terminal() -> bool:
 
 @contextmanager
 def full_screen(observer: Observer, *, keep_log: bool) -> Iterator[None]:
-    """Notices and the model's folder are left on the terminal afterwards; with `keep_log`, every line is."""
+    """Notices, warnings and the model's folder stay on the terminal after it; with `keep_log`, all lines."""
     # In the C locale Python writes UTF-8, which the terminal may not know.
     is_unicode = all(name.lower().startswith("utf") for name in (sys.stdout.encoding, locale.getencoding()))
     tty = Tty(sys.stdin.fileno(), sys.stdout.fileno(), "utf-8" if is_unicode else "ascii")
@@ -80,7 +81,7 @@ class _Screen:
     def take_note(self, event: events.Event) -> None:
         self._format(event)
         self._log.extend(self._fresh)
-        if self._keep_log or not self._tty.is_taken or isinstance(event, events.Notice | events.Finished):
+        if self._keep_log or not self._tty.is_taken or isinstance(event, _WORTH_KEEPING):
             self._unprinted.extend(self._fresh)
         self._fresh.clear()
 

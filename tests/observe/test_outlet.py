@@ -1,0 +1,71 @@
+"""No sink may hold up the node, or stop it."""
+
+import errno
+import subprocess
+import threading
+
+from chain_client.node import events
+from chain_client.observe.outlet import BACKLOG, outlet
+from tests.observe.puppet import PATIENCE, Strings
+from tests.observe.story import story
+
+
+def test_a_stalled_consumer_loses_the_overflow_and_says_so():
+    stalled, go_on, got, warnings = threading.Event(), threading.Event(), [], []
+
+    def consume(items):
+        for item in items:
+            got.append(item)
+            stalled.set()
+            go_on.wait()
+
+    with outlet("the pipe", consume, warnings.append) as put:
+        put(0)
+        stalled.wait()
+        for number in range(1, BACKLOG + 8):
+            put(number)
+        go_on.set()
+    assert got == list(range(BACKLOG + 1))
+    assert warnings == ["the pipe fell behind, and missed 7 entries"]
+
+
+def test_a_failure_is_one_warning_that_quotes_only_the_system():
+    warnings = []
+    for error in (OSError(errno.ENOSPC, "No space left"), ValueError("bad key s3cret")):
+
+        def consume(items, error=error):
+            raise error
+
+        with outlet("it", consume, warnings.append) as put:
+            put(1)
+    assert warnings == [
+        f"it has failed ({cause}); training goes on without it" for cause in ("No space left", "ValueError")
+    ]
+
+
+def test_a_sink_that_raises_is_reported_once_and_spares_the_others(heard):
+    heard.sinks.insert(0, lambda event: 1 / 0)
+    for step in (1, 2):
+        heard(events.Witnessed(step))
+    trouble, *others = heard.events
+    assert "ZeroDivisionError" in trouble.message
+    assert others == [events.Witnessed(1), events.Witnessed(2)]
+    assert heard.picture.witnesses_landed == 2
+
+
+def test_a_pipe_that_is_not_read_and_then_closed_costs_only_its_own_lines(tmp_path):
+    node, told = Strings(), story(400)
+    command = [*node.command, "--logs", "json", "--write-log", tmp_path / "log"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, pass_fds=[node.descriptor], **pipes) as process:
+        try:
+            node.report(*told)  # several times what the pipe holds
+            process.stdout.close()
+            assert process.stderr.readline().startswith("warning: standard output has failed (Broken pipe)")
+            node.report(*told)
+            node.end()
+            assert process.wait(PATIENCE) == 0
+            assert process.stderr.read() == ""
+        finally:
+            process.kill()
+    assert len((tmp_path / "log").read_text().splitlines()) == 2 * len(told)
