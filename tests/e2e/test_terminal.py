@@ -60,6 +60,7 @@ def test_a_run_with_hostile_names_is_shown_to_its_end(stage, terminal):
     assert (stage.folder / "out" / f"tiny-step{steps}" / "model.safetensors").exists()
 
 
+@pytest.mark.slow
 def test_q_stops_the_client_and_its_workers(stage, terminal):
     stage.create_run(clients=2, steps=5)
     train(terminal, stage)
@@ -72,6 +73,7 @@ def test_q_stops_the_client_and_its_workers(stage, terminal):
     assert psutil.wait_procs(workers, 60)[1] == []
 
 
+@pytest.mark.slow
 def test_an_error_stays_in_sight(stage, terminal):
     train(terminal, stage)
     assert terminal.finish() == 1
