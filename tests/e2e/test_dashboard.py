@@ -201,6 +201,7 @@ async def test_a_missing_loss_an_outage_and_a_closing_each_make_sense(page, owne
             with suppress(OSError):
                 each.shutdown(socket.SHUT_RDWR)
         await expect(banner).to_contain_text(re.compile("out of date. The RPC at .* cannot be reached"))
+        await expect(page.locator("#time-left")).to_have_count(0)
         assert API_KEY not in await page.content()
         await played.train(2.5)
         assert await points(page) == 2

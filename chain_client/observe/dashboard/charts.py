@@ -1,7 +1,6 @@
 """From what witnesses claim to what the charts show. The chain checks no claim, so none is trusted alone."""
 
 import json
-import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
@@ -13,6 +12,7 @@ from chain_client.observe.dashboard.trail import Claim
 MOST_POINTS = 600
 MOST_EVALS = 16
 _EVALS_A_SIGNER = 8  # as many as one witness holds
+_MOST_EVAL_STEPS = 8 * MOST_POINTS  # scores move slowly, so a sample will do
 _NEIGHBOURS = 8  # steps on either side
 _FACTOR = 3
 _OPENING = 64  # witnesses
@@ -27,8 +27,7 @@ def charts(claims: Sequence[Claim], last_step: int) -> dict[str, Any]:
     first_step = _first_step(claims, last_step)
     claims = [claim for claim in claims if first_step <= claim.step <= last_step]
     steps = sorted({claim.step for claim in claims})
-    # A power of two, so that points stay where they are as the run grows.
-    width = 1 << max(math.ceil(math.log2(max(len(steps), 1) / MOST_POINTS)), 0)
+    width = _stride(len(steps), MOST_POINTS)
     groups = [steps[start : start + width] for start in range(0, len(steps), width)]
     return {
         "steps_per_point": width,
@@ -51,6 +50,11 @@ def signers(claims: Iterable[Claim]) -> list[dict[str, Any]]:
     ]
 
 
+def _stride(count: int, most: int) -> int:
+    """A power of two, so that points stay where they are as the run grows."""
+    return 1 << (max(count - 1, 0) // most).bit_length()
+
+
 def _first_step(claims: Sequence[Claim], last_step: int) -> int:
     """Where a history begins in mid-run, a claim of a much earlier step would squeeze it into a corner."""
     opening = {claim.signer: claim.step for claim in reversed(claims[:_OPENING])}
@@ -69,7 +73,9 @@ def _figure_votes(claims: Iterable[Claim], name: str) -> Votes:
 
 def _eval_votes(claims: Sequence[Claim]) -> Iterator[tuple[str, Votes]]:
     """A signer backs only its most frequent names, so one that invents names cannot crowd out the others'."""
-    scored = [(claim, json.loads(claim.evals)) for claim in claims if claim.evals != "{}"]
+    steps = sorted({claim.step for claim in claims if claim.evals != "{}"})
+    sampled = {*steps[:: _stride(len(steps), _MOST_EVAL_STEPS)], *steps[-1:]}
+    scored = [(claim, json.loads(claim.evals)) for claim in claims if claim.step in sampled]
     named: dict[str, Counter[str]] = defaultdict(Counter)
     for claim, scores in scored:
         named[claim.signer].update(scores.keys())

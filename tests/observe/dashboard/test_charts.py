@@ -84,6 +84,11 @@ def test_downsampling_keeps_the_curve_and_a_real_spike():
     assert max(drawn["loss"]["value"]) < 10 < max(drawn["loss"]["high"]) == 40
 
 
+def test_a_long_evaluation_has_every_point():
+    (arc,) = charts([claim("a", step, 3.0, arc=step / 20_000) for step in range(1, 10_002)], 10_001)["evals"]
+    assert arc["value"] == pytest.approx([min(32 * n + 16, 10_001) / 20_000 for n in range(313)], abs=1e-3)
+
+
 def test_signers():
     first, second = signers([*honest("ba", [1]), claim("a", 4, 6.0)])
     assert first == {"wallet": "a", "witnesses": 2, "time": 40, "step": 4, "loss": 6.0, "efficiency": 0.5}

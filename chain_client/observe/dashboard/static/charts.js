@@ -6,7 +6,9 @@ import { quiet, theirs } from "./parts.js";
 
 const FONT = "12px Helvetica, Arial, sans-serif";
 const FEW_POINTS = 30;
-const WHOLE_STEPS = [0, 1, 2, 3, 4, 5, 6, 7, 8, 9].flatMap((power) => [1, 2, 5].map((digit) => digit * 10 ** power));
+const WHOLE_STEPS = [0, 1, 2, 3, 4, 5, 6, 7, 8, 9].flatMap((power) =>
+  [1, 2, 5].map((digit) => digit * 10 ** power),
+);
 
 const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`);
 
@@ -24,8 +26,19 @@ export class Charts {
     const drawn = history?.charts ?? { step: [], loss: { value: [] }, evals: [] };
     const others = [
       { id: "speed", title: "Tokens a second", series: drawn.tokens_per_sec, tone: "teal", format: compact },
-      { id: "bandwidth", title: "Download a second", series: drawn.bandwidth_per_sec, tone: "amber", format: bytes },
-      ...drawn.evals.map((series) => ({ id: `eval ${series.name}`, title: series.name, series, tone: "rose" })),
+      {
+        id: "bandwidth",
+        title: "Download a second",
+        series: drawn.bandwidth_per_sec,
+        tone: "amber",
+        format: bytes,
+      },
+      ...drawn.evals.map((series) => ({
+        id: `eval ${series.name}`,
+        title: series.name,
+        series,
+        tone: "rose",
+      })),
     ];
     const wanted = [
       { id: "loss", title: "Loss", series: drawn.loss, tone: "accent", note: coverage(history) },
@@ -43,7 +56,9 @@ export class Charts {
 
 function absence(history) {
   if (history?.signers.length) return "No witness has reported a usable loss.";
-  return !history || history.status === "loading" ? "Reading the run's history…" : "No witness has landed yet.";
+  return !history || history.status === "loading"
+    ? "Reading the run's history…"
+    : "No witness has landed yet.";
 }
 
 function coverage(history) {
@@ -51,7 +66,9 @@ function coverage(history) {
   const { status, listed, unread, charts } = history;
   const notes = [
     // A live run always has a few on their way.
-    status === "loading" && unread > 100 && `Reading history: ${count(listed - unread)} of ${count(listed)} transactions`,
+    status === "loading" &&
+      unread > 100 &&
+      `Reading history: ${count(listed - unread)} of ${count(listed)} transactions`,
     status === "partial" && "The RPC lacks part of this run's history",
     charts.steps_per_point > 1 && `Each point is the median of ${count(charts.steps_per_point)} steps`,
   ];
@@ -115,7 +132,10 @@ class Chart {
     const place = this.#last && this.#plot ? this.#plot.cursor.idx : null;
     const [step, value] = this.#plot?.data.map((values) => values[place]) ?? [];
     const point = step === undefined ? this.#last : { step, value };
-    const reading = point && [h("b", {}, point.value === null ? NONE : this.format(point.value)), quiet(` at step ${count(point.step)}`)];
+    const reading = point && [
+      h("b", {}, point.value === null ? NONE : this.format(point.value)),
+      quiet(` at step ${count(point.step)}`),
+    ];
     render(this.#caption, h("h2", {}, theirs(this.title)), h("p", {}, reading));
   }
 
@@ -135,12 +155,21 @@ class Chart {
       legend: { show: false },
       cursor: { y: false, points: { show: false } },
       scales: {
-        x: { time: false, range: (_, first, last) => (first === last ? [first - 1, last + 1] : [first, last]) },
+        x: {
+          time: false,
+          range: (_, first, last) => (first === last ? [first - 1, last + 1] : [first, last]),
+        },
         y: this.element.id === "loss" ? {} : { range: fromZero },
       },
       axes: [
         { ...axis, size: 24, space: 70, incrs: WHOLE_STEPS, values: labels(count) },
-        { ...axis, size: 56, space: 36, grid: { stroke: () => colour("line"), width: 1 }, values: labels(this.format) },
+        {
+          ...axis,
+          size: 56,
+          space: 36,
+          grid: { stroke: () => colour("line"), width: 1 },
+          values: labels(this.format),
+        },
       ],
       series: [
         {},

@@ -30,12 +30,26 @@ export function clientsTable({ detail }, history, cluster, wallet) {
     ["Witnesses", "number wide", reported("witnesses", count)],
     ["Last one", "number wide", reported("time", (time) => quiet(ago(time, cluster.time)))],
     ["Its loss", "number wide", reported("loss", figure)],
-    ["Busy", "number wide", reported("efficiency", (share) => (share >= 0 && share <= 1 ? percent(share) : NONE))],
-    [detail.token ? "Earned" : "Points", "number", (client) => tokenAmount(client.earned, detail.token?.decimals ?? 0)],
+    [
+      "Busy",
+      "number wide",
+      reported("efficiency", (share) => (share >= 0 && share <= 1 ? percent(share) : NONE)),
+    ],
+    [
+      detail.token ? "Earned" : "Points",
+      "number",
+      (client) => tokenAmount(client.earned, detail.token?.decimals ?? 0),
+    ],
   ];
   const isOwn = (client) => client.wallet === wallet;
-  const place = (client) => [isOwn(client), client.state, client.joined_for_next_epoch, true].findIndex(Boolean);
-  return table("Clients", columns, detail.clients.toSorted((one, other) => place(one) - place(other)), isOwn);
+  const place = (client) =>
+    [isOwn(client), client.state, client.joined_for_next_epoch, true].findIndex(Boolean);
+  return table(
+    "Clients",
+    columns,
+    detail.clients.toSorted((one, other) => place(one) - place(other)),
+    isOwn,
+  );
 }
 
 function witnessOf(client) {
@@ -47,15 +61,24 @@ export function standing({ detail }, history, wallet) {
   const client = detail.clients.find((each) => each.wallet === wallet);
   if (!client) return "This wallet has never joined this run.";
   const witnesses = history?.signers.find((signer) => signer.wallet === wallet)?.witnesses ?? 0;
-  const landed = history !== null && ` ${count(witnesses)} of its witnesses ${witnesses === 1 ? "has" : "have"} landed.`;
-  return [h("b", {}, placeOf(client)), ` It has earned ${pay(client.earned, detail)}.`, prospect(client, detail), landed];
+  const landed =
+    history !== null && ` ${count(witnesses)} of its witnesses ${witnesses === 1 ? "has" : "have"} landed.`;
+  return [
+    h("b", {}, placeOf(client)),
+    ` It has earned ${pay(client.earned, detail)}.`,
+    prospect(client, detail),
+    landed,
+  ];
 }
 
 function placeOf(client) {
-  if (client.missed_steps.length) return `The witnesses lack this wallet's result of step ${count(client.missed_steps.at(-1))}.`;
+  if (client.missed_steps.length)
+    return `The witnesses lack this wallet's result of step ${count(client.missed_steps.at(-1))}.`;
   if (client.state === "Healthy") return "This wallet counts in this epoch.";
   if (client.state) return `This wallet was ${client.state.toLowerCase()} from this epoch.`;
-  return client.joined_for_next_epoch ? "This wallet has joined for the next epoch." : "This wallet is not in an epoch now.";
+  return client.joined_for_next_epoch
+    ? "This wallet has joined for the next epoch."
+    : "This wallet is not in an epoch now.";
 }
 
 function prospect(client, detail) {

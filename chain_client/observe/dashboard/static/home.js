@@ -20,9 +20,16 @@ export function homePage() {
         h("div", { class: "title" }, h("h1", {}, "Runs"), runs.length > 0 && h("p", {}, totals(runs))),
         runs.length
           ? h("ul", { class: "cards" }, runs.map(runCard))
-          : empty("This cluster has no runs yet. Make one with ", h("code", {}, "chain-client create-run"), "."),
+          : empty(
+              "This cluster has no runs yet. Make one with ",
+              h("code", {}, "chain-client create-run"),
+              ".",
+            ),
       );
-      render(poolsPart, pools.length > 0 && [heading("Mining pools"), h("ul", { class: "cards" }, pools.map(poolCard))]);
+      render(
+        poolsPart,
+        pools.length > 0 && [heading("Mining pools"), h("ul", { class: "cards" }, pools.map(poolCard))],
+      );
     },
   };
 }
@@ -35,7 +42,10 @@ function totals(runs) {
 }
 
 function runCard(run) {
-  const query = new URLSearchParams({ id: run.run_id, ...(run.phase === "Closed" && { account: run.account }) });
+  const query = new URLSearchParams({
+    id: run.run_id,
+    ...(run.phase === "Closed" && { account: run.account }),
+  });
   const figures = run.total_steps && [
     `Step ${count(run.step)} of ${count(run.total_steps)}`,
     run.members && plural(run.members, "client"),

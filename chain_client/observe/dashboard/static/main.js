@@ -27,7 +27,8 @@ async function ask(name, url) {
     replies[name] = body;
   } else if (body && reply.status < 500) {
     replies[name] = troubles[name] = null;
-    if (name === essential) showNotice("Nothing here", sentence(body.trouble), " ", link("/", "See all runs"));
+    if (name === essential)
+      showNotice("Nothing here", sentence(body.trouble), " ", link("/", "See all runs"));
   } else if (name === essential && !replies[name]) {
     showNotice("Nothing to show yet", "The page will fill in by itself.");
   }

@@ -42,14 +42,22 @@ export function tile(label, value, note = null) {
 /** Labels and values. A row whose value is null is left out. */
 export function facts(rows) {
   const present = Object.entries(rows).filter(([, value]) => value !== null);
-  return h("dl", { class: "facts" }, present.map(([label, value]) => [h("dt", {}, label), h("dd", {}, value)]));
+  return h(
+    "dl",
+    { class: "facts" },
+    present.map(([label, value]) => [h("dt", {}, label), h("dd", {}, value)]),
+  );
 }
 
 /** Each column is `[title, class, cell]`. Those of the class `wide` are left out on a phone. */
 export function table(label, columns, rows, isOwn = () => false) {
   const head = columns.map(([title, kind]) => h("th", { scope: "col", class: kind }, title));
   const body = rows.map((row) =>
-    h("tr", { class: isOwn(row) && "own" }, columns.map(([, kind, cell]) => h("td", { class: kind }, cell(row)))),
+    h(
+      "tr",
+      { class: isOwn(row) && "own" },
+      columns.map(([, kind, cell]) => h("td", { class: kind }, cell(row))),
+    ),
   );
   const element = h("table", {}, h("thead", {}, h("tr", {}, head)), h("tbody", {}, body));
   return h("div", { class: "scroll", tabindex: 0, role: "region", "aria-label": label }, element);

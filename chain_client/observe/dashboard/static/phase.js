@@ -20,10 +20,16 @@ const STILL = {
 const MOST_NAMED = 4;
 const OVERDUE_SECONDS = 30;
 
-export function phaseCard(run, cluster) {
+export function phaseCard({ run, cluster, trouble }) {
   const still = run.phase in STILL && h("p", { class: "waiting" }, STILL[run.phase]);
   if (!run.total_steps) return h("div", { class: "card" }, still);
-  const steps = h("p", { class: "steps" }, "Step ", h("b", { id: "step" }, count(run.step)), ` of ${count(run.total_steps)}`);
+  const steps = h(
+    "p",
+    { class: "steps" },
+    "Step ",
+    h("b", { id: "step" }, count(run.step)),
+    ` of ${count(run.total_steps)}`,
+  );
   const done = percent(Math.floor(Math.min(run.step / run.total_steps, 1) * 1000) / 1000);
   const progress = h(
     "div",
@@ -31,17 +37,20 @@ export function phaseCard(run, cluster) {
     h("div", { class: "heading" }, steps, quiet(still ? done : `epoch ${count(run.epoch)} · ${done}`)),
     bar(run.step, run.total_steps, "Steps"),
   );
-  const now = still || h("div", {}, cycle(run.phase), waiting(run, cluster));
+  const now = still || h("div", {}, cycle(run.phase), waiting(run, cluster, !trouble));
   return h("div", { class: "card phase" }, progress, now);
 }
 
 function cycle(phase) {
-  const stages = Object.entries(CYCLE).map(([name, label]) => h("li", { "aria-current": name === phase && "step" }, label));
+  const stages = Object.entries(CYCLE).map(([name, label]) =>
+    h("li", { "aria-current": name === phase && "step" }, label),
+  );
   return h("ol", { class: "cycle", "aria-label": "Phase" }, stages);
 }
 
-function waiting({ phase, detail }, cluster) {
-  const time = h("b", { id: "time-left" }, timeLeft(detail, Math.max(cluster.time, detail.since)));
+function waiting({ phase, detail }, cluster, isCurrent) {
+  const time =
+    isCurrent && h("b", { id: "time-left" }, timeLeft(detail, Math.max(cluster.time, detail.since)));
   const pausing = detail.pending_pause && " A pause follows.";
   return h("p", { class: "waiting" }, h("span", {}, awaited(phase, detail, cluster), pausing), time);
 }
@@ -50,11 +59,15 @@ function awaited(phase, { clients, clients_needed: needed }, cluster) {
   if (phase === "Cooldown") return "The epoch is ending.";
   if (phase === "WaitingForMembers") {
     const joined = clients.filter((client) => client.joined_for_next_epoch).length;
-    return joined < needed ? `${joined} of the ${needed} needed have joined.` : `${plural(joined, "client")} ready to start.`;
+    return joined < needed
+      ? `${joined} of the ${needed} needed have joined.`
+      : `${plural(joined, "client")} ready to start.`;
   }
   const late = clients.filter((client) => client.witness === "awaited");
   if (!late.length) return "Every witness has landed.";
-  const names = late.slice(0, MOST_NAMED).map((client, place) => [place > 0 && ", ", key(client.wallet, cluster)]);
+  const names = late
+    .slice(0, MOST_NAMED)
+    .map((client, place) => [place > 0 && ", ", key(client.wallet, cluster)]);
   return ["Waiting for ", names, late.length > MOST_NAMED && ` and ${late.length - MOST_NAMED} more`];
 }
 

@@ -21,12 +21,16 @@ export function poolPage(query) {
     render(standing, field.problem() ?? (field.wallet() && position(pool, field.wallet())));
     render(list, depositors(pool, cluster, field.wallet()));
     const whole = (address) => key(address, cluster, { whole: true });
-    render(details, heading("Details"), facts({
-      Address: whole(pool.address),
-      Authority: whole(pool.authority),
-      "Deposit mint": whole(pool.mint),
-      "Reward mint": pool.rewards && whole(pool.rewards.mint),
-    }));
+    render(
+      details,
+      heading("Details"),
+      facts({
+        Address: whole(pool.address),
+        Authority: whole(pool.authority),
+        "Deposit mint": whole(pool.mint),
+        "Reward mint": pool.rewards && whole(pool.rewards.mint),
+      }),
+    );
   }
 
   const title = h("div", { class: "heading" }, h("h2", {}, "Depositors"), field.element);
@@ -40,7 +44,13 @@ export function poolPage(query) {
 function overview(pool) {
   const { rewards } = pool;
   return [
-    h("div", { class: "title" }, h("h1", {}, `Pool ${pool.index}`), poolBadge(pool), h("p", {}, theirs(pool.metadata))),
+    h(
+      "div",
+      { class: "title" },
+      h("h1", {}, `Pool ${pool.index}`),
+      poolBadge(pool),
+      h("p", {}, theirs(pool.metadata)),
+    ),
     h(
       "div",
       { class: "card" },
@@ -52,16 +62,28 @@ function overview(pool) {
       { class: "tiles" },
       tile("Room", amount(pool.room), "under the cap"),
       tile("In the vault", amount(pool.in_vault), `${amount(pool.extracted)} extracted`),
-      tile("Rewards", rewards ? amount(rewards.paid_in) : NONE, rewards ? "paid in" : "claiming is not enabled"),
-      tile("Claimed", rewards ? amount(rewards.claimed) : NONE, rewards && `${amount(rewards.in_vault)} left`),
+      tile(
+        "Rewards",
+        rewards ? amount(rewards.paid_in) : NONE,
+        rewards ? "paid in" : "claiming is not enabled",
+      ),
+      tile(
+        "Claimed",
+        rewards ? amount(rewards.claimed) : NONE,
+        rewards && `${amount(rewards.in_vault)} left`,
+      ),
     ),
   ];
 }
 
 function position(pool, wallet) {
   const own = pool.depositors.find((depositor) => depositor.wallet === wallet);
-  if (!own) return pool.status === "complete" ? "This wallet has no deposit here." : "No deposit of this wallet's has been found.";
-  const rewards = pool.rewards && ` It has claimed ${amount(own.claimed)}, and can claim ${amount(own.claimable)}.`;
+  if (!own)
+    return pool.status === "complete"
+      ? "This wallet has no deposit here."
+      : "No deposit of this wallet's has been found.";
+  const rewards =
+    pool.rewards && ` It has claimed ${amount(own.claimed)}, and can claim ${amount(own.claimable)}.`;
   return [`This wallet has deposited ${amount(own.deposited)}, a share of ${percent(own.share)}.`, rewards];
 }
 

@@ -4,7 +4,19 @@ import { Charts, latest } from "./charts.js";
 import { clientsTable, pay, standing } from "./clients.js";
 import { h, render } from "./dom.js";
 import { ago, compact, count, figure, NONE, plural, visible } from "./format.js";
-import { empty, facts, heading, key, link, phaseBadge, quiet, table, theirs, tile, walletField } from "./parts.js";
+import {
+  empty,
+  facts,
+  heading,
+  key,
+  link,
+  phaseBadge,
+  quiet,
+  table,
+  theirs,
+  tile,
+  walletField,
+} from "./parts.js";
 import { phaseCard } from "./phase.js";
 
 const RECENT = 8;
@@ -43,7 +55,7 @@ export function runPage(query) {
       reply?.history.account === run.account && reply.cluster.genesis_hash === cluster.genesis_hash;
     const history = isSame(replies.history) ? replies.history.history : null;
     document.title = `${visible(run.run_id)} · chain-client`;
-    render(top, titleOf(run), phaseCard(run, cluster), tiles(run, history));
+    render(top, titleOf(run), phaseCard(replies.run), tiles(run, history));
     charts.show(history);
     clients.hidden = !run.detail;
     if (run.detail) {
@@ -81,7 +93,11 @@ function tiles(run, history) {
     reported("Loss", "loss", figure, "as witnesses report it"),
     reported("Speed", "tokens_per_sec", compact, "tokens a second"),
     run.detail && tile("Trained", compact(run.tokens), "tokens"),
-    tile("Witnesses", history ? count(witnesses) : NONE, signers ? `from ${plural(signers, "wallet")}` : "none yet"),
+    tile(
+      "Witnesses",
+      history ? count(witnesses) : NONE,
+      signers ? `from ${plural(signers, "wallet")}` : "none yet",
+    ),
   );
 }
 
@@ -109,7 +125,11 @@ function details(run, cluster) {
     Sample: model && plural(model.max_seq_len, "token"),
     Checkpoint: model && checkpoint(model.checkpoint),
     Client: version ? theirs(version) : null,
-    Pay: run.detail && (run.detail.points_per_epoch === "0" ? "Nothing" : `${pay(run.detail.points_per_epoch, run.detail)} an epoch, shared`),
+    Pay:
+      run.detail &&
+      (run.detail.points_per_epoch === "0"
+        ? "Nothing"
+        : `${pay(run.detail.points_per_epoch, run.detail)} an epoch, shared`),
     "Reward mint": whole(token && token.mint),
     Owner: whole(owner),
     Account: whole(run.account),
