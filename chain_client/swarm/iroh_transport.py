@@ -11,7 +11,7 @@ import iroh
 
 from chain_client.errors import UserError
 from chain_client.protocol.version import CLIENT_VERSION
-from chain_client.swarm.iroh_copy import use_fast_copy
+from chain_client.swarm.iroh_mends import mend_binding
 from chain_client.swarm.transport import OutOfReach, PeerError, Service
 
 ALPN = CLIENT_VERSION.encode()
@@ -46,7 +46,7 @@ class IrohTransport:
     @classmethod
     @asynccontextmanager
     async def open(cls, seed: bytes, binding: Binding, service: Service) -> AsyncIterator["IrohTransport"]:
-        use_fast_copy()
+        mend_binding()
         transport = cls(await _bind(seed, binding), service)
         _spawn(transport._listeners, transport._accept())
         try:

@@ -1,14 +1,17 @@
 import asyncio
 import inspect
 import random
+import subprocess
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from iroh import iroh_ffi
 from solders.keypair import Keypair
 
 from chain_client.errors import UserError
-from chain_client.swarm import iroh_copy, iroh_transport
+from chain_client.swarm import iroh_mends, iroh_transport
 from chain_client.swarm.addresses import AddressBook, local_folder, parse_peer
 from chain_client.swarm.messages import MAX_MESSAGE, AddressRecord, GetNews, Notary
 from chain_client.swarm.transport import PeerError
@@ -102,12 +105,16 @@ def test_the_binding_still_has_the_slow_copy_that_we_replace():
     assert (
         "for i, byte in enumerate(value):\n                self.rbuf.data[self.rbuf.len + i] = byte" in source
     )
-    iroh_copy.use_fast_copy()
+    iroh_mends.mend_binding()
     builder = iroh_ffi._UniffiRustBufferBuilder()
     for part in (b"", b"head", bytes(range(256)) * 9):
         builder.write(part)
     assert bytes(builder.rbuf.data[: builder.rbuf.len]) == b"head" + bytes(range(256)) * 9
     builder.discard()
+
+
+def test_a_garbage_collection_inside_irohs_wake_up_does_not_deadlock():
+    subprocess.run([sys.executable, Path(__file__).with_name("collecting.py")], check=True)
 
 
 def test_only_a_peers_own_newest_numeric_address_is_kept():
