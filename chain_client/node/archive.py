@@ -74,7 +74,7 @@ class Archive:
         except (UserError, TrainerError) as error:
             self._complain(str(error))
             return None
-        folder = self._store.workspace("fetching")
+        folder = await in_daemon_thread(self._store.workspace, "fetching")
         with self._store.explaining_faults():
             self._store.require_room(sum(file.size for file in upload.files))
             for file in upload.files:

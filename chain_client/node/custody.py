@@ -80,7 +80,7 @@ class Custody:
 
     async def save(self, epoch: Epoch, origin: bytes, write: Callable[[Path], Awaitable[None]]) -> bytes:
         """Keep the weights that `epoch` ended with, and vote for them. Returns their hash."""
-        folder = self.store.workspace("saving")
+        folder = await asyncio.to_thread(self.store.workspace, "saving")  # a crash can leave gigabytes there
         await write(folder)
         with self.store.explaining_faults():
             listing = await in_daemon_thread(files.describe, list(folder.iterdir()))

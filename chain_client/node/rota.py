@@ -107,7 +107,7 @@ class Rota:
         coordinator = self._view.state.coordinator
         llm, finished = coordinator.llm, coordinator.run_state is RunState.Finished
         settings = llm.optimizer, llm.max_seq_len, llm.data_location, coordinator.config
-        return Boundary.of(self._view.state), settings, finished
+        return self._custody.need(self._view.state), settings, finished
 
     def _can_prepare(self) -> bool:
         state = self._view.state
@@ -139,6 +139,13 @@ class Rota:
         epoch, failure, bench = shift.epoch, shift.failure, self._bench
         if shift.weights and epoch.has_weights and epoch.height >= 0:
             bench.saved_as(await self._custody.save(epoch, shift.weights.origin, bench.engine.save))
+            if any(later.epoch.height >= 0 for later in self.shifts if later is not shift):
+                self._report(
+                    events.Trouble(
+                        "the next epoch began while we were still saving; use a faster disk for "
+                        "--checkpoint-dir, or ask the run's owner for a longer cooldown_time"
+                    )
+                )
         self._crashes = self._crashes + 1 if failure else 0
         if isinstance(failure, EngineCrashed) and self._crashes < _CRASHES_IN_A_ROW:
             await bench.close()
