@@ -127,7 +127,7 @@ async def test_only_data_of_a_known_length_can_be_too_short(site, arranged, repo
     assert [type(event) for event in reports] == [events.Planned]
     bench = await arranged(states.changed(states.warmup(1), llm=on(site, samples=100)))
     assert not await bench.same_samples(BatchId(0, 1), BatchId(7, 9))
-    assert "the data has 100 samples, and the run's 1,000 steps need 11,988" in reports[1].message
+    assert "the data has 100 samples, and the run's 999 steps need 11,988" in reports[1].message
 
 
 async def test_the_cache_is_bounded_and_a_read_outlives_a_reader(site):
