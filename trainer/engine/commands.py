@@ -142,7 +142,7 @@ class Commands:
         for name in self._owners:
             self._refresh(compute, name, lookahead_lr)
         sizes = [rows * width for rows, width in shapes]
-        inputs, targets = (self._tokens(blob).split(sizes) for blob in blobs)
+        inputs, targets = (torch.split(self._tokens(blob), sizes) for blob in blobs)
         compute.start_gradient()
         loss, seconds = 0.0, []
         for number in range(passes):
@@ -177,7 +177,7 @@ class Commands:
                 self._refresh(compute, name, 0.0)
                 self._current.add(name)
         inputs = tokens if len(tokens) else self._filler()  # the others wait for us at every layer
-        if (logits := compute.logits(inputs, self._stopped)) is None:
+        if (logits := compute.logits(inputs, self._stopped)) is None or self._stopped():
             return Message("cancelled")
         found = log_probs(logits, inputs.roll(-1, dims=1)), logits.argmax(-1).int()
         return Message("done", {}, [array[: len(tokens)].cpu().numpy().tobytes() for array in found])

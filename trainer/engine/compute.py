@@ -68,15 +68,16 @@ class ComputeCopy:
 
     @torch.no_grad()
     def logits(self, inputs: Tensor, stopped: Callable[[], bool]) -> Tensor | None:
-        """None if `stopped`, which is asked before each layer and must tell every worker the same."""
+        """None if `stopped`, which is asked before each layer and the head, and tells all the same."""
 
         def check(*_: object) -> None:
             if stopped():
                 raise _Stopped
 
         with ExitStack() as stack:
-            for layer in _layers(self._model):
-                stack.enter_context(layer.register_forward_pre_hook(check, prepend=True))
+            for layer in (*_layers(self._model), self._model.get_output_embeddings()):  # type: ignore[no-untyped-call]
+                if layer is not None:
+                    stack.enter_context(layer.register_forward_pre_hook(check, prepend=True))
             stack.callback(self._end_pass)
             try:
                 logits: Tensor | None = self._model(input_ids=inputs, use_cache=False).logits

@@ -66,13 +66,7 @@ async def _read_at_once(crew: Crew, sequences: Sequence[Sequence[int]], stop: as
         b"".join(blobs)
         for blobs in zip(*(reply.blobs for reply in replies[:: crew.layout.tensor]), strict=True)
     )
-    rows = zip(
-        tokens,
-        np.frombuffer(log_probs, np.float32).reshape(tokens.shape),
-        np.frombuffer(likeliest, np.int32).reshape(tokens.shape),
-        strict=True,
-    )
-    return [
-        Reading(*(array[: len(sequence)] for array in row))
-        for sequence, row in zip(sequences, rows, strict=True)
-    ]
+    found = np.frombuffer(log_probs, np.float32).reshape(tokens.shape)
+    best = np.frombuffer(likeliest, np.int32).reshape(tokens.shape)
+    spans = [(row, slice(len(sequence))) for row, sequence in enumerate(sequences)]
+    return [Reading(tokens[span], found[span], best[span]) for span in spans]

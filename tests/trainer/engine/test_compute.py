@@ -24,9 +24,9 @@ def copy_of(folder, dtype):
     return compute
 
 
-def test_a_forward_pass_stops_before_any_layer(tmp_path):
+def test_a_forward_pass_stops_before_any_layer_or_the_head(tmp_path):
     compute = copy_of(write_llama(tmp_path, layers=3), torch.float32)
-    for layers_done in range(3):
+    for layers_done in range(4):
         assert compute.logits(TOKENS, iter([False] * layers_done + [True]).__next__) is None
     torch.testing.assert_close(compute.logits(TOKENS, lambda: False), reference.load(tmp_path)(TOKENS).logits)
 
