@@ -9,6 +9,8 @@ from typer.main import get_command
 
 from chain_client.cli.main import app
 from chain_client.node.events import Event
+from chain_client.observe.dashboard import api, server
+from chain_client.observe.metrics.table import METRICS, PREFIX
 
 MODULES = ("chain_client", "localnet", "localnet.network", "trainer", "trainer.parallelism")
 
@@ -63,8 +65,13 @@ def events():
         yield f"event {event.__name__}: {', '.join(field.name for field in dataclasses.fields(event))}"
 
 
+def served():
+    yield from (f"route {path}" for path in (*server.PAGES, *api.ROUTES, "/metrics", "/health"))
+    yield from (f"metric {PREFIX}{metric.name}" + f"{{{metric.label}}}" * bool(metric.label) for metric in METRICS)
+
+
 def surface():
-    return sorted([*command_line(), *python(), *events()])
+    return sorted([*command_line(), *python(), *events(), *served()])
 
 
 if __name__ == "__main__":
