@@ -27,7 +27,7 @@ def serve_data(
         Path,
         typer.Option(metavar="FILE", help="A data.toml, with dir, token_size, seq_len and shuffle_seed."),
     ],
-    bind: Annotated[
+    host: Annotated[
         str, typer.Option(metavar="ADDRESS", help="Where to listen. 0.0.0.0 serves other machines.")
     ] = "127.0.0.1",
     port: Annotated[
@@ -36,9 +36,9 @@ def serve_data(
     as_json: Json = False,
 ) -> None:
     """Serve a folder of token files to a run's clients, until the run finishes."""
-    if not bind.strip():  # which would mean every interface
-        raise typer.BadParameter("give an address, such as 0.0.0.0 for all", param_hint="--bind")
-    config, host = read_data_config(data_config), bind.strip().strip("[]")
+    if not host.strip():  # which would mean every interface
+        raise typer.BadParameter("give an address, such as 0.0.0.0 for all", param_hint="--host")
+    config, host = read_data_config(data_config), host.strip().strip("[]")
     run_until_signal(_serve(cluster, run_id, config, host, port, as_json), is_normal_end=True)
 
 

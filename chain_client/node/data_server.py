@@ -41,7 +41,7 @@ class DataServer:
         except (OSError, UnicodeError) as error:
             number = getattr(error, "errno", None) or 0
             reason = os.strerror(number) if number > 0 else "no such address"
-            raise UserError(f"cannot listen on {host}:{port} ({reason}); check --bind and --port") from None
+            raise UserError(f"cannot listen on {host}:{port} ({reason}); check --host and --port") from None
         try:
             yield server.sockets[0].getsockname()[1]
         finally:

@@ -192,6 +192,13 @@ async def test_a_wrong_reply_is_never_trained_on(scripted, reply, fault):
         await read(await client(port), 5, 5)
 
 
+async def test_a_reply_that_takes_too_long_is_an_outage(scripted, monkeypatch):
+    samples = await client((await scripted(SAMPLE))[0])
+    monkeypatch.setattr(patience, "LONGEST_REPLY", -1)
+    with pytest.raises(Unavailable, match="too slowly"):
+        await read(samples, 5, 5)
+
+
 @settings(max_examples=200, derandomize=True, deadline=None, database=None)
 @given(st.binary(max_size=40), st.integers(0, len(SAMPLE)))
 def test_any_bytes_are_a_reply_or_malformed(noise, kept):

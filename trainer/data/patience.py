@@ -14,6 +14,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 TIMEOUT = 10.0  # seconds of silence
+LONGEST_REPLY = 120.0  # seconds
 PAUSES = (0.0, 0.5, 1.0, 2.0, 4.0)  # the first is for a kept connection that had gone stale
 PARALLEL = 16
 

@@ -2,6 +2,7 @@
 
 import re
 import socket
+import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -110,7 +111,7 @@ class ServedSamples:
 
         self._open.append(connection := self._hosts.connect(self._host, self._port, dial))
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        # The server chooses what we sign. All else that this key signs is longer, so it can forge nothing.
+        # The server chooses what we sign. The swarm's messages are longer, so it can forge none of them.
         challenge = wire.read_challenge(_receive(connection, 1 + wire.CHALLENGE_BYTES))
         connection.sendall(wire.frame(wire.write_response(self._key, challenge, self._sign(challenge))))
         return connection
@@ -147,11 +148,15 @@ class ServedSamples:
 
 
 def _receive(connection: socket.socket, limit: int) -> bytes:
+    deadline = time.monotonic() + patience.LONGEST_REPLY
+
     def exactly(length: int) -> bytes:
         received = bytearray()
         while len(received) < length:
             if not (chunk := connection.recv(min(length - len(received), 1 << 20))):
                 raise ConnectionError("it closed the connection")
+            if time.monotonic() > deadline:
+                raise TimeoutError("its reply arrives too slowly")
             received += chunk
         return bytes(received)
 

@@ -26,7 +26,6 @@ from trainer.errors import TrainerError
 MAX_REDIRECTS = 8
 _REDIRECTS = (301, 302, 303, 307, 308)
 _PASSING = (408, 425, 429)  # and every 5xx
-_LONGEST_BODY_SECONDS = 120
 _KEEP_ALIVE_SECONDS = 300  # longer than a round, so that the next starts with no handshake
 _HOSTS_KEPT = 4
 _SHORT_BODY = 1 << 14
@@ -58,7 +57,7 @@ class Reply:
 
     def body(self, limit: int) -> bytes:
         """It is longer than `limit` if there was more, but the rest is never downloaded."""
-        body, deadline = bytearray(), time.monotonic() + _LONGEST_BODY_SECONDS
+        body, deadline = bytearray(), time.monotonic() + patience.LONGEST_REPLY
         for chunk in self._chunks:
             body += chunk
             if len(body) > limit:
