@@ -1,6 +1,5 @@
 """The env files of Psyche's run-manager."""
 
-import codecs
 import os
 import re
 from pathlib import Path
@@ -11,6 +10,7 @@ import typer
 from chain_client.chain.wallet import PATH_VARIABLE, RAW_KEY_VARIABLE
 from chain_client.cli.output import warn
 from chain_client.errors import UserError
+from chain_client.text import UNREADABLE, as_text
 
 _MAX_BYTES = 256 << 10
 _SETTING = re.compile(r"(?:export\s+)?([A-Za-z_]\w*)\s*=(.*)", re.ASCII | re.IGNORECASE)
@@ -22,13 +22,15 @@ _OTHER_WALLET_PATHS = ("WALLET_PATH", "WALLET_FILE")
 def read_env_file(path: Path) -> dict[str, str]:
     """The last value of each name. No message quotes the file, which may hold a key."""
     settings = {}
-    for number, line in enumerate(re.split(r"\r\n?|\n", _text(path)), 1):
+    for number, line in enumerate(_text(path).split("\n"), 1):
         # A pasted line can bring spaces that do not show.
         line = line.replace("\xa0", " ").replace("\ufeff", "").replace("\u200b", "").strip()
         if not line or line.startswith("#"):
             continue
         if setting := _SETTING.fullmatch(line):
-            settings[setting[1].upper()] = _value(setting[2])
+            settings[setting[1].upper()] = value = _value(setting[2])
+            if UNREADABLE in value:
+                raise UserError(f"{path}, line {number}, is not UTF-8; save the file as UTF-8")
         else:
             warn(f"{path}, line {number}, is not NAME=value, and was skipped")
     if not settings:
@@ -46,8 +48,7 @@ def _text(path: Path) -> str:
     except (OSError, RuntimeError) as error:
         cause = error.strerror if isinstance(error, OSError) else error
         raise UserError(f"cannot read the env file {path}: {cause}; check --env-file") from None
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = content.decode("utf-16", "replace") if wide else content.decode(errors="surrogateescape")
+    text = as_text(content)
     if len(content) > _MAX_BYTES or "\0" in text:
         raise UserError(f"{path} is not an env file: it is too large, or not text; check --env-file")
     return text.removesuffix("\x1a")

@@ -1,6 +1,5 @@
 """Reading a run file."""
 
-import codecs
 import re
 import tomllib
 import unicodedata
@@ -15,6 +14,7 @@ from chain_client.runfile.findings import Finding, RunFileError
 from chain_client.runfile.rules import broken_rules
 from chain_client.runfile.shape import Shape
 from chain_client.runfile.typed import from_plain
+from chain_client.text import UNREADABLE, as_text
 from idl.document import defined, read
 
 MAX_FILE_BYTES = 1 << 20
@@ -74,13 +74,11 @@ def _read_text(path: Path) -> str:
         raise _unusable(path, f"cannot be read ({error.strerror}); check the path") from None
     if len(content) > MAX_FILE_BYTES:
         raise _unusable(path, f"is over {MAX_FILE_BYTES >> 20} MiB, too large for a run file; check the path")
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = content.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise _unusable(path, f"line {line} is not UTF-8; save the file as UTF-8") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    text, unreadable, _ = as_text(content).partition(UNREADABLE)
+    if unreadable:
+        line = text.count("\n") + 1
+        raise _unusable(path, f"line {line} is not UTF-8; save the file as UTF-8")
+    return text
 
 
 def _parse(path: Path, text: str) -> dict[str, Any]:

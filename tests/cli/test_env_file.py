@@ -15,6 +15,7 @@ SETTINGS = {"RPC": "https://rpc.example/?key=a#b", "RUN_ID": "my run", "WALLET_P
         CLEAN.encode(),
         CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
         CLEAN.replace("\n", "\r").encode("utf-16"),
+        CLEAN.encode("utf-16-le"),
         f"# caf\xe9\n\n{CLEAN}".encode("latin-1"),
         CLEAN.replace("RUN_ID=my run", ' run_id\xa0= "my run"  ').encode(),
         CLEAN.replace("RUN_ID=my run", "export RUN_ID='my run' # ours").encode(),
@@ -35,8 +36,13 @@ def test_the_wallet_may_go_by_the_names_in_upstreams_docs(tmp_path):
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(b"[1,2,3]", "sets nothing"), (b"A=\0", "not text"), (b"#" * 10**6, "too large")],
-    ids=["wallet", "binary", "huge"],
+    [
+        (b"[1,2,3]", "sets nothing"),
+        (b"A=\0", "not text"),
+        (b"#" * 10**6, "too large"),
+        (b"A=1\rRUN_ID=caf\xe9 1,2", "line 2, is not UTF-8"),
+    ],
+    ids=["wallet", "binary", "huge", "latin-1"],
 )
 def test_another_kind_of_file_is_refused_and_never_quoted(tmp_path, capsys, content, message):
     (tmp_path / "env").write_bytes(content)

@@ -79,6 +79,7 @@ def test_being_stopped_leaves_nothing(tmp_path):
         ("texts --model ./absent --out data", "is no folder"),
         ("texts --model texts --out data", "config.json"),
         ("texts --model model --revision v1 --out data", "leave out --revision"),
+        ("texts --model model --field body --out data", "leave out --field"),
         ("texts --model model --out texts", "already exists"),
         ("texts --model model --out texts/book.txt/data", "cannot write"),
     ],

@@ -12,6 +12,7 @@ Message = dict[str, Any]
 
 ASSISTANT = "assistant"
 _SHAPES = (("messages",), ("conversations",), ("prompt", "completion"), ("text",))
+_OPTIONAL = ("system", "tools")
 _ROLES = {"human": "user", "gpt": ASSISTANT, "model": ASSISTANT}
 _KNOWN_ROLES = ("system", "developer", "user", ASSISTANT, "tool")
 
@@ -64,23 +65,30 @@ def _keys(place: str, field: str | None, keys: list[str]) -> list[str]:
     spelt = {_plain(key): key for key in keys} | {key: key for key in keys}
     for shape in _SHAPES if field is None else [(_plain(field),)]:
         if all(name in spelt for name in shape):
-            return [spelt[name] for name in (*shape, *(["tools"] * (field is None))) if name in spelt]
+            return [spelt[name] for name in shape + (_OPTIONAL if field is None else ()) if name in spelt]
     wanted = "text, messages, or prompt and completion" if field is None else repr(field)
     raise TrainerError(f"{place} has no {wanted}, only {keys!r:.200}: name the text's key with --field")
 
 
 def _document(place: str, values: dict[str, Any]) -> Document:
-    tools = values.pop("tools", None)
+    system, tools = values.pop("system", None), values.pop("tools", None)
     if "text" in values:
         return Text(place, [_string(place, "text", values["text"])])
     if tools and not isinstance(tools, list):
         raise TrainerError(f"{place} has tools that are not a list: give a list of JSON schemas")
     if "prompt" not in values:
-        return Conversation(place, _messages(place, *values.popitem()), tools=tools)
+        return Conversation(place, _led_by(place, system, _messages(place, *values.popitem())), tools=tools)
     if isinstance(values["prompt"], list):
         prompt, completion = (_messages(place, *item) for item in values.items())
+        prompt = _led_by(place, system, prompt)
         return Conversation(place, prompt + completion, len(prompt), tools)
     return Completion(place, *(_string(place, *item) for item in values.items()))
+
+
+def _led_by(place: str, system: Any, messages: list[Message]) -> list[Message]:
+    if not system or any(message["role"] == "system" for message in messages):
+        return messages
+    return [{"role": "system", "content": _string(place, "system", system)}, *messages]
 
 
 def _messages(place: str, key: str, value: Any) -> list[Message]:

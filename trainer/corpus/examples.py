@@ -34,10 +34,11 @@ def encode_example(example: Completion | Conversation, tokenizer: Tokenizer) -> 
 
 
 def _answers(conversation: Conversation) -> Iterator[int]:
-    """The numbers of the assistant's messages, but for a greeting that answers nothing."""
+    """The numbers of the assistant's messages, but for a greeting and those of no weight."""
     for number in range(max(1, conversation.first_answer), len(conversation.messages)):
         message = conversation.messages[number]
-        if message["role"] == ASSISTANT and (message["content"].strip() or message.get("tool_calls")):
+        has_answer = message["content"].strip() or message.get("tool_calls")
+        if message["role"] == ASSISTANT and has_answer and message.get("weight") != 0:
             yield number
 
 

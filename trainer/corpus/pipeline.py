@@ -38,6 +38,11 @@ def prepare(
     sources: Sequence[Source], tokenizer: Tokenizer, out: Path, options: Options, progress: Progress
 ) -> Prepared:
     """Text becomes token files, and examples Parquet. `out` appears whole or not at all."""
+    if options.field is not None and not any(source.has_records for source in sources):
+        raise TrainerError(
+            f"{sources[0]} is plain text by its name, and has no fields: "
+            "end its name in .jsonl, or leave out --field"
+        )
     reader, skipped = _Reader(sources, options.field), Counter[str]()
     with new_folder(out) as (draft, scratch):
         documents = iter(reader)

@@ -1,6 +1,5 @@
 """Finding input files, and reading them a little at a time."""
 
-import codecs
 import gzip
 import io
 import json
@@ -17,7 +16,9 @@ from typing import Any, TextIO
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from trainer.data.token_files import SUFFIXES
 from trainer.errors import TrainerError
+from trainer.text import as_text
 
 Record = tuple[str, dict[str, Any]]  # with its place, for messages
 
@@ -29,7 +30,7 @@ _ROWS_AT_ONCE = 64
 _COMPRESSED = (".gz", ".zst", ".zstd")
 _JSONL = (".jsonl", ".ndjson", ".json")
 _FOUND_IN_FOLDERS = (".txt", ".text", ".md", ".rst", ".jsonl", ".ndjson", ".parquet")
-_TABLES = (".csv", ".tsv", ".xlsx", ".arrow")
+_REFUSED = (".csv", ".tsv", ".xlsx", ".arrow", *SUFFIXES)
 
 
 @dataclass
@@ -109,14 +110,12 @@ class Source:
                         yield f"row {number} of {self}", record
 
     def _decoded(self, read: Callable[[TextIO], str]) -> Iterator[str]:
-        with self._explained(), self.path.open("rb") as file, _decompressed(file) as data:
-            wide = data.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-            with io.TextIOWrapper(data, "utf-16" if wide else "utf-8-sig") as stream:
-                while text := read(stream):
-                    if "\0" in text:
-                        raise UnicodeError
-                    self.done = file.tell()
-                    yield text
+        with self._explained(), self.path.open("rb") as file, as_text(_decompressed(file)) as stream:
+            while text := read(stream):
+                if "\0" in text:
+                    raise UnicodeError
+                self.done = file.tell()
+                yield text
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -156,7 +155,7 @@ def _source(file: Path) -> Source:
     source = Source(file, file.stat().st_size)
     if not file.is_file():
         raise TrainerError(f"{source} is not a file: save it as one, with a name that tells its format")
-    if _suffix(file) in _TABLES:
+    if _suffix(file) in _REFUSED:
         raise TrainerError(f"{source} is not text, JSONL or Parquet: convert it to one of those")
     return source
 
@@ -186,5 +185,5 @@ def _decompressed(file: io.BufferedReader) -> Any:
     if magic.startswith(b"\x1f\x8b"):
         return gzip.GzipFile(fileobj=file)
     if magic.startswith(b"\x28\xb5\x2f\xfd"):
-        return io.BufferedReader(pa.CompressedInputStream(file, "zstd"))
+        return pa.CompressedInputStream(file, "zstd")
     return file

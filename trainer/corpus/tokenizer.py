@@ -1,5 +1,6 @@
 """A model's tokenizer, from its data files alone: no code of the model's is run."""
 
+import io
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,6 +15,7 @@ from numpy.typing import NDArray
 from trainer.errors import TrainerError
 from trainer.models.folder import CONFIG, read_companions, read_config
 from trainer.models.source import fetch_config
+from trainer.text import as_text
 
 Tokens = NDArray[np.int32]
 
@@ -38,7 +40,8 @@ class Tokenizer:
                 **json.loads(files.get("tokenizer_config.json", "{}")),
             }
             self.special_tokens = _special_tokens(settings)
-            self.chat_template = files.get("chat_template.jinja", b"").decode() or _chat_template(settings)
+            template = as_text(io.BytesIO(files.get("chat_template.jinja", b""))).read()
+            self.chat_template = template or _chat_template(settings)
         except (ValueError, TypeError, KeyError, RecursionError) as error:
             raise TrainerError(
                 f"the tokenizer of {name!r} is damaged ({str(error)!r:.120}): download it again"

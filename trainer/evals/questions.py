@@ -10,6 +10,7 @@ from string import ascii_uppercase
 from typing import Any, TypeVar
 
 from trainer.errors import TrainerError
+from trainer.text import as_text
 
 T = TypeVar("T")
 
@@ -44,7 +45,7 @@ def draw(documents: Sequence[T], seed: int, limit: int | None) -> list[T]:
 
 def read_task_file(path: Path) -> list[MultipleChoice]:
     questions = []
-    for number, line in enumerate(re.split(r"\r\n?|\n", _text(path)), 1):
+    for number, line in enumerate(_text(path).split("\n"), 1):
         if line := line.replace("\ufeff", "").strip():  # joined files have a mark at each joint
             try:
                 questions.append(_question(line))
@@ -59,11 +60,10 @@ def _text(path: Path) -> str:
     try:
         if not path.is_file():  # it is read more than once, so a pipe will not do
             raise TrainerError(f"there is no task file {str(path)!r}: check the path")
-        with path.open("rb") as file:
-            content = file.read(MAX_FILE_BYTES + 1)
-        if len(content) > MAX_FILE_BYTES:
+        if path.stat().st_size > MAX_FILE_BYTES:
             raise TrainerError(f"{str(path)!r} is over {MAX_FILE_BYTES >> 20} MiB: keep fewer questions")
-        return content.decode(json.detect_encoding(content))
+        with as_text(path.open("rb")) as file:
+            return file.read()
     except OSError as error:
         raise TrainerError(f"cannot read {str(path)!r} ({error.strerror}): check the path") from None
     except UnicodeDecodeError:

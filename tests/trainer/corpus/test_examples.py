@@ -41,6 +41,27 @@ def test_only_the_assistants_turns_are_learned(run, tmp_path, record):
         assert only_example(run(file)[0]) == (RENDERED, "Hi</s>\nTwo é</s>\n")
 
 
+def test_a_template_file_reads_as_windows_saves_it(run, tmp_path):
+    (tmp_path / ".model").mkdir()
+    (tmp_path / ".model/chat_template.jinja").write_text(CHAT, "utf-8-sig", newline="\r\n")
+    file = write_records(tmp_path / "a.jsonl", [{"messages": MESSAGES}])
+    assert only_example(run(file, settings={"chat_template": None})[0])[0] == RENDERED
+
+
+def test_an_answer_of_no_weight_is_not_learned(run, tmp_path):
+    messages = [message | {"weight": number // 4} for number, message in enumerate(MESSAGES)]
+    file = write_records(tmp_path / "a.jsonl", [{"messages": messages}])
+    assert only_example(run(file)[0]) == (RENDERED, "Two é</s>\n")
+
+
+def test_a_system_prompt_may_lie_beside_the_conversation(run, tmp_path):
+    records = [{"system": "Be brief.", "messages": messages} for messages in (MESSAGES[1:], MESSAGES)]
+    records.append({"system": "Be brief.", "prompt": MESSAGES[1:4], "completion": MESSAGES[4:]})
+    for record, learned in zip(records, ["Hi</s>\n", "Hi</s>\n", ""], strict=True):
+        out, _ = run(write_records(tmp_path / "a.jsonl", [record]))
+        assert only_example(out) == (RENDERED, learned + "Two é</s>\n")
+
+
 def test_answers_in_a_prompt_are_not_learned(run, tmp_path):
     file = write_records(tmp_path / "a.jsonl", [{"completion": MESSAGES[4:], "prompt": MESSAGES[:4]}])
     assert only_example(run(file)[0]) == (RENDERED, "Two é</s>\n")

@@ -82,7 +82,7 @@ def test_a_json_list_is_read_an_item_at_a_time(run, tmp_path, monkeypatch, at_on
     assert documents_in(run(tmp_path / "a.json")[0] / "train") == texts
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
 def test_text_reads_alike_however_it_was_saved(run, tmp_path, encoding):
     (tmp_path / "a.py").write_text(DOCUMENTS[0], encoding, newline="\r\n")
     assert documents_in(run(tmp_path / "a.py")[0] / "train") == DOCUMENTS[:1]
@@ -110,7 +110,8 @@ def test_folders_are_read_in_name_order_and_each_file_once(run, tmp_path):
     ("name", "content", "message"),
     [
         ("a.txt", "café".encode("latin-1"), "not UTF-8"),
-        ("a.txt", "cafe".encode("utf-16-le"), "not UTF-8"),
+        ("a.txt", b"cafe\0", "not UTF-8"),
+        ("a.ds", b"\1\0\2\3", "not text, JSONL or Parquet"),
         ("a.txt", b" \n", "has no text"),
         ("a.csv", b"text\nhello", "not text, JSONL or Parquet"),
         ("a.jsonl", b"", "has no records"),
