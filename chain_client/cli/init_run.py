@@ -17,6 +17,7 @@ from chain_client.cli.tokenize import MAX_SEQ_LEN, Model, Revision, model_folder
 from chain_client.errors import UserError
 from chain_client.protocol.model import (
     DataLocation,
+    DontShuffle,
     GcpFiles,
     HttpData,
     HttpLocation,
@@ -24,7 +25,6 @@ from chain_client.protocol.model import (
     LocalData,
     NumberedFiles,
     PreprocessedData,
-    Seeded,
     SingleUrl,
     TokenSize,
     WeightedHttpData,
@@ -157,7 +157,7 @@ def _location(data: str, vocab_size: int) -> tuple[DataLocation, int | None]:
         return WeightedHttpData(data), None
     if re.match(r"(?i)(https?|gs)://", data):
         size = TokenSize.TwoBytes if token_bytes(vocab_size) == 2 else TokenSize.FourBytes
-        return HttpData(_files_at(data), size, Seeded(bytes(32))), None
+        return HttpData(_files_at(data), size, DontShuffle()), None
     if os.path.isdir(data):  # noqa: PTH112 - Path's own raises for a name that is too long
         folder = Path(os.path.abspath(data))  # noqa: PTH100 - links stay
         folder = folder / TRAIN if (folder / TRAIN).is_dir() else folder
@@ -173,9 +173,14 @@ def _location(data: str, vocab_size: int) -> tuple[DataLocation, int | None]:
 
 
 def _files_at(url: str) -> HttpLocation:
-    if url.lower().startswith("gs://"):
-        bucket, _, prefix = url.removeprefix(url[:5]).partition("/")
+    from trainer.data.token_files import SUFFIXES
+
+    scheme, _, place = url.partition("://")
+    if scheme.lower() == "gs":
+        bucket, _, prefix = place.partition("/")
         return GcpFiles(bucket, prefix)
+    if not place.partition("?")[0].lower().endswith(SUFFIXES):  # text can pass for tokens of two bytes
+        raise UserError("the URL names no .ds, .bin or .npy file: give that of one which `tokenize` wrote")
     if not (numbers := re.search(r"\{(\d{1,9})\.\.(\d{1,9})\}", url)):
         if "{" in url:
             raise UserError("numbered files need their range: write it as in https://host/{000..127}.ds")

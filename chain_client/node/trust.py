@@ -1,5 +1,6 @@
 """On-chain strings are a stranger's. This decides when one may name a local folder or a private host."""
 
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,9 +40,9 @@ class Trust:
         """`owner/name` is a folder only if there is one of that name, and the run may read it."""
         if _HUB_NAME.fullmatch(text):
             path = self._permitted(text)
-            return path if path and path.is_dir() else None
+            return path if path and _is_folder(path) else None
         path = self.folder(text, what)
-        if not path.is_dir():
+        if not _is_folder(path):
             raise UserError(f"the run's {what} {text!r} is no folder here; copy the {what} to {path}")
         return path
 
@@ -52,3 +53,7 @@ class Trust:
             return None
         allowed = any(path.is_relative_to(root.resolve()) for root in self.allowed_paths)
         return path if self.local_chain or allowed else None
+
+
+def _is_folder(path: Path) -> bool:
+    return os.path.isdir(path)  # noqa: PTH112 - Path's own raises where we may not look

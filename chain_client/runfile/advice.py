@@ -1,10 +1,22 @@
 """Settings that the chain accepts, and that its owner would regret."""
 
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from chain_client.protocol.model import LLM, HttpData, HubRepo, LocalData, NumberedFiles
+from chain_client.protocol.model import (
+    LLM,
+    DataLocation,
+    HttpData,
+    HubRepo,
+    LocalData,
+    NumberedFiles,
+    PreprocessedData,
+    ServerData,
+    SingleUrl,
+    WeightedHttpData,
+)
 from chain_client.protocol.state import CoordinatorConfig
 from chain_client.protocol.suitability import objections
 from chain_client.runfile.findings import Finding
@@ -20,7 +32,10 @@ def advice(config: CoordinatorConfig, llm: LLM, folder: Path) -> Iterator[Findin
     for key, message in objections(config, llm):
         yield Finding(key, f"`train` would decline this run: {message}")
     yield from _config_advice(config)
-    yield from _location_advice(llm, folder)
+    if isinstance(llm.checkpoint, HubRepo) and _is_relative_folder(llm.checkpoint.repo_id, folder):
+        yield Finding(f"model.LLM.checkpoint.{llm.checkpoint.variant}.repo_id", _RELATIVE)
+    for key, message in _data_advice(llm.data_location, folder):
+        yield Finding(f"model.LLM.data_location.{key}", message)
 
 
 def _config_advice(config: CoordinatorConfig) -> Iterator[Finding]:
@@ -40,16 +55,28 @@ def _config_advice(config: CoordinatorConfig) -> Iterator[Finding]:
             yield Finding(f"config.{name}", "can overflow the chain's clock and lock the run for good")
 
 
-def _location_advice(llm: LLM, folder: Path) -> Iterator[Finding]:
-    checkpoint, data = llm.checkpoint, llm.data_location
-    if isinstance(checkpoint, HubRepo) and _is_relative_folder(checkpoint.repo_id, folder):
-        yield Finding(f"model.LLM.checkpoint.{checkpoint.variant}.repo_id", _RELATIVE)
-    if isinstance(data, LocalData) and not Path(data.path).is_absolute():
-        yield Finding("model.LLM.data_location.Local", _RELATIVE)
-    files = data.location if isinstance(data, HttpData) else None
-    if isinstance(files, NumberedFiles) and files.url_template.count("{}") != 1:
-        key = "model.LLM.data_location.Http.location.NumberedFiles.url_template"
-        yield Finding(key, "needs exactly one {} for the file's number")
+def _data_advice(data: DataLocation, folder: Path) -> Iterator[tuple[str, str]]:
+    match data:
+        case LocalData(path) if not Path(path).is_absolute():
+            yield "Local", _RELATIVE
+        case PreprocessedData(source) if _is_relative_folder(source, folder):
+            yield "Preprocessed", _RELATIVE
+        case ServerData(address) if not re.fullmatch(r"[^/]+:\d+", address.strip()):
+            yield "Server", "is not host:port"
+        case WeightedHttpData(url):
+            yield from _url_advice("WeightedHttp", url)
+        case HttpData(SingleUrl(url)):
+            yield from _url_advice("Http.location.SingleUrl", url)
+        case HttpData(NumberedFiles(template)):
+            key = "Http.location.NumberedFiles.url_template"
+            yield from _url_advice(key, template)
+            if template.count("{}") != 1:
+                yield key, "needs exactly one {} for the file's number"
+
+
+def _url_advice(key: str, url: str) -> Iterator[tuple[str, str]]:
+    if not url.strip().lower().startswith(("http://", "https://")):
+        yield key, "is not an http:// or https:// URL"
 
 
 def _is_relative_folder(repo_id: str, folder: Path) -> bool:

@@ -128,6 +128,5 @@ def render(draft: Draft) -> str:
 def _keys(key: str, value: Any) -> str:
     if isinstance(value, dict):
         return "\n".join(_keys(f"{key}.{name}", item) for name, item in value.items() if item is not None)
-    if key.endswith(".Seeded"):
-        value = list(bytes.fromhex(value))
-    return f"{key} = {json.dumps(value, ensure_ascii=False)}"
+    note = "  # if the files are not mixed already: { Seeded = [32 byte values] }" * key.endswith(".shuffle")
+    return f"{key} = {json.dumps(value, ensure_ascii=False)}{note}"

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import pytest
 
-from chain_client.cli.init_run import _files_at
-from chain_client.protocol.model import GcpFiles
 from tests.standins.hub import Hub
 from tests.tiny import write_llama, write_tokens
 from tests.trainer.corpus.support import TEXT, write_model, write_records
+from tests.web import site as site
 from trainer import parallelism
+from trainer.data import shuffle
 from trainer.parallelism import Machine
 
 SMOLLM2 = {
@@ -140,9 +140,15 @@ def test_remote_data_is_counted_where_it_lies(written, hub, cli):
     assert (config["total_steps"], llm["data_location"]) == (3, {"Preprocessed": "o/rows"})
 
 
-def test_a_bucket_is_named_by_its_url():
-    assert _files_at("gs://bucket/a/b") == GcpFiles("bucket", "a/b")
-    assert _files_at("gs://bucket") == GcpFiles("bucket", "")
+@pytest.mark.parametrize(("url", "prefix", "files"), [("gs://bucket/a/b", "a/b", 1), ("GS://bucket", "", 2)])
+def test_a_bucket_may_be_too_large_to_shuffle(written, site, monkeypatch, url, prefix, files):
+    monkeypatch.setattr(shuffle, "MAX_SHUFFLED", 10)
+    for name in ("a/b.ds", "c.ds"):
+        site.add(name, Path("tokens/000.ds").read_bytes())
+    config, llm = written("--seq-len", 64, "--batch", 9, data=url)
+    assert config["total_steps"] == 11 * files + 1
+    location = llm["data_location"]["Http"]["location"]
+    assert location == {"Gcp": {"bucket_name": "bucket", "filter_directory": prefix}}
 
 
 @pytest.mark.parametrize(
@@ -158,6 +164,7 @@ def test_a_bucket_is_named_by_its_url():
         ("--data model", "no .ds, .bin or .npy"),
         ("--data http://127.0.0.1/{}.ds", "need their range"),
         ("--data http://127.0.0.1/{9..1}.ds", "is empty"),
+        ("--data http://127.0.0.1/book.txt?as=.ds", "names no .ds"),
         (f"--data http://127.0.0.1/{'a' * 60}{{0..1}}.ds", "url_template: has 82 bytes"),
         (f"--model {'m' * 64}", "the chain holds 64"),
         ("--model tokens", "config.json"),

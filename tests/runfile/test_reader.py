@@ -124,7 +124,7 @@ def test_variants(read, location, key, message):
         ("a = 1\nb =\u00a02\n", "no-break space"),
         ("a = \u201cx\u201d\n", "left double quotation mark"),
         ("```toml\na = 1\n```\n", "Markdown fence"),
-        (b"#\n# caf\xe9", "line 2 is not UTF-8"),
+        (b"#\r# caf\xe9", "line 2 is not UTF-8"),
         ("a = " + "[" * 5000, "nested too deeply"),
         ("a = " + "9" * 5000, "not valid TOML"),
         ("#" * (2 << 20), "too large"),
@@ -147,6 +147,13 @@ def test_files_that_are_not_toml(read, content, message):
         ({"repo_id": '"beside"'}, "model.LLM.checkpoint.Hub.repo_id", "relative"),
         ({"repo_id": '"a/b "'}, "model.LLM.checkpoint.Hub.repo_id", "blank"),
         ({"data_location": '{ Local = "tokens" }'}, "model.LLM.data_location.Local", "relative"),
+        (
+            {"data_location": '{ Preprocessed = "beside" }'},
+            "model.LLM.data_location.Preprocessed",
+            "relative",
+        ),
+        ({"data_location": '{ Server = "data.example" }'}, "model.LLM.data_location.Server", "host:port"),
+        ({"data_location": '{ WeightedHttp = "mix.json" }'}, "model.LLM.data_location.WeightedHttp", "URL"),
     ],
 )
 def test_warnings(read, tmp_path, values, key, message):
@@ -161,7 +168,7 @@ def test_upstreams_files():
     paths = sorted(root.rglob("*.toml"))
     for path in paths:
         try:
-            read_run_file(path)
+            assert read_run_file(path).warnings == ()
         except RunFileError as error:
             (refused[path],) = map(str, error.faults)
     assert refused.pop(root / "test/state.toml") == "model.LLM.optimizer: the chain refuses Dummy; use Distro"
