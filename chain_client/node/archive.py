@@ -74,7 +74,8 @@ class Archive:
         except (UserError, TrainerError) as error:
             self._complain(str(error))
             return None
-        folder = await in_daemon_thread(self._store.workspace, "fetching")
+        # Not the folder for peers' pieces: a copy that we stop waiting for goes on writing.
+        folder = await in_daemon_thread(self._store.workspace, "restoring")
         with self._store.explaining_faults():
             self._store.require_room(sum(file.size for file in upload.files))
             for file in upload.files:

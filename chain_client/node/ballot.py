@@ -31,6 +31,9 @@ class Ballot:
         self.holds = snapshot
         self._votes[self.me] = self._peers.notary.sign(Vote(self.me, snapshot))
 
+    def has_vote_for(self, snapshot: SnapshotId) -> bool:
+        return any(vote.snapshot == snapshot for vote in self._votes.values())
+
     def holders(self, snapshot: SnapshotId) -> list[bytes]:
         """Peer keys: those who say that they hold it, and those who did when they voted."""
         claimed = [peer for peer, holdings in self._heard.items() if holdings.holds == snapshot]

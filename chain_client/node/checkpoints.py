@@ -46,9 +46,10 @@ class Snapshot:
     def is_intact(self) -> bool:
         """Reads every byte, so call it in a thread."""
         try:
-            return weights_hash(describe(self.folder / f.name for f in self.files)) == self.id.weights_hash
+            found = describe(self.folder / file.name for file in self.files)
         except OSError:
             return False
+        return weights_hash(found) == weights_hash(self.files) == self.id.weights_hash
 
 
 class Checkpoints:

@@ -15,9 +15,10 @@ from chain_client.node.checkpoints import MANIFEST, Checkpoints, Snapshot
 from chain_client.node.progress import reporting
 from chain_client.node.settings import Settings
 from chain_client.protocol.epoch import Epoch
-from chain_client.protocol.model import LLM, GcsCheckpoint, HubCheckpoint, P2PCheckpoint, P2PGcsCheckpoint
+from chain_client.protocol.history import History
+from chain_client.protocol.model import LLM, GcsCheckpoint, HubCheckpoint
 from chain_client.protocol.state import InstanceState
-from chain_client.protocol.succession import Boundary, SnapshotId, origin_of, resumes, why_unrecorded
+from chain_client.protocol.succession import Boundary, SnapshotId, origin_of
 from chain_client.swarm import files
 from chain_client.swarm.messages import GetFileList, GetPiece
 from chain_client.swarm.peers import Peers
@@ -37,7 +38,13 @@ class Weights:
 
 class Custody:
     def __init__(
-        self, store: Checkpoints, ballot: Ballot, peers: Peers, settings: Settings, report: events.Report
+        self,
+        state: InstanceState,
+        store: Checkpoints,
+        ballot: Ballot,
+        peers: Peers,
+        settings: Settings,
+        report: events.Report,
     ) -> None:
         self.store, self._ballot, self._peers = store, ballot, peers
         self._settings, self._report = settings, report
@@ -45,11 +52,7 @@ class Custody:
         self.elected: Snapshot | None = None  # what the run goes on from, unless that is the chain's
         self.changed = Signal()  # of `elected`
         self.archive = Archive(store, settings, report)
-        self._members: dict[int, tuple[bytes, ...]] = {}
-        self._reported: set[bytes] = set()
-        self._last_seen: tuple[int, bytes] | None = None
-        self._llm: LLM | None = None  # as last seen
-        self._choices = 0  # changes of checkpoint that were no member's report of an upload
+        self.history = History(state)
         self._checked: Snapshot | None = None  # the latest one that this process wrote or verified
         self._stored = store.snapshots()
         if self._stored:
@@ -59,24 +62,10 @@ class Custody:
     def newest_folder(self) -> Path | None:
         return self._stored[-1].folder if self._stored else None
 
-    def observe(self, state: InstanceState) -> None:
-        """Note what the chain is about to forget."""
-        if (boundary := Boundary.of(state)).members:
-            self._members = {boundary.epochs_done: boundary.members}
-        # Only a member can set the checkpoint between one resume and the next, or make it a P2P one.
-        coordinator, before = state.coordinator, self._last_seen
-        self._last_seen = None if coordinator.run_state.halted else (resumes(state), boundary.origin)
-        changed = before and before[0] == resumes(state) and before[1] != boundary.origin and self._last_seen
-        if changed or isinstance(coordinator.llm.checkpoint, P2PCheckpoint | P2PGcsCheckpoint):
-            self._reported = {boundary.origin}
-        if self._llm and origin_of(self._llm.checkpoint) != boundary.origin:
-            self._choices += boundary.origin not in self._reported or not boundary.epochs_done
-        self._llm = coordinator.llm
-
     def need(self, state: InstanceState) -> object:
         """Changes when `starting_weights` must be asked again. A report must not interrupt their loading."""
         boundary = Boundary.of(state)
-        return boundary.epochs_done, boundary.steps_done, self._choices
+        return boundary.epochs_done, boundary.steps_done, self.history.choices
 
     async def save(self, epoch: Epoch, origin: bytes, write: Callable[[Path], Awaitable[None]]) -> bytes:
         """Keep the weights that `epoch` ended with, and vote for them. Returns their hash."""
@@ -91,25 +80,33 @@ class Custody:
 
     async def starting_weights(self, state: InstanceState) -> Weights:
         """The weights for the coming or current epoch. Waits for as long as they are lost."""
-        boundary, llm, passed_over = self._boundary(state), state.coordinator.llm, set[SnapshotId]()
+        history, passed_over = self.history, set[SnapshotId]()
+        boundary, llm = history.boundary(state), state.coordinator.llm
         if not boundary.epochs_done:
             return await self._from_chain(llm, None)
         while True:
             leader = await self._ballot.elect(boundary, passed_over)
-            llm = self._llm or llm  # an upload may have been reported meanwhile
+            llm = history.latest.coordinator.llm  # an upload may have been reported meanwhile
             boundary = replace(boundary, origin=origin_of(llm.checkpoint))
-            if leader and boundary.discards(leader, self._reported):
+            if start := history.unsaved_start(boundary, leader):
+                if not boundary.has_trained_since(start.epochs_done, start.steps_done):
+                    return await self._from_chain(llm, await self.archive.find(llm))
+                leader = None
+            if leader and boundary.discards(leader, history.reported):
                 # Unless the new checkpoint is only an upload of this very training.
                 upload = await self.archive.find(llm)
                 if upload and upload.id not in passed_over:
                     leader = boundary.newer(leader, upload.id) or leader
                 if upload and upload.id.origin == leader.origin:
-                    self._reported.add(boundary.origin)
-                if boundary.discards(leader, self._reported):
+                    history.reported.add(boundary.origin)
+                if boundary.discards(leader, history.reported):
+                    history.fresh_start = boundary
                     self._report(
                         events.Notice("the owner has changed the model or the step; starting afresh")
                     )
                     return await self._from_chain(llm, upload)
+            if leader and history.has_discarded(leader):  # the owner has taken the change back
+                history.fresh_start = None
             leader = await self._or_upload(boundary, leader, llm, passed_over)
             if not boundary.loses_training(leader) or self._settings.allow_restart:
                 if boundary.loses_training(leader):
@@ -117,6 +114,7 @@ class Custody:
                 if leader is None:
                     return await self._from_chain(llm, await self.archive.find(llm))
                 if snapshot := await self._obtain(leader, llm):
+                    await self._warn_of_an_untried_model(boundary, leader, llm)
                     self.lost = False
                     return Weights(snapshot.folder, leader.weights_hash, leader.origin)
                 passed_over.add(leader)
@@ -133,7 +131,7 @@ class Custody:
             await asyncio.sleep(_SECONDS_BETWEEN_SEARCHES)
 
     async def latest_snapshot(self, state: InstanceState) -> Snapshot | None:
-        boundary, llm = self._boundary(state), state.coordinator.llm
+        boundary, llm = self.history.boundary(state), state.coordinator.llm
         leader = await self._ballot.elect(boundary)
         # The members' older snapshot is better than none, if a newer upload cannot be had.
         for wanted in dict.fromkeys([await self._or_upload(boundary, leader, llm), leader]):
@@ -145,10 +143,9 @@ class Custody:
         self, state: InstanceState, snapshot: SnapshotId, place: HubCheckpoint | GcsCheckpoint
     ) -> str | None:
         """What speaks against telling the chain, now, where `snapshot` was uploaded."""
-        is_current = self.elected and self.elected.id.origin == snapshot.origin
-        if not is_current or Boundary.of(state).discards(snapshot, self._reported):
-            return "the owner has changed the model or the step"  # and a late report would undo that
-        return why_unrecorded(state, self._ballot.me, place)
+        if not self.elected or self.elected.id.origin != snapshot.origin:
+            return "the owner has changed the model or the step"
+        return self.history.why_unreportable(state, self._ballot.me, snapshot, place)
 
     async def answer(self, request: GetFileList | GetPiece) -> bytes:
         for snapshot in self._stored:
@@ -161,9 +158,27 @@ class Custody:
                 return await asyncio.to_thread(files.read_piece, snapshot.folder, file, request.piece)
         raise PeerError("asked for weights that we do not have")
 
-    def _boundary(self, state: InstanceState) -> Boundary:
-        boundary = Boundary.of(state)
-        return replace(boundary, members=self._members.get(boundary.epochs_done, ()))
+    async def _warn_of_an_untried_model(self, boundary: Boundary, taken: SnapshotId, llm: LLM) -> None:
+        """One epoch later, even an empty one, the chain no longer shows that the owner changed the model."""
+        if taken.epoch + 1 == boundary.epochs_done or taken.origin == boundary.origin:
+            return
+        upload = await self.archive.try_to_find(llm)
+        if upload is None or upload.id.origin != taken.origin:
+            self._report(
+                events.Trouble(
+                    f"going on from step {taken.step}, though the chain names another model. If the owner "
+                    "meant to change to that, they must pause the run and set it again"
+                )
+            )
+
+    def _warn_if_unsigned(self, taken: SnapshotId) -> None:
+        if not self._ballot.has_vote_for(taken):
+            self._report(
+                events.Trouble(
+                    f"the weights of step {taken.step} are one member's unsigned upload, and no client in "
+                    f"reach has signed them; compare their hash with a member's: {taken.weights_hash.hex()}"
+                )
+            )
 
     async def _or_upload(
         self,
@@ -188,7 +203,9 @@ class Custody:
         self.lost = False
         self._go_on_from(None)
         if upload:
-            return Weights(await self.archive.verified(llm, upload), upload.id.weights_hash, upload.id.origin)
+            folder = await self.archive.verified(llm, upload)
+            self._warn_if_unsigned(upload.id)
+            return Weights(folder, upload.id.weights_hash, upload.id.origin)
         self._report(events.Notice("loading the model that the run names; a download may take a while"))
         return await in_daemon_thread(identify, await self.archive.download(llm))
 
@@ -238,6 +255,8 @@ class Custody:
                 self._report(events.Trouble(f"the weights of step {kept.id.step} lack {missed}"))
             self._report(events.Saved(kept.id.step, str(kept.folder), kept.id.weights_hash.hex()))
         if elected:
+            if kept != self.elected:
+                self._warn_if_unsigned(kept.id)
             self._go_on_from(kept)
         return kept
 

@@ -32,8 +32,7 @@ async def fetch(run: Run, wallet: Keypair, settings: Settings, report: events.Re
     store = Checkpoints(settings.checkpoint_dir, run.run_id, str(run.account_address), "owner", keep=None)
     # We vote as nobody: the owner's wallet may also have a client, whose vote counts.
     desk.ballot = Ballot(bytes(32), view, peers, lambda: boundary.epochs_done)
-    desk.custody = Custody(store, desk.ballot, peers, settings, report)
-    desk.custody.observe(view.state)
+    desk.custody = Custody(view.state, store, desk.ballot, peers, settings, report)
     async with peers.listening():
         snapshot = await desk.custody.latest_snapshot(view.state)
     if snapshot is None:

@@ -70,7 +70,9 @@ class Node:
             settings.keep_steps,
         )
         self._ballot = desk.ballot = Ballot(self._me.signer, self._view, self._peers, self._next_vote_epoch)
-        self._custody = desk.custody = Custody(self._store, self._ballot, self._peers, settings, report)
+        self._custody = desk.custody = Custody(
+            admission.state, self._store, self._ballot, self._peers, settings, report
+        )
         self._bench = Workbench(self._me.signer, identity, settings, report)
         self._rota = Rota(self._me, self._view, self._custody, self._bench, report)
         self._auditor = Auditor(settings.audit_percent, self._bench, report)
@@ -123,7 +125,8 @@ class Node:
                     job.require_our_version(state)
         except UserError:
             # The owner closed the run or changed its version, perhaps while we were still saving.
-            await self._view.changed.until(lambda: not any(shift.epoch.over for shift in self._rota.shifts))
+            shifts = self._rota.shifts
+            await self._view.changed.until(lambda: not any(s.weights and s.epoch.over for s in shifts))
             raise
 
     async def _join(self) -> None:
@@ -144,7 +147,7 @@ class Node:
             self._start_shift(state, tasks, restarted=is_first and coordinator.run_state.in_round)
         if len(exchanges) > 1 and epoch.current_round.height >= RETAINED_ROUNDS:
             exchanges.popleft()
-        self._custody.observe(state)
+        self._custody.history.observe(state)
         self._view.update(state)
         self._herald.observe(state, self._peers.connected)
 

@@ -9,15 +9,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from hashlib import sha256
 
-from chain_client.protocol.model import (
-    Checkpoint,
-    GcsCheckpoint,
-    GcsRepo,
-    HubCheckpoint,
-    HubRepo,
-    P2PCheckpoint,
-    P2PGcsCheckpoint,
-)
+from chain_client.protocol.model import Checkpoint, GcsRepo, HubRepo
 from chain_client.protocol.state import ClientState, InstanceState, RunState
 
 
@@ -45,26 +37,6 @@ def origin_of(checkpoint: Checkpoint) -> bytes:
     elif isinstance(checkpoint, GcsRepo):
         place = ("gcs", checkpoint.bucket, checkpoint.prefix)
     return sha256("\0".join(part or "" for part in place).encode()).digest()
-
-
-def why_unrecorded(state: InstanceState, wallet: bytes, upload: HubCheckpoint | GcsCheckpoint) -> str | None:
-    """What keeps the program from recording this upload now. Its state does not: a finished run takes one."""
-    stored = state.coordinator.llm.checkpoint
-    # The program would take the fee and ignore the report.
-    if not isinstance(stored, P2PCheckpoint | P2PGcsCheckpoint | type(upload)):
-        return (
-            f"a {upload.variant} upload cannot replace a {stored.variant} checkpoint until an epoch has ended"
-        )
-    if all(client.id.signer != wallet for client in state.coordinator.epoch_state.clients):
-        return "only a client of the epoch may report an upload, and a pause leaves none"
-    return None
-
-
-def resumes(state: InstanceState) -> int:
-    """A count that changes only when the owner resumes the run. The chain's own also counts epochs."""
-    coordinator = state.coordinator
-    began = coordinator.run_state.in_round or coordinator.run_state is RunState.Cooldown
-    return state.clients_state.next_active - coordinator.progress.epoch - began
 
 
 @dataclass(frozen=True)
@@ -100,12 +72,12 @@ class Boundary:
         return snapshot.epoch < self.epochs_done and (snapshot.step <= self.steps_done or self.after_pause)
 
     def loses_training(self, snapshot: SnapshotId | None) -> bool:
-        """Whether an epoch since `snapshot`, or since the run began, can have applied a step.
+        """Whether an epoch since `snapshot`, or since the run began, can have applied a step."""
+        return self.has_trained_since(*((snapshot.epoch + 1, snapshot.step) if snapshot else (0, 0)))
 
-        Each epoch uses at least one step, and applies nothing until its third.
-        """
-        epochs = self.epochs_done - (snapshot.epoch + 1 if snapshot else 0)
-        steps = self.steps_done - (snapshot.step if snapshot else 0)
+    def has_trained_since(self, epochs_done: int, steps_done: int) -> bool:
+        """Each epoch uses at least one step, and applies nothing until its third."""
+        epochs, steps = self.epochs_done - epochs_done, self.steps_done - steps_done
         return epochs > 0 and steps >= epochs + 2
 
     def newer(self, leader: SnapshotId | None, upload: SnapshotId) -> SnapshotId | None:

@@ -51,7 +51,7 @@ class Client:
             Settings(folder, None, Trust(False), **settings),
         )
         ballot = Ballot(states.wallet(0), self.view, peers, lambda: 0)
-        self.custody = Custody(self.store, ballot, peers, chosen, self.note)
+        self.custody = Custody(state, self.store, ballot, peers, chosen, self.note)
         self.publisher = publisher.Publisher(HubTarget(REPO), self.custody, self.view, self, self.note)
         self.see(state)
 
@@ -66,7 +66,7 @@ class Client:
         return "Signature"
 
     def see(self, state):
-        self.custody.observe(state)
+        self.custody.history.observe(state)
         self.view.update(state)
 
     async def save(self, epochs):
@@ -241,6 +241,7 @@ async def test_the_owner_can_rewind_to_an_upload(client, upload):
     await client.save(2)
     restarted = Client(client.store.root, after(2, upload, paused=True, step=11))
     assert step_of(await restarted.weights()) == 10 and restarted.said("afresh")
+    assert restarted.said("unsigned upload")
 
 
 async def test_another_runs_upload_is_a_new_model(hub, client, upload, tmp_path):
@@ -257,7 +258,10 @@ async def test_a_newcomer_resumes_from_an_upload_that_is_as_new(client, upload, 
     weights = await fresh.weights()
     assert replace(await client.weights(), folder=tmp_path / "fresh/run-step10") == weights
     assert fresh.store.snapshots()[0].is_intact()
-    assert fresh.said("model download") and not fresh.said("Trouble") and not fresh.said("afresh")
+    assert fresh.said("model download") and not fresh.said("afresh")
+    (warning,) = fresh.said("Trouble")
+    assert "one member's unsigned upload" in warning.message and weights.hash.hex() in warning.message
+    assert not client.said("unsigned")
 
 
 async def test_an_older_upload_needs_allow_restart(upload, tmp_path):
@@ -277,11 +281,17 @@ def rewritten(**fields):
     return lambda files: {UPLOADED_MANIFEST: json.dumps(json.loads(files[UPLOADED_MANIFEST]) | fields)}
 
 
+def with_wrong_sizes(files):
+    listed = json.loads(files[UPLOADED_MANIFEST])["files"]
+    return rewritten(files=[file | {"size": 1} for file in listed])(files)
+
+
 @pytest.mark.parametrize(
     ("change", "complaint"),
     [
         (lambda files: {"model.safetensors": "weights of step 11"}, "does not match its own hashes"),
         (rewritten(weights_hash="00" * 32), "does not match its own hashes"),
+        (with_wrong_sizes, "does not match its own hashes"),
         (rewritten(version=2), "newer chain-client"),
         (rewritten(step=11), ""),
         (rewritten(epoch=1), ""),
@@ -295,3 +305,55 @@ async def test_an_upload_that_is_not_what_it_says_is_no_snapshot(hub, upload, tm
     fresh = Client(tmp_path / "fresh", after(1, HubCheckpoint(REPO, hub.commit(REPO, files | change(files)))))
     assert not await unless(fresh.weights(), fresh.says("nobody in reach has the weights of step 10"))
     assert (not complaint or fresh.said(complaint)) and not fresh.store.snapshots()
+
+
+OTHER = HubCheckpoint("owner/other")
+
+
+def in_pause(epochs, checkpoint=FIRST, **more):
+    return states.entering(after(epochs, checkpoint, paused=True, **more), RunState.Paused)
+
+
+async def test_the_owner_can_take_a_change_of_model_back(client):
+    trained = await client.end_epoch(1, in_pause(1))
+    client.see(in_pause(1, OTHER))
+    need = client.custody.need(client.view.state)
+    assert (await client.weights()).origin == origin_of(OTHER)
+    client.see(in_pause(1, HubCheckpoint(FIRST.repo_id)))
+    assert client.custody.need(client.view.state) != need
+    assert await client.weights() == trained
+
+
+async def test_the_owners_change_outlasts_an_epoch_in_which_nobody_had_loaded_it(client):
+    await client.end_epoch(1, in_pause(1))
+    client.see(in_pause(1, OTHER))
+    await client.weights()
+    client.see(wasted := after(2, P2PCheckpoint(OTHER.repo_id), step=12))
+    assert (await client.weights()).origin == origin_of(OTHER)
+
+    restarted = Client(client.store.root, wasted)
+    assert step_of(await restarted.weights()) == 10 and restarted.said("If the owner meant")
+    restarted.see(in_pause(2, P2PCheckpoint(OTHER.repo_id), step=12))
+    restarted.see(in_pause(2, OTHER, step=12))
+    assert (await restarted.weights()).origin == origin_of(OTHER)
+
+    client.see(after(3, P2PCheckpoint(OTHER.repo_id), step=22))
+    assert not await unless(client.weights(), client.says("nobody in reach has the weights of step 21"))
+
+
+async def test_an_upload_from_before_a_rewind_is_never_reported(client):
+    await client.end_epoch(1, in_pause(1))
+    discarded = client.custody.elected.id
+    client.see(in_pause(1, step=1))
+    await client.weights()
+    await client.end_epoch(2)
+    assert "the owner has changed" in client.custody.why_unreportable(after(2), discarded, OTHER)
+
+
+async def test_a_report_leaves_the_owners_checkpoint_alone_until_an_epoch_begins(client):
+    async with background(client.publisher.run()):
+        await client.end_epoch(1, in_pause(1, HubCheckpoint(FIRST.repo_id)))
+        await client.says("no epoch has begun")
+        assert not client.reports
+        client.see(in_pause(1))
+        await client.says("the chain now names")
