@@ -21,7 +21,8 @@ def doctor(chain: Chain, run_id: RunId, client: ClientOptions, as_json: Json = F
 
     connection = chain.connect()
     settings = client.settings(connection.is_loopback)
-    checkup = Checkup(connection, run_id, partial(load_wallet, chain.wallet), chain.fees, settings)
+    wallet = partial(load_wallet, chain.wallet)
+    checkup = Checkup(connection, run_id, wallet, client.identity, chain.fees, settings)
     found: list[Finding] = []
 
     async def examine() -> None:

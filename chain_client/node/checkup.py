@@ -17,7 +17,7 @@ from chain_client.chain.authorizer import find_authorization
 from chain_client.chain.connection import Connection
 from chain_client.chain.coordinator import Run
 from chain_client.chain.fees import Fees
-from chain_client.chain.funds import format_sol
+from chain_client.chain.funds import SIGNATURE_FEE, format_sol
 from chain_client.chain.sender import Sender
 from chain_client.chain.subscription import can_subscribe
 from chain_client.concurrency import in_daemon_thread
@@ -71,17 +71,19 @@ class Checkup:
         connection: Connection,
         run_id: str,
         wallet: Callable[[], Keypair],
+        identity: Callable[[], object],
         fees: Fees,
         settings: Settings,
     ) -> None:
         self._connection, self._run_id, self._load_wallet = connection, run_id, wallet
-        self._fees, self._settings = fees, settings
+        self._load_identity, self._fees, self._settings = identity, fees, settings
         self._opened = AsyncExitStack()
         self._connected = False
         self._payer: Keypair | None = None
         self._found: tuple[Run, InstanceState] | None = None
         self._job: Job | None = None
         self._plan: Plan | None = None
+        self._fee = SIGNATURE_FEE  # for one transaction
         self.lamports_a_day: int | None = None
 
     async def findings(self) -> AsyncGenerator[Finding, None]:
@@ -135,7 +137,6 @@ class Checkup:
         self._found = run, state = run, (await run.read()).state
         coordinator = state.coordinator
         if coordinator.run_state is RunState.Uninitialized:
-            self._found = None
             raise _Warning("its owner has yet to start it, and `train` would wait")
         if coordinator.run_state is RunState.Finished:
             raise UserError("it has finished; choose another from `chain-client list-runs`")
@@ -149,8 +150,8 @@ class Checkup:
         return found
 
     async def _version(self) -> str:
-        job.require_our_version(self._state)
-        return self._state.client_version
+        job.require_our_version(state := _passed(self._found, "run")[1])
+        return state.client_version
 
     async def _authorization(self) -> str:
         authority, wallet = _passed(self._found, "run")[0].join_authority, self._address
@@ -159,16 +160,16 @@ class Checkup:
 
     async def _model(self) -> str:
         state = self._state
+        llm, trust = state.coordinator.llm, self._settings.trust
         try:
-            self._config = await in_daemon_thread(
-                model_source.model_config, state.coordinator.llm, self._settings.trust
-            )
+            self._config = await in_daemon_thread(model_source.model_config, llm, trust)
             self._job = job.job_for(state, bytes(self._payer.pubkey()) if self._payer else b"", self._config)
+            await in_daemon_thread(model_source.check_model, llm, trust)
         except (UserError, TrainerError) as fault:
             if Boundary.of(state).epochs_done:
                 raise _Warning(f"it would have to come from the run's members: {fault}") from None
             raise
-        shape, checkpoint = self._job.model, describe_checkpoint(state.coordinator.llm.checkpoint)
+        shape, checkpoint = self._job.model, describe_checkpoint(llm.checkpoint)
         return f"{shape.family} with {shape.parameters:,} parameters, from {checkpoint}"
 
     async def _devices(self) -> str:
@@ -203,9 +204,11 @@ class Checkup:
         return found
 
     async def _data(self) -> str:
-        coordinator, vocabulary = self._state.coordinator, _passed(self._job, "model").model.vocab_size
-        llm, config = coordinator.llm, coordinator.config
-        samples = await in_daemon_thread(data.open_samples, llm, vocabulary, self._settings.trust, Keypair())
+        llm, config, trust = self._state.coordinator.llm, self._state.coordinator.config, self._settings.trust
+        if self._job is None and Boundary.of(self._state).epochs_done:  # `train` would go on to the data
+            await in_daemon_thread(data.require_data, llm, trust, Keypair())
+        vocabulary = _passed(self._job, "model").model.vocab_size
+        samples = await in_daemon_thread(data.open_samples, llm, vocabulary, trust, Keypair())
         if isinstance(llm.data_location, ServerData):
             return "its server answers, but gives samples only to an epoch's clients"
         await in_daemon_thread(samples.read, 0, 0)
@@ -221,6 +224,7 @@ class Checkup:
         async def serve_nobody(*_: object) -> bytes:
             raise PeerError("is only looking")
 
+        self._load_identity()
         (run, state), mine = _passed(self._found, "run"), self._payer and bytes(self._payer.pubkey())
         members = state.coordinator.epoch_state.clients if state.coordinator.run_state.in_epoch else ()
         others = {c.id.p2p_identity for c in (*members, *state.clients_state.pending) if c.id.signer != mine}
@@ -239,9 +243,9 @@ class Checkup:
         return found
 
     async def _fees_a_day(self) -> str:
-        (run, state), payer = _passed(self._found, "run"), _passed(self._payer, "wallet")
-        coordinator, config = state.coordinator, state.coordinator.config
-        fee = await Sender(self._connection, payer, self._fees).fee([run.tick(payer.pubkey())])
+        run, payer = _passed(self._found, "run")[0], _passed(self._payer, "wallet")
+        self._fee = fee = await Sender(self._connection, payer, self._fees).fee([run.tick(payer.pubkey())])
+        coordinator, config = self._state.coordinator, self._state.coordinator.config
         training = (
             min(self._plan.seconds, config.max_round_train_time)
             if self._plan
@@ -258,7 +262,7 @@ class Checkup:
 
     async def _balance(self) -> str:
         connection = _passed(self._connection if self._connected else None, "rpc")
-        balance = await preflight.require_opening_funds(connection, self._address)
+        balance = await preflight.require_opening_funds(connection, self._address, self._fee)
         if not self.lamports_a_day:
             return format_sol(balance)
         if (days := balance / self.lamports_a_day) < 1:
@@ -272,7 +276,10 @@ class Checkup:
 
     @property
     def _state(self) -> InstanceState:
-        return _passed(self._found, "run")[1]
+        state = _passed(self._found, "run")[1]
+        if state.coordinator.run_state is RunState.Uninitialized:
+            raise _Skipped("needs the run to have started")
+        return state
 
     @property
     def _address(self) -> Pubkey:

@@ -6,7 +6,7 @@ from chain_client.errors import UserError
 from chain_client.node.trust import Trust
 from chain_client.protocol.model import LLM, GcsRepo, HubCheckpoint, P2PCheckpoint
 from trainer.models import gcs_download, source
-from trainer.models.folder import CONFIG
+from trainer.models.folder import CONFIG, read_config
 from trainer.models.transfer import Progress, unwatched
 
 
@@ -29,6 +29,21 @@ def model_folder(
     return trust.model_folder(place) or source.fetch_model(
         place.repo_id, place.revision, concurrency=hub_downloads, progress=progress
     )
+
+
+def check_model(llm: LLM, trust: Trust) -> None:
+    """Refuses what loading would, as far as that shows without a download of weights. Imports torch."""
+    from trainer.models.build import check_length, outline
+    from trainer.models.weights import find_weights
+
+    shapes = outline(read_config(model_config(llm, trust).parent))
+    check_length(shapes, llm.max_seq_len)
+    if isinstance(place := _place(llm), GcsRepo):
+        gcs_download.check_model(place.bucket, place.prefix)
+    elif folder := trust.model_folder(place):
+        find_weights(folder, shapes)
+    else:
+        source.check_model(place.repo_id, place.revision)
 
 
 def side_file(llm: LLM, trust: Trust, name: str) -> Path | None:

@@ -8,7 +8,7 @@ from solders.pubkey import Pubkey
 from chain_client.chain.authorizer import find_authorization
 from chain_client.chain.connection import Connection
 from chain_client.chain.coordinator import Run
-from chain_client.chain.funds import SIGNATURE_FEE, require_funds
+from chain_client.chain.funds import require_funds
 from chain_client.chain.sender import Sender
 from chain_client.chain.treasurer import Treasury
 from chain_client.errors import UserError
@@ -51,7 +51,7 @@ async def admit(sender: Sender, run_id: str, authorizer: Pubkey | None, report: 
     return Admission(run, state, await owner_of(run), authorization, balance)
 
 
-async def require_opening_funds(connection: Connection, wallet: Pubkey, fee: int = SIGNATURE_FEE) -> int:
+async def require_opening_funds(connection: Connection, wallet: Pubkey, fee: int) -> int:
     """Returns the balance. `fee` is for one transaction."""
     return await require_funds(connection, wallet, _OPENING_TRANSACTIONS * fee, "training")
 

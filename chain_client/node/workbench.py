@@ -196,5 +196,6 @@ class Workbench:
             outcome = (
                 "samples will be used again" if wraps else "training will stop early unless more is added"
             )
-            message = f"the data has {held:,} samples, and the run's {config.total_steps - 1:,} steps need {needed:,}"
+            steps = config.total_steps - 1
+            message = f"the data has {held:,} samples, and the run's {steps:,} steps need {needed:,}"
             self._report((events.Notice if wraps else events.Trouble)(f"{message}: {outcome}"))

@@ -4,17 +4,18 @@ from chain_client.protocol.state import MAX_WITNESSES, Coordinator, CoordinatorC
 
 _DAY = 24 * 3600
 _TICKS_BETWEEN_EPOCHS = 2  # out of Cooldown and into Warmup; witnesses end Warmup and RoundTrain
+_MANY_ROUNDS, _MANY_WARMUPS = 16, 4
 
 
 def observed_round_seconds(coordinator: Coordinator) -> float | None:
-    """The mean of this epoch so far. It counts Warmup in, so it is too long while rounds are few."""
-    epoch = coordinator.epoch_state
-    if not coordinator.run_state.in_round or epoch.current_round.height < 2:
+    """The mean of this epoch so far. That counts Warmup in, so it is None while Warmup could swamp it."""
+    epoch, config = coordinator.epoch_state, coordinator.config
+    rounds = epoch.current_round.height
+    seconds = max(coordinator.run_state_start_unix_timestamp - epoch.start_timestamp, 1)
+    is_telling = rounds >= _MANY_ROUNDS or seconds >= _MANY_WARMUPS * config.warmup_time
+    if not (coordinator.run_state.in_round and rounds and is_telling):
         return None
-    return (
-        max(coordinator.run_state_start_unix_timestamp - epoch.start_timestamp, 1)
-        / epoch.current_round.height
-    )
+    return min(seconds / rounds, config.max_round_train_time + config.round_witness_time)
 
 
 def transactions_a_day(config: CoordinatorConfig, clients: int, round_seconds: float) -> float:

@@ -1,3 +1,4 @@
+import json
 import re
 import shutil
 import socket
@@ -7,7 +8,20 @@ import pytest
 
 from chain_client.cli.demo import materials
 
-CHECKS = "wallet rpc run version authorization model devices disk data peers fees balance".split()
+CHECKS = [
+    "wallet",
+    "rpc",
+    "run",
+    "version",
+    "authorization",
+    "model",
+    "devices",
+    "disk",
+    "data",
+    "peers",
+    "fees",
+    "balance",
+]
 
 
 @pytest.fixture
@@ -78,6 +92,34 @@ def test_a_fault_skips_only_what_depends_on_it(run, doctor, tmp_path):
     found = doctor()
     assert found.pop("model").startswith("fault")
     assert found == dict.fromkeys(("devices", "disk", "data"), "skipped: needs the model check to pass")
+
+
+@pytest.mark.parametrize(
+    ("change", "fault"),
+    [
+        (None, "has no model.safetensors"),
+        ({"quantization_config": {"bits": 4}}, "is quantized"),
+        ({"model_type": "unheard_of"}, "no model type"),
+        ({"vocab_size": 512}, "use the config.json that belongs"),
+    ],
+)
+def test_a_model_that_would_not_load_is_a_fault(run, doctor, tmp_path, change, fault):
+    run("--open", "--start")
+    if change:
+        config = tmp_path / "model/config.json"
+        config.write_text(json.dumps(json.loads(config.read_text()) | change))
+    else:
+        (tmp_path / "model/model.safetensors").unlink()
+    assert re.match(f"fault: .*{fault}", doctor()["model"])
+
+
+def test_what_stops_train_before_a_run_starts_is_a_fault(run, doctor, cli):
+    run("--client-version", "v0.2.0")
+    cli("keygen", "thin.json")
+    cli("airdrop", "0.0012", "-w", "thin.json")
+    found = doctor("-w", "thin.json", "-i", "absent.key", "--priority-fee", 100_000)
+    faults = {check for check, said in found.items() if said.startswith("fault")}
+    assert faults == {"version", "authorization", "peers", "balance"}
 
 
 def test_a_dead_rpc_is_a_fault_and_a_dead_websocket_a_warning(run, doctor):

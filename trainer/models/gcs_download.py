@@ -54,17 +54,28 @@ def fetch_model(bucket: str, prefix: str | None, *, progress: Progress = unwatch
     """A folder with the model's config, weights and tokenizer. Blocks."""
     place = Place(bucket, prefix)
     with place.explained("fetch the model in"):
-        files = _model_files(place)
-        read_config(_fetch(place, _only(files, [CONFIG])))  # before the weights, in case it is refused
-        if WEIGHTS in files:
-            weights = [WEIGHTS]
-        elif INDEX in files:
-            weights = [INDEX, *shard_names(_fetch(place, _only(files, [INDEX])) / INDEX)]
-        else:
-            weights = [name for name in files if _SHARD.fullmatch(name)] or [WEIGHTS]
-        if absent := [name for name in weights if name not in files]:
-            raise TrainerError(f"the model in {place.name} has no {absent[0]!r}: only safetensors are loaded")
-        return _fetch(place, _only(files, [CONFIG, TABLE_NAME, *COMPANIONS, *weights]), progress)
+        return _fetch(place, _wanted(place), progress)
+
+
+def check_model(bucket: str, prefix: str | None) -> None:
+    """Refuses a model that cannot be trained or lacks its weights, and fetches none of them. Blocks."""
+    place = Place(bucket, prefix)
+    with place.explained("fetch the model in"):
+        _wanted(place)
+
+
+def _wanted(place: Place) -> Generations:
+    files = _model_files(place)
+    read_config(_fetch(place, _only(files, [CONFIG])))
+    if WEIGHTS in files:
+        weights = [WEIGHTS]
+    elif INDEX in files:
+        weights = [INDEX, *shard_names(_fetch(place, _only(files, [INDEX])) / INDEX)]
+    else:
+        weights = [name for name in files if _SHARD.fullmatch(name)] or [WEIGHTS]
+    if absent := [name for name in weights if name not in files]:
+        raise TrainerError(f"the model in {place.name} has no {absent[0]!r}: only safetensors are loaded")
+    return _only(files, [CONFIG, TABLE_NAME, *COMPANIONS, *weights])
 
 
 def _model_files(place: Place) -> Generations:

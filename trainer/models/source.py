@@ -2,15 +2,18 @@
 
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from huggingface_hub import (
     _CACHED_NO_EXIST,
     errors,
+    get_cached_repo_tree,
     get_session,
     hf_hub_download,
+    is_offline_mode,
     snapshot_download,
     try_to_load_from_cache,
 )
@@ -69,22 +72,28 @@ def fetch_model(
 ) -> Path:
     """A folder with the model's config, weights and tokenizer. Blocks."""
     with _explained(repo_id, revision):
-        folder = _fetch_small(repo_id, _commit_of(repo_id, revision), CONFIG).parent
-        read_config(folder)  # a model that cannot be trained is refused before its weights are fetched
-        wanted = [CONFIG, INDEX, TABLE_NAME, *COMPANIONS]
-        snapshot_download(repo_id, revision=folder.name, allow_patterns=wanted, max_workers=concurrency)
-        try:
-            _fetch_weights(repo_id, folder, [WEIGHTS], concurrency, progress)
-        except errors.EntryNotFoundError as error:
-            if (folder / INDEX).exists():
-                _fetch_weights(repo_id, folder, shard_names(folder / INDEX), concurrency, progress)
-            elif not _is_absent(error):
-                raise
-            else:
-                raise TrainerError(
-                    f"the model {repo_id!r} has no {WEIGHTS}: only safetensors are loaded; {_IF_TORCHTITAN}"
-                ) from None
+        folder, lacking = _all_but_weights(repo_id, revision, concurrency)
+        counter = Counter(lacking, progress)
+
+        def fetch(name: str) -> None:
+            class Watch(tqdm):
+                received = 0
+
+                def update(self, n: float | None = 1) -> None:
+                    self.received += int(n or 0)
+                    counter.reach(name, self.received)
+
+            hf_hub_download(repo_id, name, revision=folder.name, tqdm_class=Watch)
+
+        in_threads(fetch, lacking, concurrency)
+        counter.finish()
         return folder
+
+
+def check_model(repo_id: str, revision: str | None = None) -> None:
+    """Refuses what `fetch_model` would before it fetched any weights. Blocks."""
+    with _explained(repo_id, revision):
+        _all_but_weights(repo_id, revision, CONCURRENT_DOWNLOADS)
 
 
 def tame_library() -> None:
@@ -113,27 +122,36 @@ def _fetch_small(repo_id: str, commit: str, name: str) -> Path:
     return Path(hf_hub_download(repo_id, name, revision=commit, tqdm_class=Limit))
 
 
-def _fetch_weights(
-    repo_id: str, folder: Path, names: Sequence[str], concurrency: int, progress: Progress
-) -> None:
-    commit = folder.name
-    found = [hf_hub_download(repo_id, name, revision=commit, dry_run=True) for name in names]
-    sizes = {file.filename: file.file_size or 0 for file in found if not file.is_cached}
-    require_room(folder, sum(sizes.values()), "HF_HOME")
-    counter = Counter(sizes, progress)
+def _all_but_weights(repo_id: str, revision: str | None, concurrency: int) -> tuple[Path, dict[str, int]]:
+    """The model's folder, and the sizes of the weights that it still lacks."""
+    folder = _fetch_small(repo_id, commit := _commit_of(repo_id, revision), CONFIG).parent
+    read_config(folder)
+    listed = _file_names(repo_id, folder)
+    if not listed & {WEIGHTS, INDEX}:
+        raise TrainerError(
+            f"the model {repo_id!r} has no {WEIGHTS}: only safetensors are loaded; {_IF_TORCHTITAN}"
+        )
+    in_threads(partial(_fetch_small, repo_id, commit), listed & {INDEX, TABLE_NAME, *COMPANIONS}, concurrency)
+    names = [WEIGHTS] if WEIGHTS in listed else shard_names(folder / INDEX)
+    found = [
+        hf_hub_download(repo_id, name, revision=commit, dry_run=True)
+        for name in names
+        if not (folder / name).exists()
+    ]
+    sizes = {file.filename: file.file_size or 0 for file in found}
+    require_room(folder, sum(file.file_size or 0 for file in found if not file.is_cached), "HF_HOME")
+    return folder, sizes
 
-    def fetch(name: str) -> None:
-        class Watch(tqdm):
-            received = 0
 
-            def update(self, n: float | None = 1) -> None:
-                self.received += int(n or 0)
-                counter.reach(name, self.received)
-
-        hf_hub_download(repo_id, name, revision=commit, tqdm_class=Watch)
-
-    in_threads(fetch, names, concurrency)
-    counter.finish()
+def _file_names(repo_id: str, folder: Path) -> set[str]:
+    """A tokenizer that is out of reach must not pass for absent, or clients' snapshots would differ."""
+    snapshot_download(repo_id, revision=folder.name, allow_patterns=[])  # caches the listing, if it can
+    try:
+        return {file.path for file in get_cached_repo_tree(repo_id, revision=folder.name)}
+    except errors.CachedRepoTreeNotFoundError:
+        if is_offline_mode():  # transformers fills the cache without one
+            return {file.name for file in folder.iterdir()}
+        raise errors.LocalEntryNotFoundError("no listing") from None
 
 
 @contextmanager

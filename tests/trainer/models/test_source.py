@@ -5,13 +5,13 @@ import random
 import threading
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_hub_download
 
 from tests.standins.hub import Hub
 from tests.standins.server import CUT
 from trainer.errors import TrainerError
 from trainer.models import source
-from trainer.models.source import fetch_config, fetch_model, fetch_side_file
+from trainer.models.source import check_model, fetch_config, fetch_model, fetch_side_file
 
 LLAMA = '{"model_type": "llama"}'
 UNWANTED = dict.fromkeys(
@@ -119,6 +119,30 @@ def test_a_side_file_past_the_limit_is_refused(monkeypatch):
         fetch_config("owner/whole")
 
 
+@pytest.mark.parametrize("name", ["tokenizer.json", "model.safetensors.index.json"])
+def test_a_side_file_past_the_limit_is_not_downloaded(hub, monkeypatch, name):
+    monkeypatch.setattr(source, "MAX_SIDE_FILE_BYTES", 100)
+    hub.commit("owner/large", REPOS["whole"] | {name: "x" * 101})
+    with pytest.raises(TrainerError, match=f"{name} .* is over"):
+        fetch_model("owner/large")
+    assert not (fetch_config("owner/large").parent / name).exists()
+
+
+def test_a_tokenizer_that_cannot_be_listed_does_not_pass_for_absent(hub, monkeypatch):
+    commit = hub.repository("owner/whole").head
+    hub.fail("GET .*/tree/", 400)
+    with pytest.raises(TrainerError, match="cannot be reached"):
+        fetch_model("owner/whole", commit)
+    hf_hub_download("owner/whole", "model.safetensors", revision=commit)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert names(fetch_model("owner/whole", commit)) == ["config.json", "model.safetensors"]
+
+
+def test_a_check_fetches_no_weights(hub):
+    check_model("owner/sharded")
+    assert not hub.asked("GET", "safetensors$")
+
+
 def test_offline_only_the_cache_serves(monkeypatch):
     folder = fetch_model("owner/sharded", None)
     assert fetch_side_file("owner/sharded", None, "absent.json") is None
@@ -143,6 +167,7 @@ def test_offline_only_the_cache_serves(monkeypatch):
         (fetch_config, "/a/folder\n", None, "looks like owner/model"),
         (fetch_config, "owner/bare", None, r"has no config\.json"),
         (fetch_model, "owner/pickled", None, "only safetensors"),
+        (check_model, "owner/pickled", None, "only safetensors"),
         (fetch_model, "owner/hostile", None, "not a safetensors file"),
     ],
 )
