@@ -16,6 +16,8 @@ _RECENT_BATCHES = 100
 _MOST_TASKS = 64
 _MOST_TRANSFERS = 4
 _QUIET_TRANSFER_SECONDS = 60.0  # one that fails just stops reporting
+_QUIET_RPC_SECONDS = 90.0  # the balance is read every 30
+_IDLE_ROUNDS = 3  # nobody trains in an epoch's last two
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,9 @@ class Picture:
     phase: events.PhaseChanged | None = None
     phase_at: float = 0.0
     health: events.HealthChanged | None = None
+    heard_at: float = 0.0  # from the RPC
+    is_dropped: bool = False  # from this epoch
+    idle_rounds: int = 0  # the latest ones that were ours to train, and passed without a result
 
     trained: tuple[events.Trained, ...] = ()  # the recent ones
     losses: Curve = field(default_factory=Curve)
@@ -82,10 +87,6 @@ class Picture:
     warnings: int = 0
 
     @property
-    def is_healthy(self) -> bool:
-        return self.health is None or self.health.healthy
-
-    @property
     def is_training(self) -> bool:
         return self.phase is not None and self.phase.role in ("trainer", "witness")
 
@@ -116,6 +117,18 @@ class Picture:
         usual = self.usual_round
         return usual.downloaded / usual.seconds if usual and self.is_training else None
 
+    def fault(self, now: float) -> str | None:
+        """Why the client is unhealthy, if it is. Of several, the one that may have caused the rest."""
+        if self.balance and now - self.heard_at > _QUIET_RPC_SECONDS:
+            return f"the RPC has not answered for over {_QUIET_RPC_SECONDS:.0f} s"
+        if self.health and not self.health.healthy:
+            return self.health.reason
+        if self.is_dropped:
+            return "the chain has dropped this client, which is out until the next epoch"
+        if self.idle_rounds >= _IDLE_ROUNDS:
+            return f"this client has published no result for {self.idle_rounds:,} rounds"
+        return None
+
     def seconds_left(self, now: float) -> float | None:
         if self.phase is None or self.phase.seconds_left is None:
             return None
@@ -137,7 +150,9 @@ class Picture:
             case events.Planned():
                 return replace(self, plan=event)
             case events.PhaseChanged():
-                return replace(self._clocked(event, now), phase=event, phase_at=now)
+                return self._after_phase(event, now)
+            case events.Dropped(is_us=True):
+                return replace(self, is_dropped=True)
             case events.HealthChanged():
                 return replace(self, health=event)
             case events.Trained():
@@ -159,7 +174,7 @@ class Picture:
             case events.Earned():
                 return replace(self, earned=event)
             case events.BalanceRead():
-                return replace(self, balance=event)
+                return replace(self, balance=event, heard_at=now)
             case events.Evaluated():
                 return replace(self, evaluations=_put(self.evaluations, event.task, event, _MOST_TASKS))
             case events.Generated():
@@ -172,19 +187,32 @@ class Picture:
                 return replace(self, trouble=event, trouble_at=now, warnings=self.warnings + 1)
         return self
 
+    def _after_phase(self, phase: events.PhaseChanged, now: float) -> "Picture":
+        picture = replace(self._clocked(phase, now), phase=phase, phase_at=now, heard_at=now)
+        if self.phase and self.phase.epoch == phase.epoch and RunState(phase.run_state).in_epoch:
+            return picture
+        return replace(picture, is_dropped=False, idle_rounds=0)
+
     def _clocked(self, phase: events.PhaseChanged, now: float) -> "Picture":
         """A round lasts until the step moves on, or the rounds stop."""
         before = self.phase if self.is_training else None
         if before and before.step == phase.step and RunState(phase.run_state).in_round:
             return self
-        ended = (replace(self.this_round, seconds=now - self.round_at),) if before else ()
-        return replace(self, rounds=(self.rounds + ended)[-_RECENT_ROUNDS:], this_round=Round(), round_at=now)
+        begun = replace(self, this_round=Round(), round_at=now)
+        if before is None:
+            return begun
+        ended = replace(self.this_round, seconds=now - self.round_at)
+        was_idle = self.latest is None or self.latest.step != before.step
+        return replace(
+            begun, rounds=(*self.rounds, ended)[-_RECENT_ROUNDS:], idle_rounds=self.idle_rounds + was_idle
+        )
 
     def _after_training(self, event: events.Trained) -> "Picture":
         rest = max(event.seconds - event.compute_seconds, 0.0)
         return replace(
             self,
             trained=(*self.trained, event)[-_RECENT_BATCHES:],
+            idle_rounds=0,
             losses=self.losses.plus(event.step, event.loss),
             this_round=self.this_round
             + Round(compute=event.compute_seconds, encode=rest, tokens=event.tokens),

@@ -84,12 +84,15 @@ async def test_prometheus_gets_what_has_been_measured_and_nothing_else(heard):
 
 async def test_health_follows_the_node(heard):
     async with serve_metrics(heard, "127.0.0.1", 0):
-        heard.picture = pictured(2)[0]
+        for event in story(2):
+            heard(event)
         answers = []
         for event in (events.HealthChanged(False, "no SOL"), events.HealthChanged(True, "it landed")):
             heard(event)
             status, text = await get(heard, "health")
             answers.append((status, json.loads(text)))
+        heard(events.Dropped(3, WALLET, is_us=True))
+        assert ((await get(heard, "health"))[0], (await scrape(heard))["healthy",]) == (503, 0)
     place = {"run_state": "RoundTrain", "role": "witness", "step": 3}
     assert answers == [
         (503, {"healthy": False, "reason": "no SOL", **place}),

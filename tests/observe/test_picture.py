@@ -7,7 +7,7 @@ import pytest
 from chain_client.node import events
 from chain_client.observe.curve import MOST_POINTS, Curve
 from chain_client.observe.picture import Picture
-from tests.observe.story import phase, pictured, trained
+from tests.observe.story import PEER, WALLET, phase, pictured, trained
 
 
 def test_a_rounds_time_and_the_speeds_follow_from_the_events():
@@ -33,6 +33,34 @@ def test_a_result_counts_unless_its_batch_went_untrained():
     not_ours = events.Applied(77, 1, (), 0)
     picture, _ = pictured(4, events.Applied(3, 1, (theirs,), 0), events.Applied(4, 1, (ours,), 0), not_ours)
     assert (picture.results_published, picture.results_counted, picture.results_missed) == (4, 3, 1)
+
+
+def test_a_silent_rpc_is_a_fault_even_when_nothing_is_being_sent():
+    picture, now = pictured(2, phase("Paused", role="outside"))
+    assert picture.fault(now + 65) is Picture().fault(10**6) is None
+    assert "RPC has not answered" in picture.fault(now + 100)
+    assert picture.after(events.BalanceRead(1, 1), now + 100).fault(now + 100) is None
+
+
+@pytest.mark.parametrize("ending", [phase("Cooldown", role="joined"), phase("Warmup", epoch=4)])
+def test_being_dropped_is_a_fault_for_the_rest_of_the_epoch(ending):
+    picture, now = pictured(2, events.Dropped(3, PEER, is_us=False))
+    assert picture.fault(now) is None
+    picture = picture.after(events.Dropped(3, WALLET, is_us=True), now)
+    picture = picture.after(phase(step=4, role="outside"), now)
+    assert "dropped" in picture.fault(now)
+    assert picture.after(ending, now).fault(now) is None
+
+
+def test_rounds_without_a_result_are_a_fault_but_not_an_epochs_last_two():
+    picture, now = pictured(2, phase(step=4), phase(step=5), phase("RoundWitness", 5))
+    assert picture.fault(now) is None
+    picture = picture.after(phase(step=6), now)
+    assert "no result for 3 rounds" in picture.fault(now)
+    for relief in (trained(6), phase("Cooldown", 7, role="joined")):
+        assert picture.after(relief, now).fault(now) is None
+    onlooker, now = pictured(0, *(phase(step=step, role="outside") for step in range(1, 9)))
+    assert onlooker.fault(now) is None
 
 
 def test_a_transfer_is_forgotten_when_it_ends_or_goes_quiet():

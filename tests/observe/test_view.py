@@ -85,6 +85,14 @@ def test_every_phase_has_its_words():
     assert status("RoundTrain", "outside") == "Others are training  not in this epoch"
 
 
+def test_a_client_that_is_out_of_step_does_not_seem_to_train():
+    warning = events.Trouble("out of step until the next epoch")
+    text = "\n".join(shown(*pictured(2, warning, *(phase(step=step) for step in (4, 5, 6)))))
+    assert "you train" not in text
+    for words in ("Unhealthy", "no result for 3 rounds", warning.message):
+        assert words in text
+
+
 @pytest.mark.parametrize("loss", [math.nan, math.inf, 3e38])
 def test_a_wild_loss_leaves_the_rest_in_place(loss):
     rows = shown(*pictured(120, trained(121, loss)), (100, 44))

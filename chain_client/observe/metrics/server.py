@@ -1,6 +1,7 @@
 """Prometheus text and a health check, over HTTP. They are served by the node's own event loop."""
 
 import logging
+import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -38,10 +39,10 @@ class _Families(Collector):
 
 
 def _health(picture: Picture) -> dict[str, object]:
-    phase = picture.phase
+    phase, fault = picture.phase, picture.fault(time.monotonic())
     return {
-        "healthy": picture.is_healthy,
-        "reason": picture.health.reason if picture.health and not picture.is_healthy else None,
+        "healthy": fault is None,
+        "reason": fault,
         "run_state": phase.run_state if phase else None,
         "role": phase.role if phase else None,
         "step": phase.step if phase else None,
@@ -57,8 +58,8 @@ async def serve_metrics(observer: Observer, host: str, port: int) -> AsyncIterat
         return web.Response(body=text, headers={"Content-Type": _TEXT_FORMAT})
 
     async def health(request: web.Request) -> web.Response:
-        picture = observer.picture
-        return web.json_response(_health(picture), status=200 if picture.is_healthy else 503)
+        document = _health(observer.picture)
+        return web.json_response(document, status=200 if document["healthy"] else 503)
 
     app = web.Application()
     app.add_routes([web.get("/metrics", metrics), web.get("/health", health)])

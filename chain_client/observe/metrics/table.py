@@ -69,8 +69,8 @@ def _transfers(picture: Picture) -> dict[str, float]:
 
 # fmt: off
 METRICS = (
-    Metric("healthy", "1, or 0 while this client's transactions keep failing",
-           lambda p: p.is_healthy),
+    Metric("healthy", "1, or 0 while the health route gives a reason",
+           lambda p: p.fault(time.monotonic()) is None),
     Metric("run_state", "1 for the phase that the run is in",
            _run_state, label="state"),
     Metric("participating_in_round", "1 for this client's role in the round",

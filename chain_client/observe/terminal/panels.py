@@ -53,7 +53,9 @@ def about(picture: Picture) -> list[Text]:
 
 
 def status(picture: Picture, now: float, width: int) -> Text:
-    colour = "red" if not picture.is_healthy else "green" if picture.is_training else "yellow"
+    if picture.fault(now):  # the phase and its clock may be out of date, and our role is in name only
+        return Text("● Unhealthy", "bold red")
+    colour = "green" if picture.is_training else "yellow"
     phase, place = situation(picture)
     words = Text.assemble((f"● {phase}", f"bold {colour}"), f"  {place}")
     left = picture.seconds_left(now)
@@ -153,9 +155,9 @@ def peers(picture: Picture, width: int, height: int) -> list[Text]:
 def notes(picture: Picture, now: float, width: int) -> list[Text]:
     """The most pressing first."""
     lines = []
-    if picture.health and not picture.is_healthy:
-        lines += _complaint("fault", picture.health.reason, "red", width)
-    elif picture.trouble and (age := now - picture.trouble_at) < _WARNING_SECONDS:
+    if fault := picture.fault(now):
+        lines += _complaint("fault", fault, "red", width)
+    if picture.trouble and (age := now - picture.trouble_at) < _WARNING_SECONDS:
         lines += _complaint("warning", f"{duration(age)} ago: {picture.trouble.message}", "yellow", width)
     for transfer in picture.transfers(now):
         share = transfer.done_bytes / transfer.total_bytes

@@ -27,7 +27,7 @@ _FRAME_SECONDS = 1.0
 _STALLED_SECONDS = 2.0
 _LOG_LINES = 200
 _KEPT_LINES = 1000
-_WORTH_KEEPING = events.Notice, events.Trouble, events.Finished
+_WORTH_KEEPING = events.Notice, events.Trouble, events.HealthChanged, events.Dropped, events.Finished
 _QUIT, _REDRAW = (b"q", b"Q"), b"\x0c"
 
 

@@ -36,7 +36,7 @@ def situation(picture: Picture) -> tuple[str, str]:
         case RunState.Finished:
             place = "sharing the final model"
         case RunState.Cooldown:
-            place = "saving the model"
+            place = "the members save the model"
         case _:
             place = _ROLES[phase.role]
     if state.in_round and not picture.is_training:
