@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 
 from solders.keypair import Keypair
+from solders.pubkey import Pubkey
 from solders.signature import Signature
 
 from chain_client.errors import UserError
@@ -30,14 +31,41 @@ def load_wallet(path: Path | None) -> Keypair:
         path = Path(named)
     raw = os.environ.get(RAW_KEY_VARIABLE, "").strip()
     if not raw:
-        return _read(path or _solana_cli_wallet())
+        return read_wallet(path or _solana_cli_wallet())
     wallet = _parse(raw, RAW_KEY_VARIABLE)
-    if path and (other := _read(path)) != wallet:
+    if path and (other := read_wallet(path)) != wallet:
         raise UserError(
             f"{RAW_KEY_VARIABLE} holds the wallet {wallet.pubkey()} but {path} holds {other.pubkey()}; "
             "unset the variable or drop -w"
         )
     return wallet
+
+
+def own_address(path: Path | None) -> Pubkey | None:
+    """For commands that also work without a wallet. One that is named must still load."""
+    try:
+        return load_wallet(path).pubkey()
+    except NoWallet:
+        return None
+
+
+def read_wallet(path: Path) -> Keypair:
+    """That file's, whatever the environment holds."""
+    if _LOOKS_LIKE_A_KEY.fullmatch(str(path)):
+        raise UserError(f"-w takes a file, but was given what looks like a key; put it in {RAW_KEY_VARIABLE}")
+    try:
+        with path.expanduser().open("rb") as file:
+            content = file.read(_MAX_FILE_BYTES + 1)
+    except (FileNotFoundError, RuntimeError):
+        raise UserError(
+            f"there is no wallet at {path}; check the path, or make one with `chain-client keygen {path}`"
+        ) from None
+    except OSError as error:
+        raise UserError(f"cannot read the wallet {path}: {error.strerror}; check -w") from None
+    if len(content) > _MAX_FILE_BYTES:
+        raise UserError(f"{path} is too large to be a wallet; check -w")
+    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return _parse(content.decode("utf-16" if wide else "utf-8-sig", errors="replace"), str(path))
 
 
 def create_wallet(path: Path) -> Keypair:
@@ -80,24 +108,6 @@ def _solana_cli_wallet() -> Path:
             f"there is no wallet at {path}; name one with -w, or make one with `chain-client keygen {path}`"
         )
     return path
-
-
-def _read(path: Path) -> Keypair:
-    if _LOOKS_LIKE_A_KEY.fullmatch(str(path)):
-        raise UserError(f"-w takes a file, but was given what looks like a key; put it in {RAW_KEY_VARIABLE}")
-    try:
-        with path.expanduser().open("rb") as file:
-            content = file.read(_MAX_FILE_BYTES + 1)
-    except (FileNotFoundError, RuntimeError):
-        raise UserError(
-            f"there is no wallet at {path}; check the path, or make one with `chain-client keygen {path}`"
-        ) from None
-    except OSError as error:
-        raise UserError(f"cannot read the wallet {path}: {error.strerror}; check -w") from None
-    if len(content) > _MAX_FILE_BYTES:
-        raise UserError(f"{path} is too large to be a wallet; check -w")
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return _parse(content.decode("utf-16" if wide else "utf-8-sig", errors="replace"), str(path))
 
 
 def _parse(text: str, source: str) -> Keypair:

@@ -12,7 +12,7 @@ from chain_client.chain.connection import Connection
 from chain_client.chain.endpoint import Endpoint, unquoted
 from chain_client.chain.funds import LAMPORTS_PER_SOL, format_sol
 from chain_client.chain.sender import airdrop
-from chain_client.chain.wallet import load_wallet
+from chain_client.chain.wallet import load_wallet, read_wallet
 from chain_client.cli.options import DEFAULT_RPC, Json, Rpc, WalletPath
 from chain_client.cli.output import report
 from chain_client.cli.signals import run_until_signal
@@ -131,4 +131,4 @@ def _address(wallet: str) -> Pubkey:
     try:
         return Pubkey.from_string(unquoted(wallet))
     except ValueError:
-        return load_wallet(Path(wallet)).pubkey()
+        return read_wallet(Path(wallet)).pubkey()

@@ -12,7 +12,7 @@ from chain_client.chain.coordinator import Run
 from chain_client.chain.errors import RpcUnavailable
 from chain_client.chain.funds import format_sol
 from chain_client.chain.treasurer import Treasury
-from chain_client.chain.wallet import NoWallet, load_wallet
+from chain_client.chain.wallet import own_address
 from chain_client.cli.options import Authorizer, Json, RunId, WalletPath
 from chain_client.cli.output import aligned, report
 from chain_client.cli.session import chain_command
@@ -37,10 +37,7 @@ async def status(
     as_json: Json = False,
 ) -> None:
     """Show a run, and your wallet's place in it if you have one."""
-    user = None
-    with suppress(NoWallet):
-        user = load_wallet(wallet).pubkey()
-    run = await Run.find(connection, run_id)
+    user, run = own_address(wallet), await Run.find(connection, run_id)
     state, treasury = (await run.read()).state, await Treasury.find(run)
     shown = _report(run, state, background := await _background(run, treasury, user, grantee))
     report(as_json, shown, _summary(shown, state.coordinator.llm, treasury))
@@ -89,7 +86,7 @@ async def _background(
 
 def _report(run: Run, state: InstanceState, background: Report) -> Report:
     coordinator, epoch = state.coordinator, state.coordinator.epoch_state
-    in_epoch, standing = _in_epoch(state), background["wallet"]
+    members, standing = epoch.clients if _has_members(state) else (), background["wallet"]
     return {
         "run_id": run.run_id,
         "coordinator_instance": run.instance_address,
@@ -103,7 +100,7 @@ def _report(run: Run, state: InstanceState, background: Report) -> Report:
         "pending_pause": coordinator.pending_pause,
         "epoch": coordinator.progress.epoch,
         "step": coordinator.progress.step,
-        "clients": [{"address": Pubkey(c.id.signer), "state": c.state} for c in epoch.clients if in_epoch],
+        "clients": [{"address": Pubkey(c.id.signer), "state": c.state} for c in members],
         "joined_for_next_epoch": len(state.clients_state.pending),
         "ever_joined": len(state.clients_state.clients),
         "config": to_plain(coordinator.config),
@@ -118,10 +115,10 @@ def _report(run: Run, state: InstanceState, background: Report) -> Report:
     }
 
 
-def _in_epoch(state: InstanceState) -> bool:
+def _has_members(state: InstanceState) -> bool:
     """Between epochs the account still lists the clients of the last one."""
     run_state = state.coordinator.run_state
-    return not run_state.halted and run_state is not RunState.WaitingForMembers
+    return run_state.in_epoch or run_state is RunState.Cooldown
 
 
 def _place(state: InstanceState, signer: bytes) -> Report:
@@ -129,7 +126,7 @@ def _place(state: InstanceState, signer: bytes) -> Report:
     entry = roster.find(signer)
     listed = (c.state for c in (*epoch.clients, *epoch.exited_clients) if c.id.signer == signer)
     return {
-        "epoch_state": next(listed, None) if _in_epoch(state) else None,
+        "epoch_state": next(listed, None) if _has_members(state) else None,
         "joined_for_next_epoch": entry in roster.pending,
         "earned": entry.earned if entry else 0,
         "slashed": entry.slashed if entry else 0,

@@ -209,3 +209,11 @@ def test_localnet_funds_wallets_at_its_start_and_later(cli, pytestconfig):
     assert started["wallets"] == [{"address": address, "balance": "1000", "lamports": 2 * 10**9}]
     assert (later.json["mint"], later.json["wallets"][0]["balance"]) == (started["mint"], "1000.5")
     cli("localnet", "--port", "1234", "fund", address, code=2)
+
+
+def test_localnet_funds_the_files_named_whatever_wallet_the_environment_holds(
+    cli, stranger, owner, monkeypatch
+):
+    monkeypatch.setenv("RAW_WALLET_PRIVATE_KEY", str(owner))
+    (funded,) = cli("localnet", "fund", stranger.path, "--json").json["wallets"]
+    assert funded["address"] == stranger.address

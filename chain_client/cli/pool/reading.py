@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import fields, is_dataclass
 from decimal import Decimal
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -14,7 +13,7 @@ from chain_client.chain.connection import Connection
 from chain_client.chain.pool import Lender, Pool, list_pools, read_pool
 from chain_client.chain.pool_ranking import MOST_TRANSACTIONS, Ranking, rank
 from chain_client.chain.pool_summary import position, summarise
-from chain_client.chain.wallet import NoWallet, load_wallet
+from chain_client.chain.wallet import own_address
 from chain_client.cli.options import Address, Json, WalletPath
 from chain_client.cli.output import aligned, note, report, table
 from chain_client.cli.pool.options import Index
@@ -34,7 +33,7 @@ async def show(
     as_json: Json = False,
 ) -> None:
     """A pool, its largest depositors, and this wallet's share. Works without a wallet."""
-    address = address or _own_address(wallet)
+    address = address or own_address(wallet)
     pool = await read_pool(connection, index)
     if pool.deposited and max_transactions and not connection.is_loopback:
         note("Looking for depositors, at about three transactions a second; --max-transactions 0 skips this.")
@@ -66,13 +65,6 @@ async def list_(connection: Connection, as_json: Json = False) -> None:
     lines = table([("Pool", "Deposited", "Cap", "State", "Mint", "Authority"), *map(_row, pools)])
     empty = f"There are no pools at {connection.endpoint}."
     report(as_json, {"pools": [_document(pool) for pool in pools]}, lines if pools else [empty])
-
-
-def _own_address(wallet: Path | None) -> Pubkey | None:
-    try:
-        return load_wallet(wallet).pubkey()
-    except NoWallet:
-        return None
 
 
 def _state(pool: Pool) -> str:
