@@ -5,21 +5,43 @@ from typing import TYPE_CHECKING
 
 from chain_client.errors import UserError
 from chain_client.protocol.layout import decode_coordinator
+from chain_client.protocol.state import CoordinatorAccount
 
-__all__ = ["Client", "OutcomeUnknown", "PoolInfo", "Position", "Receipt", "UserError", "decode_coordinator"]
+__all__ = [
+    "Authorization",
+    "Client",
+    "CoordinatorAccount",
+    "Depositors",
+    "OutcomeUnknown",
+    "PoolInfo",
+    "PoolRewards",
+    "Position",
+    "Receipt",
+    "RunRewards",
+    "UserError",
+    "decode_coordinator",
+]
 
 if TYPE_CHECKING:
+    from chain_client.chain.authorizer import Authorization
     from chain_client.chain.errors import OutcomeUnknown
-    from chain_client.chain.pool_summary import PoolInfo, Position
-    from chain_client.client import Client, Receipt
+    from chain_client.chain.pool_summary import PoolInfo, PoolRewards, Position
+    from chain_client.client import Client
+    from chain_client.client.pools import Depositors
+    from chain_client.client.runs import RunRewards
+    from chain_client.client.session import Receipt
 else:
     # Solana's libraries are slow to import, and decoding an account needs none of them.
     _LATE = {
+        "Authorization": "chain.authorizer",
         "Client": "client",
-        "Receipt": "client",
+        "Depositors": "client.pools",
         "OutcomeUnknown": "chain.errors",
         "PoolInfo": "chain.pool_summary",
+        "PoolRewards": "chain.pool_summary",
         "Position": "chain.pool_summary",
+        "Receipt": "client.session",
+        "RunRewards": "client.runs",
     }
 
     def __getattr__(name: str) -> type:

@@ -3,9 +3,6 @@
 from chain_client.client.access import Access
 from chain_client.client.pools import Pools
 from chain_client.client.runs import Runs
-from chain_client.client.session import Receipt
-
-__all__ = ["Client", "Receipt"]
 
 
 class Client(Runs, Access, Pools):

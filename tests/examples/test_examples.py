@@ -1,14 +1,18 @@
 import asyncio
+import inspect
 import secrets
 import signal
 import subprocess
 import sys
+from dataclasses import is_dataclass
 from decimal import Decimal
 from pathlib import Path
+from typing import get_args, get_type_hints
 
 import pytest
 from solders.keypair import Keypair
 
+import chain_client
 from chain_client import Client, Receipt, UserError
 from chain_client.chain.connection import Connection
 from chain_client.chain.endpoint import Endpoint
@@ -84,6 +88,14 @@ def test_the_client_takes_the_wallet_that_the_commands_would(tmp_path, monkeypat
     monkeypatch.setenv("RAW_WALLET_PRIVATE_KEY", str(Keypair()))
     with pytest.raises(UserError, match=f"holds {named.pubkey()}"):
         _ = Client().address
+
+
+def test_a_script_can_import_every_record_that_the_client_returns():
+    methods = [method for name, method in inspect.getmembers(Client, inspect.isfunction) if name[0] != "_"]
+    returned = [get_type_hints(method)["return"] for method in methods]
+    records = {kind for hint in returned for kind in (hint, *get_args(hint)) if is_dataclass(kind)}
+    assert Receipt in records
+    assert records <= {getattr(chain_client, name) for name in chain_client.__all__}
 
 
 async def test_the_script_that_follows_a_run(owner, start):
