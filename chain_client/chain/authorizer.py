@@ -8,8 +8,9 @@ from solders.instruction import Instruction
 from solders.pubkey import Pubkey
 
 from chain_client.chain.connection import Connection
+from chain_client.chain.programs import decode_owned
 from chain_client.errors import UserError
-from idl.program import DecodeError, Program, load
+from idl.program import Program, load
 
 PROGRAM = load("authorizer")
 JOIN_SCOPE = b"CoordinatorJoinRun"
@@ -43,8 +44,9 @@ def authorization_address(
     return Pubkey.find_program_address(seeds, program.address)[0]
 
 
-def decode_authorization(data: bytes) -> Authorization:
-    fields = PROGRAM.decode_account("Authorization", data)
+def decode_authorization(account: Account | None, program: Program = PROGRAM) -> Authorization | None:
+    if (fields := decode_owned(program, "Authorization", account)) is None:
+        return None
     return Authorization(**{**fields, "delegates": tuple(fields["delegates"])})
 
 
@@ -90,7 +92,7 @@ async def read_authorization(
 ) -> Authorization | None:
     program = connection.programs.authorizer
     reading = await connection.read(authorization_address(grantor, grantee, program=program))
-    return _decode(reading.account, program)
+    return decode_authorization(reading.account, program)
 
 
 async def require_authorization(connection: Connection, grantor: Pubkey, grantee: Pubkey) -> Authorization:
@@ -120,13 +122,3 @@ async def find_authorization(
         f"`chain-client join-authorization-create --authorizer {user}`, "
         "or pass --authorizer KEY if the wallet is a delegate of KEY"
     )
-
-
-def _decode(account: Account | None, program: Program) -> Authorization | None:
-    # Anyone can send lamports to the address, which leaves an empty System account there.
-    if account is None or account.owner != program.address:
-        return None
-    try:
-        return decode_authorization(account.data)
-    except DecodeError as error:
-        raise UserError(f"an authorization cannot be read: {error}; check --rpc") from None

@@ -13,6 +13,7 @@ from solders.sysvar import CLOCK
 
 from chain_client.chain.connection import Connection
 from chain_client.chain.errors import RpcUnavailable
+from chain_client.concurrency import Signal
 
 _CLOCK_LAYOUT = struct.Struct("<32xq")  # slot, epoch start, epoch and leader epoch, then the timestamp
 _SETTLED_PAUSE = 5.3  # not a whole number, so that readings fall at every phase of the chain's second
@@ -90,7 +91,7 @@ class ChainClock:
         self._first_pause = self._pause = 0.05 if local else 0.7
         # Only a local network runs faster than real time, which takes a few readings to see.
         self._opening_readings = 4 if local else 1
-        self._revised = asyncio.Event()
+        self._revised = Signal()
 
     async def __aenter__(self) -> Self:
         await self._read()
@@ -134,8 +135,7 @@ class ChainClock:
         timestamp = await read_timestamp(self._connection)
         if not self._estimate.add(Sample(asked, time.monotonic(), timestamp)):
             self._pause = self._first_pause
-        self._revised.set()
-        self._revised = asyncio.Event()
+        self._revised.notify()
 
 
 async def read_timestamp(connection: Connection) -> int:

@@ -11,7 +11,7 @@ from chain_client.chain.endpoint import Endpoint
 from chain_client.chain.errors import RpcRefusal, RpcUnavailable
 from chain_client.chain.programs import Programs
 from chain_client.chain.readings import COMPRESSED, PLAIN, Reading, decode_readings
-from chain_client.chain.routes import Routes, Traffic
+from chain_client.chain.routes import Routes
 from idl.program import Program
 
 MAINNET = "mainnet-beta"
@@ -41,8 +41,7 @@ class Connection:
         self.is_loopback = all(each.is_loopback for each in endpoints)
         self.programs = programs or Programs()
         self.routes = Routes(endpoints)
-        self.traffic = Traffic()
-        self._transport = Transport(self.routes, self.traffic)
+        self._transport = Transport(self.routes)
         self._rents: dict[int, int] = {}
         self.rpc = Client(self._transport)
 

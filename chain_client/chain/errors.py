@@ -15,10 +15,9 @@ class RpcUnavailable(UserError):
 class RpcRefusal(RpcUnavailable):
     """The RPC answered with a JSON-RPC error."""
 
-    def __init__(self, cause: str, code: int | None, data: Any) -> None:
+    def __init__(self, cause: str, data: Any) -> None:
         super().__init__(f"{cause}; check --rpc, or try again later")
         self.cause = cause
-        self.code = code
         self.data = data
 
 

@@ -14,7 +14,7 @@ from chain_client.chain.connection import Connection
 from chain_client.chain.errors import RpcUnavailable
 from chain_client.errors import UserError
 
-MOST_UNITS = 1_400_000
+MOST_COMPUTE_UNITS = 1_400_000
 DEFAULT_CAP = 50_000
 PRICE_SECONDS = 120.0
 _UNITS_PER_INSTRUCTION = 200_000
@@ -37,8 +37,8 @@ class Fees:
     def __post_init__(self) -> None:
         if not all(0 <= amount < 2**64 for amount in (self.price or 0, self.cap)):
             raise UserError("a priority fee and its cap are whole numbers from 0 to 2^64 - 1")
-        if self.units is not None and not 0 < self.units <= MOST_UNITS:
-            raise UserError(f"a compute limit is from 1 to {MOST_UNITS:,} units")
+        if self.units is not None and not 0 < self.units <= MOST_COMPUTE_UNITS:
+            raise UserError(f"a compute limit is from 1 to {MOST_COMPUTE_UNITS:,} units")
 
 
 @dataclass(frozen=True)
@@ -50,14 +50,14 @@ class Budget:
 class Budgets:
     def __init__(self, connection: Connection, fees: Fees) -> None:
         self._connection, self._fees = connection, fees
-        self._serials = itertools.count(random.randrange(MOST_UNITS))
+        self._serials = itertools.count(random.randrange(MOST_COMPUTE_UNITS))
         self._accounts: list[str] = []
         self._recent, self._fetched = 0, 0.0
 
     async def next(self, instructions: Sequence[Instruction]) -> Budget:
         # The cluster drops a transaction whose bytes it has seen. A limit that varies tells ours apart.
         fees, spread = self._fees, 1_000 if self._fees.units else 20_000
-        most = min((fees.units or _UNITS_PER_INSTRUCTION * len(instructions)) + spread, MOST_UNITS)
+        most = min((fees.units or _UNITS_PER_INSTRUCTION * len(instructions)) + spread, MOST_COMPUTE_UNITS)
         affordable = min(fees.cap * _MICRO // most, 2**64 - 1)
         if fees.price is None:
             price = affordable and min(await self._recent_price(instructions), affordable)

@@ -12,9 +12,10 @@ from solders.pubkey import Pubkey
 from chain_client.chain.amounts import MOST_UNITS
 from chain_client.chain.connection import Connection
 from chain_client.chain.errors import RpcUnavailable
+from chain_client.chain.programs import decode_owned
 from chain_client.chain.token import Holding, associated_address, decode_mint
 from chain_client.errors import UserError
-from idl.program import DecodeError, Program
+from idl.program import Program
 
 POOL_SIZE = 552
 LENDER_SIZE = 32
@@ -102,7 +103,7 @@ class Pool:
         return self.program.instruction(name, {**own, **accounts}, params=params)
 
     def _lender(self, wallet: Pubkey, account: Account | None) -> Lender:
-        if (fields := _decode(self.program, "Lender", account)) is None:
+        if (fields := decode_owned(self.program, "Lender", account)) is None:
             return Lender(wallet)
         return Lender(
             wallet, True, fields["deposited_collateral_amount"], fields["claimed_redeemable_amount"]
@@ -112,14 +113,14 @@ class Pool:
 async def read_pool(connection: Connection, index: int) -> Pool:
     program = await connection.mining_pool_program()
     address = pool_address(program, index)
-    if (fields := _decode(program, "Pool", (await connection.read(address)).account)) is None:
+    if (fields := decode_owned(program, "Pool", (await connection.read(address)).account)) is None:
         raise PoolNotFound(
             f"there is no pool {index} at {connection.endpoint}; check --pool and --rpc, "
             "or see which exist with `chain-client pool list`"
         )
     # Read again beside its vaults, at one slot: a claim between two reads would skew everyone's share.
     accounts = await _read_all(connection, [address, *_token_addresses(address, fields)])
-    newer = _decode(program, "Pool", accounts[address])
+    newer = decode_owned(program, "Pool", accounts[address])
     if newer is None or _mints(newer) != _mints(fields):
         raise RpcUnavailable(f"pool {index} changed while it was being read; try again")
     return _assemble(connection, program, address, newer, accounts)
@@ -131,22 +132,12 @@ async def list_pools(connection: Connection) -> list[Pool]:
     filters: list[int | MemcmpOpts] = [POOL_SIZE, MemcmpOpts(0, _POOL_DISCRIMINATOR)]
     reply = await connection.rpc.get_program_accounts(program.address, encoding="base64", filters=filters)
     found = {
-        each.pubkey: fields for each in reply.value if (fields := _decode(program, "Pool", each.account))
+        each.pubkey: fields for each in reply.value if (fields := decode_owned(program, "Pool", each.account))
     }
     needed = [address for pool, fields in found.items() for address in _token_addresses(pool, fields)]
     accounts = await _read_all(connection, needed)
     pools = [_assemble(connection, program, pool, fields, accounts) for pool, fields in found.items()]
     return sorted(pools, key=lambda pool: pool.index)
-
-
-def _decode(program: Program, name: str, account: Account | None) -> Any:
-    # Anyone can send lamports to the address, which leaves an empty System account there.
-    if account is None or account.owner != program.address:
-        return None
-    try:
-        return program.decode_account(name, account.data)
-    except DecodeError as error:
-        raise UserError(f"a {name} cannot be read: {error}; check --rpc and the program's id") from None
 
 
 def _mints(fields: Mapping[str, Any]) -> list[Pubkey]:

@@ -1,4 +1,4 @@
-"""Which of a connection's endpoints to use, and what has passed through them."""
+"""Which of a connection's endpoints to use."""
 
 import logging
 import time
@@ -12,16 +12,6 @@ log = logging.getLogger(__name__)
 
 FIRST_REST = 5.0
 LONGEST_REST = 60.0
-
-
-@dataclass
-class Traffic:
-    """Bodies and messages, without HTTP headers or framing. Retries count."""
-
-    requests: int = 0
-    bytes_out: int = 0
-    bytes_in: int = 0
-    websocket_bytes: int = 0
 
 
 @dataclass(eq=False)

@@ -36,15 +36,6 @@ _SIGNINGS = 3
 
 
 @dataclass(frozen=True)
-class Simulation:
-    """What a transaction that would succeed now would do."""
-
-    fee: int  # lamports, at most: the signatures and the priority fee, without any rent
-    units: int
-    logs: tuple[str, ...]
-
-
-@dataclass(frozen=True)
 class _Blockhash:
     value: Hash
     last_valid_height: int
@@ -89,19 +80,19 @@ class Sender:
         """The most that sending them would cost now, in lamports, with the priority fee and without rent."""
         return (await self._compose(instructions))[1]
 
-    async def simulate(self, instructions: Sequence[Instruction]) -> Simulation:
-        """Raises what `send` would. Nothing is signed, so nothing can land."""
+    async def simulate(self, instructions: Sequence[Instruction]) -> int:
+        """Raises what `send` would, or returns what `fee` does. Nothing is signed, so nothing can land."""
         message, fee = await self._compose(instructions)
         encoded = base64.b64encode(bytes(Transaction.new_unsigned(message))).decode()
         options = {"encoding": "base64", "commitment": "confirmed", "replaceRecentBlockhash": True}
         match await self.connection.call("simulateTransaction", encoded, options):
             case {"value": {"err": _} as report}:
-                outcome, units = Outcome.of(report), report.get("unitsConsumed")
+                outcome = Outcome.of(report)
             case _:
                 raise RpcUnavailable(f"the RPC at {self.connection.endpoint} cannot simulate; check --rpc")
         if outcome.error is not None:
             raise await self._refusal(outcome, instructions, fee)
-        return Simulation(fee, units if isinstance(units, int) else 0, outcome.logs)
+        return fee
 
     async def send(
         self, instructions: Sequence[Instruction], extra_signers: Sequence[Keypair] = ()

@@ -165,7 +165,6 @@ class _Listener:
                 raise ValueError("the subscription was refused")
             await self._events.put(_Socket.UP)
             async for message in socket:
-                self._connection.traffic.websocket_bytes += len(message)
                 match json.loads(message):
                     case {"method": "accountNotification", "params": {"result": result}}:
                         try:

@@ -12,7 +12,7 @@ from solana.rpc.commitment import Confirmed
 from solders.rpc.requests import Body
 
 from chain_client.chain.errors import RpcRefusal
-from chain_client.chain.routes import Route, Routes, Traffic
+from chain_client.chain.routes import Route, Routes
 from chain_client.chain.wire import Fault, Parser, Wire
 from chain_client.errors import UserError
 
@@ -25,9 +25,9 @@ LAGGING_SLOTS = 64
 class Transport:
     """Stands in for solana-py's HTTP provider. Every failure is an `RpcUnavailable`."""
 
-    def __init__(self, routes: Routes, traffic: Traffic) -> None:
+    def __init__(self, routes: Routes) -> None:
         self._routes = routes
-        self._wires = {route: Wire(route.endpoint, traffic) for route in routes.all}
+        self._wires = {route: Wire(route.endpoint) for route in routes.all}
         self._probes: dict[Route, asyncio.Task[None]] = {}
         self._cluster: tuple[Route, Any] | None = None  # the first to answer, and its genesis hash
         self.floor = 0  # a reply from before this slot is out of date

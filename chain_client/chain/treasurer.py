@@ -9,13 +9,14 @@ from solders.pubkey import Pubkey
 
 from chain_client.chain.amounts import Amount
 from chain_client.chain.coordinator import Run
+from chain_client.chain.programs import decode_owned
 from chain_client.chain.proposal import Proposal
 from chain_client.chain.token import Holding, Mint, TokenShortage, associated_address, read_holding, read_mint
 from chain_client.errors import UserError
 from chain_client.protocol.model import Model
 from chain_client.protocol.state import CoordinatorConfig, CoordinatorProgress, RunMetadata, RunState
 from chain_client.protocol.variant import to_plain
-from idl.program import DecodeError, Program
+from idl.program import Program
 
 RUN_SIZE = 200
 PARTICIPANT_SIZE = 32
@@ -227,10 +228,8 @@ class Treasury:
 
 async def _read(run: Run, address: Pubkey, kind: str) -> Any:
     """None unless the treasurer keeps such an account there."""
-    program, account = run.connection.programs.treasurer, (await run.connection.read(address)).account
-    if account is None or account.owner != program.address:
-        return None
+    account = (await run.connection.read(address)).account
     try:
-        return program.decode_account(kind, account.data)
-    except DecodeError:
+        return decode_owned(run.connection.programs.treasurer, kind, account)
+    except UserError:  # a run's authority can be any address, so also an account of another kind
         return None

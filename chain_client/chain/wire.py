@@ -18,7 +18,6 @@ from solders.hash import ParseHashError
 
 from chain_client.chain.endpoint import Endpoint
 from chain_client.chain.errors import RpcRefusal, RpcUnavailable
-from chain_client.chain.routes import Traffic
 from chain_client.text import printable
 
 TIMEOUT = 10.0
@@ -59,8 +58,8 @@ class Fault(Exception):
 class Wire:
     """One endpoint. Raises a `Fault`, or an `RpcRefusal` if the request itself was refused."""
 
-    def __init__(self, endpoint: Endpoint, traffic: Traffic) -> None:
-        self._endpoint, self._traffic = endpoint, traffic
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
         # A status does not name its transaction, so a proxy's copy of another client's reply must not fit.
         self._ids = itertools.count(secrets.randbelow(2**30))
         self._in_flight: set[asyncio.Task[bytes]] = set()
@@ -117,8 +116,6 @@ class Wire:
     async def _round_trip(self, request: str) -> bytes:
         mark = _requesting.set(True)
         headers = {"Content-Type": "application/json"}
-        self._traffic.requests += 1
-        self._traffic.bytes_out += len(request)
         try:
             async with (
                 asyncio.timeout(TIMEOUT),
@@ -131,7 +128,6 @@ class Wire:
                     if len(content) > MAX_REPLY_BYTES:
                         too_long = self.failure(f"sent a reply of over {MAX_REPLY_BYTES >> 20} MiB")
                         raise Fault(too_long, lasting=True)
-                self._traffic.bytes_in += reply.num_bytes_downloaded
                 return bytes(content)
         except TimeoutError:
             raise Fault(self.failure(f"did not answer within {TIMEOUT:g} s")) from None
@@ -159,7 +155,7 @@ class Wire:
     def _refusal(self, error: dict[str, Any]) -> Exception:
         code = error["code"] if isinstance(error.get("code"), int) else None
         cause = f"the RPC at {self._endpoint} refused a request ({self._quote(str(error.get('message')))})"
-        refusal = RpcRefusal(cause, code, error.get("data"))
+        refusal = RpcRefusal(cause, error.get("data"))
         return Fault(refusal) if code in _PASSING_CODES else refusal
 
     def _quote(self, text: str) -> str:

@@ -9,6 +9,7 @@ from solders.pubkey import Pubkey
 from chain_client.chain.clock import read_timestamp
 from chain_client.chain.connection import Connection
 from chain_client.chain.directory import joinable_runs
+from chain_client.chain.endpoint import unquoted
 from chain_client.chain.wallet import load_wallet
 from chain_client.cli.env_file import EnvFile
 from chain_client.cli.options import Json, WalletPath, key_option, parse_key
@@ -72,7 +73,7 @@ async def choose_run(
 
 def _master_key() -> Pubkey | None:
     """It has no flag, because Psyche's `list-runs --authorizer` names the join authority."""
-    text = os.environ.get("AUTHORIZER", "").strip('" ')
+    text = unquoted(os.environ.get("AUTHORIZER", ""))
     try:
         return parse_key(text) if text else None
     except typer.BadParameter as error:

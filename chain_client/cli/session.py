@@ -25,7 +25,7 @@ from solders.signature import Signature
 from chain_client.chain.connection import Connection
 from chain_client.chain.endpoint import Endpoint, unquoted
 from chain_client.chain.errors import FailedAfterLanding, OutcomeUnknown
-from chain_client.chain.fees import DEFAULT_CAP, MOST_UNITS, Fees
+from chain_client.chain.fees import DEFAULT_CAP, MOST_COMPUTE_UNITS, Fees
 from chain_client.chain.programs import Programs
 from chain_client.chain.sender import Sender
 from chain_client.chain.wallet import load_wallet
@@ -103,7 +103,8 @@ class Chain(Cluster):
     ] = None
     max_priority_fee: Annotated[int, _fee("LAMPORTS", "The most for one transaction.")] = DEFAULT_CAP
     compute_unit_limit: Annotated[
-        int | None, _fee("UNITS", "For a transaction. 200,000 an instruction if not given.", 1, MOST_UNITS)
+        int | None,
+        _fee("UNITS", "For a transaction. 200,000 an instruction if not given.", 1, MOST_COMPUTE_UNITS),
     ] = None
 
     @property

@@ -31,7 +31,7 @@ async def spend(sender: Sender, proposal: Proposal, *, yes: bool, dry_run: bool,
         note(f"The token's mint is {proposal.mint.address}.")
     for caution in proposal.cautions:
         note(f"  ! {caution}")
-    fee = (await sender.simulate(proposal.instructions)).fee
+    fee = await sender.simulate(proposal.instructions)
     costs = f"{format_sol(rent)} in rent for new accounts, and " if rent else ""
     note(f"The simulation succeeded. The wallet pays {costs}a fee of at most {format_sol(fee)}.")
     if dry_run:

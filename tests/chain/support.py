@@ -83,9 +83,11 @@ class Relay:
         self.tamper, self.calls, self.sent, self.requests = {}, Counter(), [], []
         self.down = self.refuses_sockets = self.refuses_zstd = False
         self.sockets, self.muted = [], []
+        self.reply_bytes = self.notification_bytes = 0
 
     async def forward(self, request):
         async with self.session.post(self.network.rpc_url, json=request) as reply:
+            self.reply_bytes += len(await reply.read())
             return await reply.json()
 
     async def http(self, incoming):
@@ -123,6 +125,7 @@ class Relay:
     async def _pass_on(self, far, near):
         async for message in far:
             if not any(near is socket for socket in self.muted):
+                self.notification_bytes += len(message.data)
                 await near.send_str(message.data)
 
 

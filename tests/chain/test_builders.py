@@ -2,6 +2,7 @@ import math
 from dataclasses import replace
 
 import pytest
+from solders.account import Account
 from solders.pubkey import Pubkey
 
 from chain_client.chain import authorizer
@@ -132,7 +133,8 @@ def test_authorizer_instruction(entry):
 def test_authorization_account():
     example = AUTHORIZER["accounts"][0]["example"]
     values = example["values"]
-    assert authorizer.decode_authorization(bytes.fromhex(example["data_hex"])) == authorizer.Authorization(
+    account = Account(1, bytes.fromhex(example["data_hex"]), authorizer.PROGRAM.address)
+    assert authorizer.decode_authorization(account) == authorizer.Authorization(
         values["bump"],
         key(values["grantor"]),
         key(values["grantee"]),

@@ -158,19 +158,18 @@ async def test_a_quiet_socket_costs_no_whole_reads(relay, run, owner, monkeypatc
 
     monkeypatch.setattr(subscription, "QUIET_SECONDS", 0.02)
     monkeypatch.setattr(subscription, "LOOPBACK_POLL_SECONDS", 20)
-    relay.refuses_zstd, traffic = not compresses, relay.connection.traffic
+    relay.refuses_zstd = not compresses
     async with aclosing(replace(run, connection=relay.connection).follow()) as accounts:
         nonce = (await anext(accounts)).nonce
         coming = asyncio.ensure_future(anext(accounts))
         await until(slices)
-        whole, received = relay.calls["getAccountInfo"] - slices(), traffic.bytes_in
+        whole, received = relay.calls["getAccountInfo"] - slices(), relay.reply_bytes
         await until(lambda: slices() > 4)
         await owner.send([run.tick(owner.payer.pubkey())])
         assert (await coming).nonce == nonce + 1
     assert (relay.calls["getAccountInfo"] - slices(), len(relay.sockets)) == (whole, 1)
-    assert 0 < traffic.bytes_in - received < 600 * slices()
-    assert traffic.requests in (len(relay.requests), len(relay.requests) + 1)
-    assert 0 < traffic.websocket_bytes < 2000 if compresses else traffic.websocket_bytes > ACCOUNT_SIZE
+    assert 0 < relay.reply_bytes - received < 600 * slices()
+    assert 0 < relay.notification_bytes < 2000 if compresses else relay.notification_bytes > ACCOUNT_SIZE
 
 
 @pytest.mark.parametrize(

@@ -37,11 +37,11 @@ async def test_the_fee_paid_is_at_most_the_one_simulated(owner, connection, tick
         Sender(connection, owner.payer, Fees(price=100_000)),
         await connection.balance(owner.payer.pubkey()),
     )
-    simulation = await sender.simulate(tick)
-    assert (simulation.fee, simulation.units > 0) == (5000 + 22_000, True)
+    fee = await sender.simulate(tick)
+    assert fee == 5000 + 22_000
     assert await connection.balance(owner.payer.pubkey()) == before
     await sender.send(tick)
-    assert 5000 + 20_000 < before - await connection.balance(owner.payer.pubkey()) <= simulation.fee
+    assert 5000 + 20_000 < before - await connection.balance(owner.payer.pubkey()) <= fee
 
 
 @pytest.mark.parametrize(
