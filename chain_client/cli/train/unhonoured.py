@@ -1,10 +1,12 @@
-"""Upstream's `train` flags that this client cannot honour. Each is warned of, never ignored."""
+"""Upstream's `train` flags and variables that this client cannot honour. Each is warned of, never ignored."""
 
 import os
 from collections.abc import Iterator, Sequence
 from difflib import get_close_matches
 
 import typer
+
+from chain_client.protocol.version import CLIENT_VERSION
 
 _WITHOUT_EFFECT = {
     flag: reason
@@ -19,17 +21,24 @@ _WITHOUT_EFFECT = {
     for flag in flags.split()
 }
 _SWITCHES = ("grad-accum-in-fp32",)
+_VARIABLES = {flag.upper().replace("-", "_"): reason for flag, reason in _WITHOUT_EFFECT.items()} | {
+    "RUST_LOG": "the log has one level of detail; see --logs",
+    "WRITE_RUST_LOG": "the log has one level of detail; see --write-log",
+    "CONFIG_HASH": "the event log does not record it",
+    "BLOBS_GC_INTERVAL_MILLIS": "results are forgotten as their rounds pass",
+    "CLIENT_VERSION": f"this client is {CLIENT_VERSION}",
+    "PSYCHE_MAIN_HOST": "several machines become one client under torchrun",
+}
 
 
 def warnings_for(context: typer.Context) -> list[str]:
     """From the arguments that the command did not recognise, and from the environment."""
     known = [name for parameter in context.command.params for name in parameter.opts]
-    given = {f"--{flag}": flag for flag in _flags(context.args, known)}
-    for flag in _WITHOUT_EFFECT:
-        variable = flag.upper().replace("-", "_")
-        if os.environ.get(variable, "").strip('" ').lower() not in ("", "false"):
-            given[variable] = flag
-    return [f"{name} has no effect: {_WITHOUT_EFFECT[flag]}" for name, flag in given.items()]
+    given = {f"--{flag}": _WITHOUT_EFFECT[flag] for flag in _flags(context.args, known)}
+    for variable, reason in _VARIABLES.items():
+        if os.environ.get(variable, "").strip('" ').lower() not in ("", "false", CLIENT_VERSION):
+            given[variable] = reason
+    return [f"{name} has no effect: {reason}" for name, reason in given.items()]
 
 
 def _flags(arguments: Sequence[str], known: Sequence[str]) -> Iterator[str]:
@@ -44,6 +53,7 @@ def _flags(arguments: Sequence[str], known: Sequence[str]) -> Iterator[str]:
             raise typer.BadParameter(
                 f"no such option: {name}; {f'did you mean {guess[0]}?' if guess else 'see --help'}"
             )
-        if not has_value and flag not in _SWITCHES:
-            next(remaining, None)
+        # Or a misspelt flag could pass for its value.
+        if not has_value and flag not in _SWITCHES and next(remaining, "--").startswith("--"):
+            raise typer.BadParameter(f"{name} needs a value")
         yield flag
