@@ -18,6 +18,7 @@ from chain_client.chain.history import act_in
 from chain_client.chain.readings import Reading
 from chain_client.chain.transactions import Landed
 from chain_client.chain.treasurer import Treasury
+from chain_client.concurrency import in_daemon_thread
 from chain_client.errors import UserError
 from chain_client.observe.dashboard import charts, documents
 from chain_client.observe.dashboard.backfill import Backfill
@@ -25,7 +26,7 @@ from chain_client.observe.dashboard.cluster import Cluster
 from chain_client.observe.dashboard.documents import CLOSED, UNREADABLE, Document
 from chain_client.observe.dashboard.feed import Feed
 from chain_client.observe.dashboard.store import SeenRun
-from chain_client.observe.dashboard.trail import Trail
+from chain_client.observe.dashboard.trail import Claim, Trail
 from chain_client.protocol.layout import AccountError
 
 _MOST_IDS = 256
@@ -160,7 +161,9 @@ class _History:
             "transactions": trail.recent(_RECENT_TRANSACTIONS),
         }
         if self._drawn[0] != (basis := (coverage, last_step)):
-            claims = trail.claims()
-            drawn = await asyncio.to_thread(charts.charts, claims, last_step)
-            self._drawn = basis, {"signers": charts.signers(claims), "charts": drawn}
+            self._drawn = basis, await in_daemon_thread(_digest, trail.claims(), last_step)
         return found | self._drawn[1]
+
+
+def _digest(claims: Sequence[Claim], last_step: int) -> Document:
+    return {"signers": charts.signers(claims), "charts": charts.charts(claims, last_step)}

@@ -17,6 +17,7 @@ from chain_client.concurrency import background
 from chain_client.errors import UserError
 from chain_client.observe.dashboard.api import Api
 from chain_client.observe.dashboard.store import Store
+from chain_client.observe.serving import listen, serving
 
 PAGES = ("/", "/run", "/pool")
 _STATIC = Path(__file__).with_name("static")
@@ -43,30 +44,21 @@ async def serve(
 ) -> AsyncIterator[str]:
     """Gives the page's URL. Port 0 takes any that is free."""
     with _listen(host, port) as listener, closing(Store(history)) as store:
-        address, port = listener.getsockname()[:2]
+        is_private = _is_loopback(listener.getsockname()[0])
         async with background() as tasks:
-            app = web.Application(middlewares=[_only_local_names] if _is_loopback(address) else [])
+            app = web.Application(middlewares=[_only_local_names] if is_private else [])
             app.add_routes([*Api(connection, store, tasks, history_rate).routes(), *_files()])
             app.on_response_prepare.append(_add_headers)
-            runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
-            await runner.setup()
-            try:
-                await web.SockSite(runner, listener).start()
-                yield f"http://{f'[{address}]' if ':' in address else address}:{port}"
-            finally:
-                await runner.cleanup()
+            async with serving(app, listener) as url:
+                yield url
 
 
 def _listen(host: str, port: int) -> socket.socket:
     try:
-        # IPv4 first: a name such as localhost has both kinds of address.
-        family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
-        return socket.create_server(address, family=family)
-    except (OSError, UnicodeError) as error:
-        cause = {errno.EADDRINUSE: "is in use", errno.EACCES: "needs privileges"}.get(
-            getattr(error, "errno", 0)
-        )
-        if cause:
+        return listen(host, port)
+    except OSError as error:
+        if error.errno in (errno.EADDRINUSE, errno.EACCES):
+            cause = "is in use" if error.errno == errno.EADDRINUSE else "needs privileges"
             raise UserError(f"port {port} {cause}; choose another with --port") from None
         raise UserError(f"cannot listen at {host!r}; give --host an address of this machine") from None
 

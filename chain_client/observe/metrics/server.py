@@ -1,9 +1,8 @@
 """Prometheus text and a health check, over HTTP. They are served by the node's own event loop."""
 
-import logging
 import time
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 
 from aiohttp import web
@@ -15,10 +14,9 @@ from chain_client.node import events
 from chain_client.observe.metrics.table import METRICS, PREFIX
 from chain_client.observe.observer import Observer
 from chain_client.observe.picture import Picture
+from chain_client.observe.serving import listen, serving
 
 _TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
-_GOODBYE_SECONDS = 1.0
-_QUIET = logging.Logger("metrics", logging.CRITICAL)  # or each malformed request would print a traceback
 
 
 @dataclass(frozen=True)
@@ -63,19 +61,14 @@ async def serve_metrics(observer: Observer, host: str, port: int) -> AsyncIterat
 
     app = web.Application()
     app.add_routes([web.get("/metrics", metrics), web.get("/health", health)])
-    runner = web.AppRunner(app, access_log=None, shutdown_timeout=_GOODBYE_SECONDS, logger=_QUIET)
-    await runner.setup()
-    try:
+    async with AsyncExitStack() as stack:
         try:
-            await web.TCPSite(runner, host, port).start()
-        except (OSError, UnicodeError) as error:
-            cause = error.strerror if isinstance(error, OSError) else "that is no address"
-            observer.warn(f"no metrics are served ({cause}); check --metrics-local-port and --metrics-host")
-        else:
-            host, port = runner.addresses[0][:2]
-            observer(
-                events.Notice(f"metrics are at http://{f'[{host}]' if ':' in host else host}:{port}/metrics")
+            listener = stack.enter_context(listen(host, port))
+        except OSError as error:
+            observer.warn(
+                f"no metrics are served ({error.strerror}); check --metrics-local-port and --metrics-host"
             )
+        else:
+            url = await stack.enter_async_context(serving(app, listener))
+            observer(events.Notice(f"metrics are at {url}/metrics"))
         yield
-    finally:
-        await runner.cleanup()
