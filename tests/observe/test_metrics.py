@@ -12,6 +12,7 @@ import sys
 import threading
 from dataclasses import fields, replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from typing import get_args
 
 import aiohttp
@@ -295,6 +296,8 @@ async def test_a_place_that_cannot_be_written_is_refused(flag, tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(UserError, match=f"choose another --{flag.replace('_', '-')}"):
         await ReportOptions(**{flag: tmp_path / "file" / "below"}).opened().__aenter__()
+    with pytest.raises(UserError, match="unknown user's home"):
+        await ReportOptions(**{flag: Path("~no such user/logs")}).opened().__aenter__()
 
 
 async def test_a_missing_extra_is_named_and_a_key_alone_is_no_reason_to_stop(monkeypatch, capsys):

@@ -130,7 +130,7 @@ class ReportOptions(OptionGroup):
         if self.write_log is None:
             return
         try:
-            file = stack.enter_context(self.write_log.expanduser().open("a", encoding="utf-8"))
+            file = stack.enter_context(_at_home(self.write_log).open("a", encoding="utf-8"))
         except OSError as error:
             raise UserError(
                 f"cannot write the log {self.write_log} ({error.strerror}); choose another --write-log"
@@ -156,7 +156,7 @@ class ReportOptions(OptionGroup):
 
         if self.events_dir is None:
             return
-        root = self.events_dir.expanduser()
+        root = _at_home(self.events_dir)
         try:
             root.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=root).close()
@@ -227,6 +227,14 @@ class ReportOptions(OptionGroup):
             await stack.enter_async_context(serve_metrics(observer, host, self.metrics_local_port))
         elif self.metrics_host != _LOOPBACK:
             warn("--metrics-host has no effect without --metrics-local-port")
+
+
+def _at_home(path: Path) -> Path:
+    """No shell has expanded the ~ of a path in an env file."""
+    try:
+        return path.expanduser()
+    except RuntimeError:
+        raise UserError(f"{path} starts with an unknown user's home; give the whole path") from None
 
 
 def _is_http(url: str) -> bool:
