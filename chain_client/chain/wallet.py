@@ -1,6 +1,5 @@
 """Wallets in the Solana CLI's format. No message here ever quotes a key."""
 
-import codecs
 import json
 import os
 import re
@@ -11,6 +10,7 @@ from solders.pubkey import Pubkey
 from solders.signature import Signature
 
 from chain_client.errors import UserError
+from chain_client.text import as_text
 
 RAW_KEY_VARIABLE = "RAW_WALLET_PRIVATE_KEY"
 PATH_VARIABLE = "WALLET_PRIVATE_KEY_PATH"
@@ -64,8 +64,7 @@ def read_wallet(path: Path) -> Keypair:
         raise UserError(f"cannot read the wallet {path}: {error.strerror}; check -w") from None
     if len(content) > _MAX_FILE_BYTES:
         raise UserError(f"{path} is too large to be a wallet; check -w")
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return _parse(content.decode("utf-16" if wide else "utf-8-sig", errors="replace"), str(path))
+    return _parse(as_text(content), str(path))
 
 
 def create_wallet(path: Path) -> Keypair:
@@ -98,7 +97,7 @@ def write_secret(path: Path, secret: bytes, at_stake: str) -> None:
 def _solana_cli_wallet() -> Path:
     folder = Path.home() / ".config" / "solana"
     try:
-        settings = (folder / "cli" / "config.yml").read_text(encoding="utf-8", errors="replace")
+        settings = as_text((folder / "cli" / "config.yml").read_bytes())
     except OSError:
         settings = ""
     chosen = re.search(r"^keypair_path:[ \t]*(\S.*)$", settings, re.MULTILINE)

@@ -68,7 +68,8 @@ def _load(context: typer.Context, path: Path | None) -> Path | None:
     if settings.get("SCRATCH_DIR"):
         warn("SCRATCH_DIR has no effect: there is no container to mount it in")
     before = {name: os.environ.get(name) for name in settings}
-    os.environ.update(settings)
+    # As bytes, because the locale's encoding may lack a value's characters.
+    os.environb.update({name.encode(): value.encode() for name, value in settings.items()})
 
     def restore() -> None:
         for name, value in before.items():

@@ -1,9 +1,11 @@
 import os
+import subprocess
 
 import pytest
 
 from chain_client.cli.env_file import read_env_file
 from chain_client.errors import UserError
+from tests.e2e.harness import COMMAND
 
 CLEAN = "RPC=https://rpc.example/?key=a#b\nRUN_ID=my run\nWALLET_PRIVATE_KEY_PATH=~/id.json\n"
 SETTINGS = {"RPC": "https://rpc.example/?key=a#b", "RUN_ID": "my run", "WALLET_PRIVATE_KEY_PATH": "~/id.json"}
@@ -49,6 +51,14 @@ def test_another_kind_of_file_is_refused_and_never_quoted(tmp_path, capsys, cont
     with pytest.raises(UserError, match=message) as caught:
         read_env_file(tmp_path / "env")
     assert "1,2" not in f"{caught.value}{capsys.readouterr()}"
+
+
+def test_a_value_need_not_fit_the_locale(tmp_path):
+    (env := tmp_path / "env").write_text("NOTE=café", "utf-8")
+    plain = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    command = [*COMMAND, "list-runs", "--env-file", env, "--authorizer", "!"]
+    done = subprocess.run(command, env=plain, capture_output=True, text=True)
+    assert "--authorizer" in done.stderr
 
 
 def test_train_takes_flags_then_the_file_then_the_environment(cli, refused, owner, tmp_path):

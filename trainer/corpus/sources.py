@@ -113,7 +113,9 @@ class Source:
         with self._explained(), self.path.open("rb") as file, as_text(_decompressed(file)) as stream:
             while text := read(stream):
                 if "\0" in text:
-                    raise UnicodeError
+                    raise TrainerError(
+                        f"{self} has a zero byte, unlike text: remove it, or leave the file out"
+                    )
                 self.done = file.tell()
                 yield text
 

@@ -110,7 +110,7 @@ def test_folders_are_read_in_name_order_and_each_file_once(run, tmp_path):
     ("name", "content", "message"),
     [
         ("a.txt", "café".encode("latin-1"), "not UTF-8"),
-        ("a.txt", b"cafe\0", "not UTF-8"),
+        ("a.txt", b"cafe\0", "zero byte"),
         ("a.ds", b"\1\0\2\3", "not text, JSONL or Parquet"),
         ("a.txt", b" \n", "has no text"),
         ("a.csv", b"text\nhello", "not text, JSONL or Parquet"),
