@@ -13,8 +13,10 @@ from chain_client.node.data import open_samples, require_data
 from chain_client.node.trust import Trust
 from chain_client.protocol import model
 from chain_client.protocol.model import TokenSize
+from chain_client.runfile.reader import read_run_file
 from tests import conformance
 from tests.protocol import states
+from tests.web import Answer
 from tests.web import site as site
 from trainer.data import ENDLESS, LocalTokens
 from trainer.errors import TrainerError
@@ -143,6 +145,31 @@ def test_numbered_urls(case, site):
     )
     data = opened(model.HttpData(files, TokenSize.TwoBytes, model.DontShuffle()), 2)
     assert data.read(0, len(data) - 1).input_ids[:, 0].tolist() == list(range(case["num_files"]))
+
+
+def test_upstreams_largest_run_reads_its_last_step_from_trillions_of_tokens(site):
+    run = read_run_file(conformance.path("upstream-files/run-configs/solana-test/config.toml"))
+    size, sample_bytes = 20_000_000_000, 4096
+    names = [f"fineweb-edu-tokenized-llama2/{n:03}.ds{end}" for n in range(200) for end in ("", ".index")]
+    listing = {
+        "items": [{"name": name, "size": str(size), "mediaLink": f"{site.url}/{name}"} for name in names]
+    }
+
+    def answer(request, _):
+        if not (span := request.span):
+            assert request.path == "storage/v1/b/nous-pretraining-public-us/o"
+            return Answer(200, {}, json.dumps(listing).encode())
+        return Answer(206, {"Content-Range": f"bytes {span[0]}-{span[-1]}/{size}"}, bytes(len(span)))
+
+    site.meddle = answer
+    data = open_samples(run.model.LLM, 32_000, LOCAL, Keypair())
+    assert len(data) == 200 * (size // sample_bytes)
+    first = (run.config.total_steps - 2) * 2048
+    site.requests.clear()
+    assert len(data.read(first, first + 2047)) == 2048
+    file, sample = divmod(first, size // sample_bytes)
+    assert {request.path for request in site.requests} == {names[2 * file]}
+    assert sorted(site.served(sample_bytes)) == [(sample + n) * sample_bytes for n in range(2048)]
 
 
 def test_dummy_data_is_zeros_without_end():
