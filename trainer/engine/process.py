@@ -6,13 +6,18 @@ import signal
 import socket
 import subprocess
 import sys
-import tempfile
+import threading
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
+from trainer.errors import TrainerError
+
+_LOG_VARIABLE = "WORKER_LOG"
 _TAIL_BYTES = 2048
+_DRAIN_SECONDS = 5  # a process that the worker started may still hold its output open
 
 
 def worker_environment(workers: int, threads: int | None, *, leader: str) -> dict[str, str]:
@@ -58,17 +63,44 @@ def _interface_with(address: str) -> str | None:
     return None
 
 
+class _Output:
+    """What a worker prints. Only its end is kept, and all of it is appended to the `log` if one is named."""
+
+    def __init__(self, log: str) -> None:
+        try:
+            self._log = Path(log or os.devnull).expanduser().open("ab", buffering=0)
+        except (OSError, RuntimeError) as error:
+            raise TrainerError(f"cannot write the workers' output ({error}): check {_LOG_VARIABLE}") from None
+        self._outlet, self.inlet = os.pipe()
+        self._tail = b""
+        self._thread = threading.Thread(target=self._drain, daemon=True)
+        self._thread.start()
+
+    def finish(self) -> str:
+        os.close(self.inlet)
+        self._thread.join(_DRAIN_SECONDS)
+        return self._tail.decode(errors="replace")
+
+    def _drain(self) -> None:
+        with self._log:
+            while piece := os.read(self._outlet, 1 << 16):
+                self._tail = (self._tail + piece)[-_TAIL_BYTES:]
+                with suppress(OSError):  # a full disk must not stop training
+                    self._log.write(piece)
+        os.close(self._outlet)
+
+
 class WorkerProcess:
     """A worker that serves the first of `sockets`, and exits when that closes. It takes them all over."""
 
     def __init__(self, sockets: Sequence[socket.socket], environment: Mapping[str, str]) -> None:
         descriptors = [one.fileno() for one in sockets]
-        self._output = tempfile.TemporaryFile()  # noqa: SIM115 - closed by stop()
+        self._output = _Output(environment.get(_LOG_VARIABLE, "").strip())
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "trainer.engine.worker", *map(str, descriptors)],
+            [sys.executable, "-P", "-u", "-m", "trainer.engine.worker", *map(str, descriptors)],
             stdin=subprocess.PIPE,  # never written: it closes when we die, however we do
-            stdout=self._output,
-            stderr=self._output,
+            stdout=self._output.inlet,
+            stderr=self._output.inlet,
             pass_fds=descriptors,
             env=environment,
             start_new_session=True,  # Ctrl-C is the parent's to handle, even before the worker can ignore it
@@ -88,9 +120,7 @@ class WorkerProcess:
         self.kill()
         self._process.communicate()
         code = self._process.returncode
-        with self._output as output:
-            output.seek(max(0, output.seek(0, os.SEEK_END) - _TAIL_BYTES))
-            lines = output.read().decode(errors="replace").strip().splitlines()
+        lines = self._output.finish().strip().splitlines()
         if code == -signal.SIGKILL:
             return "was killed, perhaps for lack of memory"
         ending = f"died of signal {-code}" if code < 0 else f"exited with {code}"

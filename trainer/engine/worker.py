@@ -9,6 +9,7 @@ import signal
 import socket
 import sys
 import threading
+import traceback
 from collections.abc import Callable
 from queue import SimpleQueue
 
@@ -51,6 +52,7 @@ def answer(perform: Callable[[Message], Message], command: Message) -> Message:
     except TrainerError as error:
         return Message("refused", {"error": str(error)})
     except Exception as error:  # noqa: BLE001 - the parent reports it, and decides what follows
+        traceback.print_exc()
         text = " ".join(str(error).split())
         if isinstance(error, MemoryError) or any(sign in text for sign in _OUT_OF_MEMORY):
             advice = "free some, or use more or larger devices"

@@ -98,6 +98,22 @@ async def test_a_worker_that_cannot_start_says_why(tmp_path, monkeypatch):
             await engine.load(write_llama(tmp_path / "model"))
 
 
+async def test_the_workers_output_is_appended_to_a_log_on_request(tmp_path, monkeypatch):
+    (tmp_path / "torch.py").write_text("print('NCCL INFO\\n' * 50_000); raise SystemExit('the end')")
+    (log := tmp_path / "workers.log").write_text("earlier\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("WORKER_LOG", str(log))
+    async with Engine(Layout(("cpu",)), LOSSLESS, CLIP, SEQ_LEN) as engine:
+        with pytest.raises(EngineCrashed, match="after 'the end'"):
+            await engine.load(write_llama(tmp_path / "model"))
+    assert log.read_text() == "earlier\n" + "NCCL INFO\n" * 50_000 + "\nthe end\n"
+
+    monkeypatch.setenv("WORKER_LOG", str(tmp_path))
+    with pytest.raises(TrainerError, match="check WORKER_LOG"):
+        async with Engine(Layout(("cpu",)), LOSSLESS, CLIP, SEQ_LEN):
+            pass
+
+
 async def test_a_worker_in_mid_step_dies_with_its_parent(tmp_path):
     with started(*DRIVE, write_llama(tmp_path), tmp_path) as parent:
         assert parent.stdout.readline() == "loaded\n"
