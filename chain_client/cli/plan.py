@@ -13,7 +13,7 @@ import typer
 
 from chain_client.chain.coordinator import Run
 from chain_client.cli.options import Json, parse_run_id
-from chain_client.cli.output import aligned, report
+from chain_client.cli.output import aligned, report, warn
 from chain_client.cli.session import Cluster, chain_command
 from chain_client.errors import UserError
 from chain_client.protocol.state import InstanceState
@@ -84,6 +84,8 @@ def plan(
     job = _overridden(job, seq_len=seq_len, samples=batch, deadline=deadline)
     beside = config.with_name(TABLE_NAME)
     chosen = parallelism.plan(job, machine, pins, parallelism_data or (beside if beside.exists() else None))
+    if chosen.warning:
+        warn(chosen.warning)
     report(as_json, _document(job, machine, chosen), _lines(job, machine, chosen))
 
 
@@ -191,9 +193,9 @@ def _lines(job: Job, machine: Machine, chosen: Plan) -> Iterator[str]:
         yield from textwrap.wrap(
             describe(other.layout), WIDTH, initial_indent=costs, subsequent_indent=" " * len(costs)
         )
-    if chosen.notes:
+    if notes := [note for note in chosen.notes if note != chosen.warning]:
         yield ""
-    for note in chosen.notes:
+    for note in notes:
         yield from textwrap.wrap(
             f"{note}.", WIDTH, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False
         )

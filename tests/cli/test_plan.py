@@ -60,6 +60,14 @@ def test_a_table_beside_the_model_is_followed(plan, model):
     assert (layout["data_parallelism"], layout["tensor"], layout["micro_batch"]) == (4, 2, 1)
 
 
+def test_a_table_that_is_not_followed_is_a_warning(cli, model):
+    (model / "table.json").write_text('{"H100": {},}')
+    shown = cli("plan", "--model", model, "--gpus", "8xH100", "--parallelism-data", model / "table.json")
+    assert shown.err.startswith("warning: Not following table.json")
+    assert "not valid JSON" in shown.err
+    assert "table.json" not in shown.out
+
+
 def test_a_run_gives_the_model_the_share_and_the_deadline(plan, network, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_llama(Path("tiny"))

@@ -1,6 +1,7 @@
 """Reading a model's folder, every byte of which may come from a stranger."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -39,20 +40,25 @@ class StoredTensor:
 
 
 def read_config(folder: Path) -> dict[str, Any]:
-    """config.json as we build from it and save it: float32, and without the keys that can select code."""
     file = folder / CONFIG
     if not file.exists():
         _refuse_distributed_checkpoint(folder)
-    try:
-        config: dict[str, Any] = _inert(_read_json(file, MAX_CONFIG_BYTES))
-    except RecursionError:
-        raise TrainerError(f"{str(file)!r} is nested too deeply: it is no model's config") from None
+    config = _read_json(file, MAX_CONFIG_BYTES)
     family = config.get("model_type")
     if not isinstance(family, str) or not family.strip():
         raise TrainerError(f"{str(file)!r} has no model_type: name a model in transformers' format")
     if config.get("quantization_config"):
         raise TrainerError(f"the model in {str(folder)!r} is quantized: train its unquantized release")
-    return reconcile(config | {"model_type": family.strip().lower(), "dtype": "float32"})
+    return as_built(config)
+
+
+def as_built(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A config as we build from it and save it: float32, and without the keys that can select code."""
+    try:
+        inert: dict[str, Any] = _inert(dict(config))
+    except RecursionError:
+        raise TrainerError(f"{CONFIG} is nested too deeply: it is no model's config") from None
+    return reconcile(inert | {"model_type": config["model_type"].strip().lower(), "dtype": "float32"})
 
 
 def read_companions(folder: Path) -> dict[str, bytes]:
@@ -116,7 +122,7 @@ def _inert(value: Any) -> Any:
         return [_inert(item) for item in value]
     if not isinstance(value, dict) or value.keys() == {FLOAT_TAG}:
         return value
-    dropped = ("auto_map", "custom_pipelines", "dtype", "torch_dtype", "transformers_weights")
+    dropped = ("auto_map", "custom_pipelines", "dtype", "return_dict", "torch_dtype", "transformers_weights")
     return {
         key: _inert(item)
         for key, item in value.items()

@@ -83,10 +83,10 @@ FAMILIES = {
 # Other families' names for Llama's keys.
 SYNONYMS = {
     "hidden_size": ("n_embd", "d_model"),
-    "num_hidden_layers": ("n_layer", "n_layers", "num_layers", "decoder_layers"),
-    "num_attention_heads": ("n_head", "n_heads", "num_heads", "attention_heads", "decoder_attention_heads"),
-    "intermediate_size": ("n_inner", "ffn_dim", "ffn_hidden_size", "decoder_ffn_dim"),
+    "num_hidden_layers": ("n_layer", "n_layers"),
+    "num_attention_heads": ("n_head", "n_heads"),
+    "intermediate_size": ("n_inner",),
     "max_position_embeddings": ("n_positions", "max_seq_len"),
-    "num_experts": ("n_routed_experts", "num_local_experts", "moe_num_experts"),
-    "num_experts_per_tok": ("num_experts_per_token", "moe_k", "moe_topk"),
+    "num_experts": ("n_routed_experts", "num_local_experts"),
+    "num_experts_per_tok": ("num_experts_per_token",),
 }

@@ -27,6 +27,7 @@ class Plan:
     estimate: Estimate
     runners_up: tuple[Estimate, ...]  # other arrangements that fit, fastest first
     notes: tuple[str, ...]  # what was left out, assumed or overruled, a line each
+    warning: str | None = None  # the note, if any, on a table that was not followed
 
     @property
     def layout(self) -> Layout:
@@ -52,16 +53,16 @@ def plan(job: Job, machine: Machine, pins: Pins | None = None, table: Path | Non
     """The fastest layout that fits. `table` is a parallelism_data.json, followed where it can be."""
     pins, corrections = pins or Pins(), Corrections(job, machine)
     notes = [*machine.notes, *corrections.notes]
-    candidates = None
+    candidates = warning = None
     if table is not None:
         try:
             candidates = _candidates(job, machine, pins_from_table(table, machine, pins), corrections)
             notes.append(f"Following {table.name}")
         except TrainerError as error:
-            notes.append(f"Not following {table.name}: {error}")
+            notes.append(warning := f"Not following {table.name}: {error}")
     choice, *others = candidates or _candidates(job, machine, pins, corrections)
     notes += _remarks(job, machine, choice, corrections)
-    return Plan(choice, _distinct(choice, others), tuple(notes))
+    return Plan(choice, _distinct(choice, others), tuple(notes), warning)
 
 
 def _candidates(job: Job, machine: Machine, pins: Pins, corrections: Corrections) -> list[Estimate]:
@@ -85,7 +86,9 @@ def _candidates(job: Job, machine: Machine, pins: Pins, corrections: Corrections
 def _remarks(job: Job, machine: Machine, choice: Estimate, corrections: Corrections) -> list[str]:
     notes = []
     if not job.model.exact:
-        notes.append(f"The {job.model.family} family is unknown, so its size is estimated as a Llama's")
+        notes.append(
+            f"The layers of {job.model.family} are unfamiliar, so their work is estimated as a Llama's"
+        )
     idle = [device for device in machine.devices if device.id not in choice.layout.devices]
     if idle:
         names = ", ".join(f"{device.id} ({device.name})" for device in idle)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.errors import TrainerError
+from trainer.parallelism.census import Census, take_census
 from trainer.parallelism.families import FAMILIES, SYNONYMS, Family
 from trainer.parallelism.files import read_object
 
@@ -53,16 +54,23 @@ class ModelShape:
     tied: bool
     parameters: int
     max_tensor: int  # the tensor parallelism must divide this
-    exact: bool  # False for an unknown family, which is counted as if it were a Llama
+    exact: bool  # False if only its parameters are counted, and its layers are taken to be like Llama's
 
     @classmethod
     def from_config(cls, config: str | os.PathLike[str] | Mapping[str, Any]) -> "ModelShape":
-        """From a config.json, the folder that holds one, or its contents."""
-        if isinstance(config, Mapping):
-            return _measure(_Config(config, "the model's config"))
-        path = Path(config)
-        path = path / "config.json" if path.is_dir() else path
-        return _measure(_Config(read_object(path), str(path)))
+        """From a config.json, the folder that holds one, or its contents. Slow for a family not listed."""
+        source = "the model's config"
+        if not isinstance(config, Mapping):
+            path = Path(config)
+            path = path / "config.json" if path.is_dir() else path
+            config, source = read_object(path), str(path)
+        name = config.get("model_type")
+        name = name.strip().lower() if isinstance(name, str) else None
+        if not name or not name.isprintable() or len(name) > 64:
+            raise TrainerError(f'{source} needs a model_type, such as "llama": is it a model\'s config.json?')
+        if name in FAMILIES:
+            return _measure(name, _Config(config, source, FAMILIES[name]))
+        return _like_llama(name, take_census(config))
 
     @property
     def layers(self) -> int:
@@ -87,28 +95,13 @@ class ModelShape:
         return max(self.embedding, *(block.largest_tensor for block in self.feed_forwards))
 
 
+@dataclass(frozen=True)
 class _Config:
     """Checked access to an untrusted config."""
 
-    def __init__(self, values: Mapping[str, Any], source: str) -> None:
-        nested = isinstance(values.get("text_config"), dict) and "hidden_size" not in values
-        if nested:  # it also reads images or sound, and only its text model is counted
-            values = {**values, **values["text_config"]}
-        self.values, self.source = values, source
-        name = values.get("model_type")
-        name = name.strip().lower() if isinstance(name, str) else None
-        if not name or not name.isprintable() or len(name) > 64:
-            raise TrainerError(f'{source} needs a model_type, such as "llama": is it a model\'s config.json?')
-        self.name, self.exact = name, name in FAMILIES and not nested
-        self.family = FAMILIES.get(name, Family())
-        if name not in FAMILIES:
-            experts = bool(self.get("num_experts"))
-            self.family = Family(
-                {"num_attention_heads": 1},  # a recurrent model has none
-                gated=experts or self.get("intermediate_size") is not None,
-                latent_attention=bool(values.get("kv_lora_rank")),
-                has_experts=experts,
-            )
+    values: Mapping[str, Any]
+    source: str
+    family: Family
 
     def get(self, key: str) -> Any:
         for name in (key, *SYNONYMS.get(key, ())):
@@ -139,7 +132,31 @@ class _Config:
         return bool(value)
 
 
-def _measure(config: _Config) -> ModelShape:
+def _like_llama(name: str, census: Census) -> ModelShape:
+    """Equal layers, with MLPs as wide as the parameters that a token uses would make them."""
+    hidden, layers, llama = census.hidden_size, census.layers, Family()
+    outer = census.vocab_size * hidden * (1 if census.tied else 2)
+    rest = max(0, census.parameters - outer - census.attention)
+    active, size = max(0, rest - census.unused) // layers, max(1, hidden // census.heads)
+    mlp = FeedForward(
+        layers, active // (3 * hidden), rest // layers, active, census.largest_tensor, census.routes
+    )
+    return ModelShape(
+        family=name,
+        vocab_size=census.vocab_size,
+        hidden_size=hidden,
+        attention=Attention(census.heads, census.kv_heads, size, size, census.attention // layers, 0, False),
+        feed_forwards=(mlp,),
+        norms=llama.norms,
+        mlp_states=llama.mlp_states,
+        tied=census.tied,
+        parameters=census.parameters,
+        max_tensor=1 if census.routes else census.kv_heads,  # it may split, if the user asks for it
+        exact=False,
+    )
+
+
+def _measure(name: str, config: _Config) -> ModelShape:
     family = config.family
     hidden, vocab = config.size("hidden_size"), config.size("vocab_size")
     layers = config.size("num_hidden_layers", most=MAX_LAYERS)
@@ -153,10 +170,8 @@ def _measure(config: _Config) -> ModelShape:
         + layers * attention.parameters
         + sum(block.layers * block.parameters for block in feed_forwards)
     )
-    # An unknown family may split, if the user asks for it.
-    splits = family.splits or not (config.exact or family.has_experts)
     return ModelShape(
-        family=config.name,
+        family=name,
         vocab_size=vocab,
         hidden_size=hidden,
         attention=attention,
@@ -165,8 +180,8 @@ def _measure(config: _Config) -> ModelShape:
         mlp_states=family.mlp_states,
         tied=tied,
         parameters=parameters,
-        max_tensor=math.gcd(attention.kv_heads, feed_forwards[0].width) if splits else 1,
-        exact=config.exact,
+        max_tensor=math.gcd(attention.kv_heads, feed_forwards[0].width) if family.splits else 1,
+        exact=True,
     )
 
 
@@ -206,7 +221,7 @@ def _latent_attention(config: _Config, hidden: int) -> Attention:
 
 def _feed_forwards(config: _Config, hidden: int, layers: int) -> tuple[FeedForward, ...]:
     family = config.family
-    width = config.size("intermediate_size", None if family.gated and config.exact else 4 * hidden)
+    width = config.size("intermediate_size", None if family.gated else 4 * hidden)
     # DeepSeek's own configs leave the experts out to mean that there are none.
     routed = family.has_experts and not (family.latent_attention and config.get("num_experts") is None)
     sparse = _sparse_layers(config, layers) if routed else 0

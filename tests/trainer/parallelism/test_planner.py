@@ -167,7 +167,7 @@ def test_pins_that_cannot_work_say_why(pins, message):
 
 
 def test_an_unknown_family_is_noted_and_split_only_on_request():
-    job = Job(ModelShape.from_config({**CONFIG_8B, "model_type": "novel"}), 16384, 1)
+    job = Job(replace(LLAMA_8B, exact=False), 16384, 1)
     chosen = plan(job, NODE)
     assert chosen.layout.tensor == 1
     assert "estimated as a Llama's" in chosen.notes[0]

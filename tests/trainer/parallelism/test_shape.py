@@ -1,11 +1,13 @@
 import json
+import sys
 
 import pytest
 import torch
 import transformers
 
 from trainer.errors import TrainerError
-from trainer.parallelism import ModelShape
+from trainer.models.folder import as_built
+from trainer.parallelism import Job, Machine, ModelShape, Pins, plan
 from trainer.parallelism.families import FAMILIES
 
 SMALL = {
@@ -72,18 +74,45 @@ def test_counts_options(family, options):
     assert shape.parameters == count(transformers.AutoConfig.for_model(family, **values))
 
 
-def test_an_unknown_family_is_estimated_as_a_llama():
-    shape = ModelShape.from_config({**LLAMA, "model_type": "novel"})
-    assert not shape.exact
-    assert shape.parameters == ModelShape.from_config(LLAMA).parameters
-
-
-@pytest.mark.parametrize("family", ["qwen3_next", "gemma3", "llama4", "bloom", "falcon", "mamba", "xglm"])
-def test_other_families_are_estimated_from_their_own_keys(family):
+@pytest.mark.usefixtures("counted_here")
+@pytest.mark.parametrize(
+    "family", ["doge", "llama4_text", "longcat_flash", "mamba", "nemotron_h", "qwen3_next"]
+)
+def test_other_families_are_counted_by_transformers(family):
     config = transformers.AutoConfig.for_model(family)
     shape = ModelShape.from_config(json.loads(config.to_json_string()))
     assert not shape.exact
-    assert 0.8 < shape.parameters / count(config) < 1.5
+    assert shape.parameters == count(config)
+    assert plan(Job(shape, 2048, 64), Machine.from_text("8xB200", machines=16)).layout
+
+
+@pytest.mark.usefixtures("counted_here")
+@pytest.mark.parametrize("family", ["llama", "mixtral", "deepseek_v3"])
+def test_the_count_gives_a_listed_family_much_the_same_estimate(family, monkeypatch):
+    config = json.loads(transformers.AutoConfig.for_model(family).to_json_string())
+
+    def estimate():
+        job = Job(ModelShape.from_config(config), 2048, 128)
+        chosen = plan(job, Machine.from_text("8xB200", machines=16), Pins(128, 1, 1, 128))
+        return chosen.seconds, chosen.estimate.memory.total
+
+    listed = estimate()
+    monkeypatch.delitem(FAMILIES, family)
+    assert estimate() == pytest.approx(listed, rel=0.25)
+
+
+def test_a_child_process_counts_once_for_a_model_and_its_checkpoints(monkeypatch):
+    source = {**LLAMA, "model_type": "olmo", "torch_dtype": "bfloat16"}
+    shape = ModelShape.from_config(source)
+    assert shape.parameters == count(transformers.AutoConfig.for_model("olmo", **SMALL))
+    monkeypatch.setattr(sys, "executable", "/absent")
+    assert ModelShape.from_config(as_built(source)) == shape
+
+
+@pytest.mark.slow
+def test_a_family_that_transformers_lacks_is_refused():
+    with pytest.raises(TrainerError, match=r"^transformers has no model type 'novel'"):
+        ModelShape.from_config({**LLAMA, "model_type": "novel"})
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
