@@ -133,6 +133,8 @@ def _place(model: Any, team: Team) -> None:
     for module in [*reversed(layers), model]:  # inner modules first
         allocate(module, team.device)
         fully_shard(module, mesh=mesh, mp_policy=policy)
+    # Passes of different lengths may use different parameters, and every shard must reduce the same ones.
+    model.set_reduce_scatter_unused_params(True)
 
 
 def _accumulate(sums: dict[str, Tensor], name: str, parameter: Tensor) -> None:

@@ -30,6 +30,8 @@ class Team:
         if self.device.type == "cuda":
             self.device = torch.device("cuda", self.device.index or 0)
             torch.cuda.set_device(self.device)
+            # cuDNN's attention compiles anew for each shape, and documents and idle work come in all of them.
+            torch.backends.cuda.enable_cudnn_sdp(False)
         if self.size > 1:
             self._form_groups(store)
         native = self.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)

@@ -17,6 +17,16 @@ _MAX_LAYERS = 1024
 # transformers gives these a causal model's head, but their tokens see later ones unless is_decoder is set.
 _ENCODERS = {*MODEL_FOR_MASKED_LM_MAPPING_NAMES, "bert-generation"}
 _NEVER_CAUSAL = {"cpmant", "prophetnet", "xlm", "xlnet"}
+# Modules that text gives no gradient: those for images and sound, and what picks sparse attention's keys.
+_UNTRAINED = {
+    "audio_tower",
+    "embed_audio",
+    "embed_vision",
+    "indexer",
+    "multi_modal_projector",
+    "vision_embed_tokens",
+    "vision_tower",
+}
 
 
 def outline(config: Mapping[str, Any]) -> PreTrainedModel:
@@ -30,7 +40,7 @@ def skeleton(config: Mapping[str, Any], dtype: torch.dtype) -> PreTrainedModel:
 
     def to_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> Any:
         fits = parameter.is_meta and parameter.dtype == dtype  # a tie must stay the same object
-        return parameter if fits else nn.Parameter(parameter.to("meta", dtype))
+        return parameter if fits else nn.Parameter(parameter.to("meta", dtype), parameter.requires_grad)
 
     with register_module_parameter_registration_hook(to_meta):
         return _construct(config, dtype)
@@ -73,10 +83,29 @@ def _construct(config: Mapping[str, Any], dtype: torch.dtype) -> PreTrainedModel
         raise TrainerError(
             f"config.json describes no causal language model ({reason!r:.200}): correct it"
         ) from None
-    if kind in _NEVER_CAUSAL or (kind in _ENCODERS and not getattr(model.config, "is_decoder", False)):
+    if _sees_ahead(kind, model.config.get_text_config(decoder=True)):
         raise TrainerError(f"a token of this {kind} model sees those after it: train a causal language model")
     model.train(False)  # no dropout, as upstream: the gradient depends on the batch alone
+    _set_aside_frozen(model)
     return model
+
+
+def _sees_ahead(kind: str, config: Any) -> bool:
+    return (
+        kind in _NEVER_CAUSAL
+        or (kind in _ENCODERS and not getattr(config, "is_decoder", False))
+        or not getattr(config, "is_causal", True)
+        or getattr(config, "use_bidirectional_attention", None) in (True, "all")
+    )
+
+
+def _set_aside_frozen(model: nn.Module) -> None:
+    """Make buffers of what must not be trained: one-bit DisTrO moves a tensor even with no gradient."""
+    for path, module in model.named_modules():
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            if not parameter.requires_grad or _UNTRAINED.intersection(path.split(".")):
+                delattr(module, name)
+                module.register_buffer(name, torch.empty(parameter.shape, dtype=parameter.dtype))
 
 
 def _untagged(value: dict[str, Any]) -> Any:

@@ -70,12 +70,17 @@ def find_weights(folder: Path, model: PreTrainedModel) -> Weights:
     weights = Weights({}, {})
     for names in aliases.values():
         name, tensor = names[0], tensors[names[0]]
-        match = next((matches[alias] for alias in names if alias in matches), None)
-        if match is None:
+        copies = [_source(folder, name, tensor, matches[alias]) for alias in names if alias in matches]
+        if not copies:
             raise _missing(folder, name, stored)
-        _check(folder, name, tensor, match)
+        for other in copies[1:]:
+            if not other.read().equal(copies[0].read()):  # transformers would untie them
+                raise TrainerError(
+                    f"config.json ties {copies[0].parts[0].key} to {other.parts[0].key}, but in "
+                    f"{str(folder)!r} they differ: set tie_word_embeddings to false"
+                )
         kind = weights.parameters if isinstance(tensor, nn.Parameter) else weights.buffers
-        kind[name] = Source(tuple(tensor.shape), tuple(match.parts))
+        kind[name] = copies[0]
     return weights
 
 
@@ -102,7 +107,7 @@ def _translate(stored: Mapping[str, StoredTensor], model: PreTrainedModel) -> di
     return matches
 
 
-def _check(folder: Path, name: str, tensor: Tensor, match: _Match) -> None:
+def _source(folder: Path, name: str, tensor: Tensor, match: _Match) -> Source:
     count, shape = 1, tuple(tensor.shape)
     if converter := match.converter:
         steps = [(type(step).__name__, getattr(step, "dim", None)) for step in converter.operations]
@@ -126,6 +131,7 @@ def _check(folder: Path, name: str, tensor: Tensor, match: _Match) -> None:
             f"{str(folder)!r} has {len(match.parts)} tensors for {name}, but config.json means {count}: "
             "use the config.json that belongs to these weights"
         )
+    return Source(tuple(tensor.shape), tuple(match.parts))
 
 
 def _missing(folder: Path, name: str, stored: Mapping[str, StoredTensor]) -> TrainerError:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 import numpy as np
 import psutil
+import pytest
 import torch
 import transformers
 
@@ -66,6 +67,15 @@ FAMILIES = {
     "qwen3_next": _GROUPED | _EXPERTS | _HYBRID | {"num_experts": 4},
     "seed_oss": _GROUPED,
 }
+PARTLY_FROZEN = {
+    "afmoe": _GROUPED | _EXPERTS | {"num_experts": 4},
+    "gemma3": {"text_config": _SMALL | _GROUPED, "vision_config": _SMALL | {"image_size": 32}},
+}
+
+
+def families(*by_default):
+    """As test parameters, with all but these left to the slow run."""
+    return [pytest.param(one, marks=() if one in by_default else pytest.mark.slow) for one in FAMILIES]
 
 
 def write_family(folder, family, **options):
@@ -103,7 +113,7 @@ def backward(model, batch, clip=CLIP):
     labels = inputs if batch.labels is None else torch.tensor(batch.labels).long()
     model.zero_grad()
     if batch.sequence_lengths is None:
-        loss = model(input_ids=inputs, labels=labels).loss
+        loss = model(input_ids=inputs, labels=labels, use_cache=False).loss
     else:  # each document alone
         count, loss = (labels != IGNORED).sum(), 0
         for row, wanted, lengths in zip(inputs, labels, batch.sequence_lengths, strict=True):

@@ -19,7 +19,7 @@ from trainer.layout import Layout
 from trainer.models.folder import list_tensors
 from trainer.parallelism import Job, Machine, ModelShape, plan
 
-pytestmark = [pytest.mark.asyncio(loop_scope="module"), pytest.mark.parametrize("family", reference.FAMILIES)]
+pytestmark = pytest.mark.asyncio(loop_scope="module")
 
 SETTINGS = DistroSettings(chunk=16, top_k=8, one_bit=True, decay=0.999)
 ROUNDS, RATE = 6, 0.01
@@ -35,6 +35,8 @@ async def replicas():
         yield one, other
 
 
+@pytest.mark.parametrize("family", reference.families("llama", "gpt2", "deepseek_v3", "qwen3_next"))
+@pytest.mark.usefixtures("counted_here")
 async def test_the_loss_falls_and_the_replicas_stay_equal(replicas, tmp_path, family):
     (one, other), folder = replicas, reference.write_family(tmp_path / "original", family)
     assert plan(Job(ModelShape.from_config(folder), SEQ_LEN, 4), Machine.from_text("2xH100")).layout

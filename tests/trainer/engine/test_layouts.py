@@ -177,13 +177,8 @@ async def test_idle_work_gives_way_and_changes_no_bit(arranged, llama, name):
     assert await second_payload(0) == await second_payload(1) == await second_payload(20_000)
 
 
-@pytest.mark.parametrize(
-    "family",
-    [
-        pytest.param(one, marks=pytest.mark.slow) if i >= 6 else one
-        for i, one in enumerate(reference.FAMILIES)
-    ],
-)
+# Split biases, a norm for each head, and experts with a stored buffer.
+@pytest.mark.parametrize("family", reference.families("llama", "qwen3", "deepseek_v3"))
 async def test_other_families(arranged, tmp_path, family):
     folder = reference.write_family(tmp_path / "original", family)
     expected = Expected(folder, random_batch(3, SEQ_LEN))
@@ -206,6 +201,29 @@ async def test_experts_that_get_no_token(arranged, tmp_path):
     assert not model.model.layers[0].mlp.experts.down_proj.grad.flatten(1).any(dim=1).all()
     for name in ("single", "replicas", "shards"):
         await Expected(folder, batch).check(await arranged(name, folder))
+
+
+async def test_shards_whose_passes_use_different_parameters(arranged, tmp_path):
+    # The shard with no sample passes one token, and that leaves RWKV's decay out of its graph.
+    folder = reference.write_family(tmp_path, "rwkv", attention_hidden_size=32, rescale_every=0)
+    await Expected(folder, random_batch(1, SEQ_LEN)).check(await arranged("shards", folder))
+
+
+@pytest.mark.parametrize(("family", "kept"), [("afmoe", "expert_bias"), ("gemma3", "vision_tower")])
+async def test_what_gets_no_gradient_is_saved_unchanged(arranged, tmp_path, family, kept):
+    folder = reference.write_family(tmp_path / "original", family, **reference.PARTLY_FROZEN[family])
+    batch = random_batch(3, SEQ_LEN)
+    engine, model = await arranged("shards", folder), reference.load(folder)
+    before = {name: tensor for name, tensor in model.named_parameters() if kept in name}
+    assert before
+    assert before.keys().isdisjoint(engine.shapes)
+    trained = await train(engine, batch)
+    assert trained.loss == pytest.approx(reference.backward(model, batch)[0])
+    assert engine.shapes.keys() == {name for name, one in model.named_parameters() if one.grad is not None}
+    await engine.apply([trained.payload], 0.01)
+    await saved(engine, tmp_path / "out")
+    after = reference.load(tmp_path / "out").state_dict()
+    assert all(after[name].equal(tensor) for name, tensor in before.items())
 
 
 async def test_a_batch_with_no_label_has_no_gradient(arranged, llama):

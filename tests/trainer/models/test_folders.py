@@ -45,6 +45,9 @@ def refusal(folder):
         ({"hidden_size": "wide\x1b[2J\n"}, "describes no causal language model"),
         ({"model_type": "vit"}, "describes no causal language model"),
         ({"model_type": "bert"}, "sees those after it"),
+        ({"is_causal": False}, "sees those after it"),
+        ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "sees those after it"),
+        ({"tie_word_embeddings": True}, "they differ: set tie_word_embeddings to false"),
         (
             {"model_type": "deepseek_v2", "n_routed_experts": 4, "scoring_func": "sigmoid"},
             "only with 'softmax'",
@@ -87,7 +90,7 @@ def test_keys_that_select_code_are_dropped(llama):
     hostile = dict.fromkeys(
         ["attn_implementation", "_attn_implementation_internal", "auto_map"], "owner/kernel"
     )
-    edit_config(llama, torch_dtype="bfloat16", text_config=hostile, **hostile)
+    edit_config(llama, torch_dtype="bfloat16", return_dict=False, text_config=hostile, **hostile)
     assert read_config(llama) == clean | {"text_config": {}}
 
 
@@ -126,6 +129,13 @@ def assert_reads_as_transformers_does(folder):
     for name, source in (weights.parameters | weights.buffers).items():
         assert source.read().equal(wanted[name]), name
     return weights
+
+
+def test_tied_weights_may_be_stored_twice(llama):
+    tensors = load_file(llama / WEIGHTS)
+    save_file(tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"].copy()}, llama / WEIGHTS)
+    edit_config(llama, tie_word_embeddings=True)
+    assert "lm_head.weight" not in assert_reads_as_transformers_does(llama).parameters
 
 
 def test_a_published_deepseek_loads_without_its_code(tmp_path):
