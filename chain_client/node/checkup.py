@@ -227,8 +227,8 @@ class Checkup:
         self._load_identity()
         (run, state), mine = _passed(self._found, "run"), self._payer and bytes(self._payer.pubkey())
         members = state.coordinator.epoch_state.clients if state.coordinator.run_state.in_epoch else ()
-        others = {c.id.p2p_identity for c in (*members, *state.clients_state.pending) if c.id.signer != mine}
-        tried = sorted(others)[:_PEERS_TRIED]
+        listed = [c.id for c in members] + [c.id for c in state.clients_state.pending]
+        tried = sorted({id.p2p_identity for id in listed if id.signer != mine})[:_PEERS_TRIED]
         # A key of its own, so as not to displace the address of a client that is running.
         peers = Peers(
             Keypair(), bytes(run.account_address), self._settings.network, lambda _: False, serve_nobody

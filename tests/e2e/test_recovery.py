@@ -84,7 +84,13 @@ def test_the_owner_can_change_the_model_and_a_member_cannot(stage):
     stage.wait_for_epoch_of(client)
     assert len(client.loaded()) == 1
 
-    stage.pause()
+    trained = client.wait_for("Saved", step=stage.pause().coordinator.progress.step - 1)["weights_hash"]
+    for loads, model in enumerate(("./other", "./model"), 2):  # the owner thinks better of it
+        stage.edit_run(repo_id=model)
+        stage.command("update-config", "--config-path", stage.run_file)
+        client.wait_for("Loaded", lambda _, loads=loads: len(client.loaded()) == loads)
+    assert client.loaded()[-1] == trained
+
     write_llama(stage.folder / "third", seed=2, hidden=16)
     stage.edit_run(repo_id="./third")
     stage.command("update-config", "--config-path", stage.run_file)

@@ -97,7 +97,7 @@ class LocalModel:
                 inputs = self._tensor((document.inputs for document in some), 0)
                 targets = self._tensor((document.targets for document in some), IGNORED)
                 # Choices of one token, such as letters, share all their input.
-                distinct, copies = inputs.cpu().unique(dim=0, return_inverse=True)
+                distinct, copies = torch.unique(inputs.cpu(), dim=0, return_inverse=True)
                 logits = self._model(input_ids=distinct.to(self._device), use_cache=False).logits
                 each = [
                     log_probs(logits[None, row], targets[None, i]) for i, row in enumerate(copies.tolist())
