@@ -86,7 +86,7 @@ async def _background(
 
 def _report(run: Run, state: InstanceState, background: Report) -> Report:
     coordinator, epoch = state.coordinator, state.coordinator.epoch_state
-    members, standing = epoch.clients if _has_members(state) else (), background["wallet"]
+    members, standing = epoch.clients if state.coordinator.run_state.has_members else (), background["wallet"]
     return {
         "run_id": run.run_id,
         "coordinator_instance": run.instance_address,
@@ -115,18 +115,12 @@ def _report(run: Run, state: InstanceState, background: Report) -> Report:
     }
 
 
-def _has_members(state: InstanceState) -> bool:
-    """Between epochs the account still lists the clients of the last one."""
-    run_state = state.coordinator.run_state
-    return run_state.in_epoch or run_state is RunState.Cooldown
-
-
 def _place(state: InstanceState, signer: bytes) -> Report:
     epoch, roster = state.coordinator.epoch_state, state.clients_state
     entry = roster.find(signer)
     listed = (c.state for c in (*epoch.clients, *epoch.exited_clients) if c.id.signer == signer)
     return {
-        "epoch_state": next(listed, None) if _has_members(state) else None,
+        "epoch_state": next(listed, None) if state.coordinator.run_state.has_members else None,
         "joined_for_next_epoch": entry in roster.pending,
         "earned": entry.earned if entry else 0,
         "slashed": entry.slashed if entry else 0,
@@ -179,7 +173,8 @@ def _progress(shown: Report) -> str:
     if shown["state"] is RunState.Uninitialized:
         return f"{shown['state']} (not started)"
     pausing = " (pausing)" if shown["pending_pause"] else ""
-    steps = f"step {shown['step']} of {shown['config']['total_steps']}"
+    last = shown["config"]["total_steps"] - 1  # the run finishes as the chain's count reaches total_steps
+    steps = f"step {min(shown['step'], last)} of {last}"
     return f"{shown['state']}{pausing}, epoch {shown['epoch']}, {steps}"
 
 

@@ -33,6 +33,11 @@ class RunState(StrEnum):
     def in_epoch(self) -> bool:
         return self.in_round or self is RunState.Warmup
 
+    @property
+    def has_members(self) -> bool:
+        """Between epochs the account still lists the clients of the last one."""
+        return self.in_epoch or self is RunState.Cooldown
+
 
 class ClientState(StrEnum):
     Healthy = "Healthy"

@@ -9,12 +9,11 @@ from typing import Any
 
 import numpy as np
 import tokenizers
-from huggingface_hub import snapshot_download
 from numpy.typing import NDArray
 
 from trainer.errors import TrainerError
 from trainer.models.folder import CONFIG, read_companions, read_config
-from trainer.models.source import fetch_config
+from trainer.models.source import fetch_config, fetch_side_file
 from trainer.text import as_text
 
 Tokens = NDArray[np.int32]
@@ -94,14 +93,10 @@ class Tokenizer:
 
 def fetch_tokenizer(repo_id: str, revision: str | None) -> Path:
     """A folder with the model's config and tokenizer. No weights are downloaded. Blocks."""
-    commit = fetch_config(repo_id, revision).parent.name
-    try:
-        return Path(snapshot_download(repo_id, revision=commit, allow_patterns=list(_FILES)))
-    except Exception as error:  # noqa: BLE001 - the hub's HTTP library, and so its errors, vary by version
-        raise TrainerError(
-            f"cannot fetch the tokenizer of {repo_id!r} ({type(error).__name__}): "
-            "check the network and the disk under HF_HOME"
-        ) from None
+    folder = fetch_config(repo_id, revision).parent
+    for name in _FILES:
+        fetch_side_file(repo_id, folder.name, name)
+    return folder
 
 
 def pieces(stretches: Iterable[str]) -> Iterator[str]:

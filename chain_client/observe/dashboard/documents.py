@@ -10,7 +10,7 @@ from chain_client.chain.treasurer import Treasury
 from chain_client.protocol.attendance import phase_deadline
 from chain_client.protocol.committee import Selection
 from chain_client.protocol.model import Checkpoint, GcsRepo, HubRepo
-from chain_client.protocol.state import Coordinator, InstanceState, RunState
+from chain_client.protocol.state import Coordinator, InstanceState
 from chain_client.protocol.untrained import untrained_batches
 
 Document = dict[str, Any]
@@ -27,7 +27,7 @@ def stateless(run_id: str, account: Pubkey, phase: str, name: str = "", descript
 def summary(run: Run, state: InstanceState) -> Document:
     coordinator, about = state.coordinator, state.metadata
     samples = coordinator.progress.epoch_start_data_index
-    if _has_members(coordinator):
+    if coordinator.run_state.has_members:
         samples = max(samples, coordinator.epoch_state.current_round.data_index)
     return stateless(
         run.run_id, run.account_address, coordinator.run_state, about.name, about.description
@@ -35,7 +35,7 @@ def summary(run: Run, state: InstanceState) -> Document:
         "epoch": coordinator.progress.epoch,
         "step": coordinator.progress.step,
         "total_steps": coordinator.config.total_steps,
-        "members": len(coordinator.epoch_state.clients) if _has_members(coordinator) else 0,
+        "members": len(coordinator.epoch_state.clients) if coordinator.run_state.has_members else 0,
         "tokens": str(samples * coordinator.llm.max_seq_len),
         "parameters": str(about.num_parameters) if about.num_parameters else None,
     }
@@ -44,7 +44,7 @@ def summary(run: Run, state: InstanceState) -> Document:
 def detail(run: Run, state: InstanceState, treasury: Treasury | None) -> Document:
     coordinator, roster, deadline = state.coordinator, state.clients_state, phase_deadline(state)
     llm = coordinator.llm
-    rates = roster.current_epoch_rates if _has_members(coordinator) else roster.future_epoch_rates
+    rates = roster.current_epoch_rates if coordinator.run_state.has_members else roster.future_epoch_rates
     return {
         "since": float(coordinator.run_state_start_unix_timestamp),
         "deadline": deadline and float(deadline),
@@ -65,14 +65,9 @@ def detail(run: Run, state: InstanceState, treasury: Treasury | None) -> Documen
     }
 
 
-def _has_members(coordinator: Coordinator) -> bool:
-    """Between epochs the account still lists the clients of the last one."""
-    return coordinator.run_state.in_epoch or coordinator.run_state is RunState.Cooldown
-
-
 def _clients(state: InstanceState) -> list[Document]:
     coordinator, epoch, roster = state.coordinator, state.coordinator.epoch_state, state.clients_state
-    members = (*epoch.exited_clients, *epoch.clients) if _has_members(coordinator) else ()
+    members = (*epoch.exited_clients, *epoch.clients) if coordinator.run_state.has_members else ()
     states, witnessing = {client.id.signer: client.state for client in members}, _witnessing(coordinator)
     missed = defaultdict(list)
     for batch in untrained_batches(state):
