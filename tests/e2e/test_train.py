@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+from contextlib import suppress
 from statistics import fmean
 
 import psutil
@@ -96,6 +97,26 @@ def test_the_demo_learns_and_reports(tmp_path):
     assert report["sample"].startswith("The function ")
 
 
+@pytest.mark.slow
+def test_a_demo_whose_client_hangs_fails_in_one_line(tmp_path):
+    command = [*COMMAND, "demo", "--steps", "3000", "--out", tmp_path]
+    with psutil.Popen(command, stderr=subprocess.PIPE, text=True) as demo:
+        try:
+            assert any(line.startswith("step ") for line in demo.stderr)
+            descendants = demo.children(recursive=True)
+            demo.children()[0].suspend()
+            assert demo.wait(PATIENCE) == 1
+        finally:
+            with suppress(psutil.NoSuchProcess):
+                demo.terminate()
+        assert re.match(r"error: client-\d has said nothing for 90 s", demo.stderr.readlines()[-1])
+    wait_until(lambda: all(map(is_gone, descendants)), "every process to end")
+
+
+def is_gone(process):
+    return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, *[signal.SIGKILL] * (sys.platform == "linux")])
 def test_a_stopped_demo_leaves_no_process(number, tmp_path):
     with psutil.Popen([*COMMAND, "demo", "--out", tmp_path], stderr=subprocess.PIPE, text=True) as demo:
@@ -108,8 +129,4 @@ def test_a_stopped_demo_leaves_no_process(number, tmp_path):
             demo.send_signal(number)
         assert demo.wait(PATIENCE) == (130 if number == signal.SIGINT else -number)
         assert "Traceback" not in demo.stderr.read()
-
-    def is_gone(process):
-        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
-
     wait_until(lambda: all(map(is_gone, descendants)), "every process to end")

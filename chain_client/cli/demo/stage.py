@@ -33,6 +33,8 @@ from localnet.network import serve
 RUN_ID = "demo"
 _POINTS_AN_EPOCH = 1000
 _STOP_SECONDS = 5
+# A client reports its balance every 30 s, once it has loaded PyTorch and started its worker.
+_STARTING_SECONDS, _SILENT_SECONDS = 600, 90
 _PR_SET_PDEATHSIG = 1
 # Nothing else is passed on, so that the settings for a real run cannot reach the demo's clients.
 _INHERITED = ("PATH", "HOME", "TMPDIR", "LANG", "LC_", "PYTHON", "XDG_", "LD_", "DYLD_", "VIRTUAL_ENV")
@@ -124,8 +126,11 @@ async def _train(
         )
     try:
         assert process.stdout
-        async for line in process.stdout:
-            on_event(client, json.loads(line))
+        patience = _STARTING_SECONDS
+        while line := await _next_line(client, process.stdout, patience):
+            on_event(client, event := json.loads(line))
+            if event["event"] == "BalanceRead":
+                patience = _SILENT_SECONDS
         if await process.wait() != 0:
             reason = errors.read_text(errors="replace").strip().rpartition("\n")[2].removeprefix("error: ")
             raise UserError(
@@ -133,6 +138,17 @@ async def _train(
             )
     finally:
         await _stop(process)
+
+
+async def _next_line(client: Client, output: asyncio.StreamReader, seconds: int) -> bytes:
+    """The run needs every client, so the others would wait for ever for one that hangs."""
+    for _ in range(seconds):  # one at a time, so that a stop by Ctrl-Z counts as one
+        with suppress(TimeoutError):
+            async with asyncio.timeout(1):
+                return await output.readline()
+    raise UserError(
+        f"{client.name} has said nothing for {seconds} s; run the demo again, with --out DIR to keep its log"
+    )
 
 
 def _ending_with_us() -> Callable[[], object] | None:
