@@ -240,6 +240,7 @@ async def test_100_000_witnesses_load_as_a_downsampled_chart(page, owner, dashbo
     await page.goto(f"/run?id={played.id}")
     await expect(page.locator("#loss")).to_contain_text("Each point is the median of 64 steps")
     await expect(loss_chart(page)).to_have_attribute("aria-label", re.compile(r"with 2\.0\d* at step 25,000"))
+    await expect(page.locator(".phase")).to_contain_text("Step 25,001 of 29,999")
     await expect(page.locator(".tiles")).to_contain_text(re.compile("100,00[01]"))
     assert MOST_POINTS / 2 < await points(page) <= MOST_POINTS
 

@@ -2,7 +2,7 @@
 
 import { h, render } from "./dom.js";
 import { amount, compact, count, plural } from "./format.js";
-import { badge, bar, empty, heading, phaseBadge, phaseTone, quiet, theirs } from "./parts.js";
+import { badge, bar, empty, heading, phaseBadge, phaseTone, quiet, stepsOf, theirs } from "./parts.js";
 
 const ORDER = ["good", "wait", "done", "idle", "bad"];
 
@@ -46,15 +46,16 @@ function runCard(run) {
     id: run.run_id,
     ...(run.phase === "Closed" && { account: run.account }),
   });
+  const { step, last, done } = stepsOf(run);
   const figures = run.total_steps && [
-    `Step ${count(run.step)} of ${count(run.total_steps)}`,
+    `Step ${count(step)} of ${count(last)}`,
     run.members && plural(run.members, "client"),
     run.parameters && `${compact(run.parameters)} parameters`,
   ];
   return card(`/run?${query}`, theirs(run.run_id || '""'), phaseBadge(run.phase), [
     run.name !== "" && h("p", {}, theirs(run.name)),
     h("p", { class: "quiet about" }, theirs(run.description)),
-    figures ? [bar(run.step, run.total_steps, "Steps"), quiet(figures.filter(Boolean).join(" · "))] : null,
+    figures ? [bar(done, last, "Steps"), quiet(figures.filter(Boolean).join(" · "))] : null,
   ]);
 }
 

@@ -27,6 +27,12 @@ export const link = (href, ...text) => h("a", { href, rel: "noreferrer" }, text)
 /** Text from the chain, which must not turn its neighbours around. */
 export const theirs = (text) => h("bdi", {}, visible(text));
 
+/** A run takes steps 1 to `total_steps` - 1, and has finished when it reaches `total_steps`. */
+export function stepsOf(run) {
+  const last = run.total_steps - 1;
+  return { step: Math.min(run.step, last), last, done: Math.max(run.step - 1, 0) };
+}
+
 export function heading(title, aside = null) {
   return h("div", { class: "heading" }, h("h2", {}, title), aside && h("p", { class: "quiet" }, aside));
 }

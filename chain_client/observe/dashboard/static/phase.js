@@ -2,7 +2,7 @@
 
 import { h } from "./dom.js";
 import { count, duration, percent, plural } from "./format.js";
-import { bar, key, quiet } from "./parts.js";
+import { bar, key, quiet, stepsOf } from "./parts.js";
 
 const CYCLE = {
   WaitingForMembers: "Gather",
@@ -23,19 +23,15 @@ const OVERDUE_SECONDS = 30;
 export function phaseCard({ run, cluster, trouble }) {
   const still = run.phase in STILL && h("p", { class: "waiting" }, STILL[run.phase]);
   if (!run.total_steps) return h("div", { class: "card" }, still);
-  const steps = h(
-    "p",
-    { class: "steps" },
-    "Step ",
-    h("b", { id: "step" }, count(run.step)),
-    ` of ${count(run.total_steps)}`,
-  );
-  const done = percent(Math.floor(Math.min(run.step / run.total_steps, 1) * 1000) / 1000);
+  const { step, last, done } = stepsOf(run);
+  const current = h("b", { id: "step" }, count(step));
+  const steps = h("p", { class: "steps" }, "Step ", current, ` of ${count(last)}`);
+  const share = percent(Math.floor(Math.min(done / (last || 1), 1) * 1000) / 1000);
   const progress = h(
     "div",
     {},
-    h("div", { class: "heading" }, steps, quiet(still ? done : `epoch ${count(run.epoch)} · ${done}`)),
-    bar(run.step, run.total_steps, "Steps"),
+    h("div", { class: "heading" }, steps, quiet(still ? share : `epoch ${count(run.epoch)} · ${share}`)),
+    bar(done, last, "Steps"),
   );
   const now = still || h("div", {}, cycle(run.phase), waiting(run, cluster, !trouble));
   return h("div", { class: "card phase" }, progress, now);
