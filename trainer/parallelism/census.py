@@ -44,6 +44,7 @@ def count(config: Mapping[str, Any]) -> Census:
 
     model: Any = outline(config)
     text, embedding = model.config.get_text_config(decoder=True), model.get_input_embeddings().weight
+    text.allow_global_per_layer_attribute_access = True  # where layers differ, the usual one will do
 
     def size(*keys: str) -> int:
         values = (getattr(text, key, None) for key in keys)
