@@ -157,6 +157,17 @@ def test_stray_output_joins_the_log_and_outlives_the_view(start, terminal, node,
         assert "10%" not in text
 
 
+def test_a_terminal_that_fills_up_as_the_view_closes_is_restored(start, terminal, node):
+    start("--logs", "tui-and-console")
+    node.report(*[events.Notice("x" * 1000)] * 200, events.Notice("the last"))
+    terminal.wait_for("the last")
+    os.write(terminal.slave, b"\r" * 6000)  # so that what follows waits where it can be discarded
+    terminal.process.terminate()
+    assert terminal.process.wait(PATIENCE) == 143
+    terminal.read()
+    assert terminal.is_restored
+
+
 def test_a_terminal_that_stops_reading_holds_up_neither_the_node_nor_its_exit(start, terminal, node):
     start()
     os.set_blocking(filler := os.open(os.ttyname(terminal.slave), os.O_WRONLY | os.O_NOCTTY), False)

@@ -3,6 +3,7 @@
 import os
 import select
 import termios
+import threading
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import zip_longest
@@ -22,6 +23,7 @@ class Tty:
         self._keyboard, self._display, self._encoding = keyboard, os.dup(display), encoding
         self._modes: tuple[list[Any], list[Any]] | None = None  # as we found them, and ours
         self._rows: Sequence[str] | None = None  # those on show
+        self._discarding, self._has_discarded = threading.Lock(), False
 
     @property
     def is_taken(self) -> bool:
@@ -72,11 +74,15 @@ class Tty:
 
     def discard_output(self) -> None:
         """Frees a write that waits for a terminal which has stopped reading."""
-        with suppress(termios.error):
+        with self._discarding, suppress(termios.error):
             termios.tcflush(self._display, termios.TCOFLUSH)
+            self._has_discarded = True
+            for action in (termios.TCOOFF, termios.TCOON):  # on Linux, the flush alone wakes no writer
+                termios.tcflow(self._display, action)
 
     def print(self, lines: Iterable[str]) -> None:
-        self._write("".join(f"{line}\n" for line in lines))
+        for line in lines:
+            self._write(f"{line}\n")
 
     def keys(self) -> bytes:
         """What has been typed since the last call."""
@@ -84,3 +90,7 @@ class Tty:
 
     def _write(self, text: str) -> None:
         write_all(self._display, text.encode(self._encoding, "backslashreplace"))
+        with self._discarding:
+            has_discarded, self._has_discarded = self._has_discarded, False
+        if has_discarded and not self.is_taken:  # the codes that gave it back may have gone with the rest
+            self._write(_GIVE_BACK)
