@@ -24,10 +24,10 @@ import numpy as np
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # a checkout needs no installing
 
 from trainer.errors import TrainerError
+from trainer.files import read_object
 from trainer.layout import Layout
 from trainer.parallelism import Machine, ModelShape
 from trainer.parallelism.constants import FITTED, Constants
-from trainer.parallelism.files import read_object
 from trainer.parallelism.hardware import Hardware
 from trainer.parallelism.machine import GIB
 from trainer.parallelism.memory import peak_memory

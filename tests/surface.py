@@ -10,6 +10,7 @@ from typer.main import get_command
 from chain_client.cli.main import app
 from chain_client.node.events import Event
 from chain_client.observe.dashboard import api, server
+from chain_client.observe.metrics.server import ROUTES
 from chain_client.observe.metrics.table import METRICS, PREFIX
 
 MODULES = ("chain_client", "localnet", "localnet.network", "trainer", "trainer.parallelism")
@@ -66,8 +67,10 @@ def events():
 
 
 def served():
-    yield from (f"route {path}" for path in (*server.PAGES, *api.ROUTES, "/metrics", "/health"))
-    yield from (f"metric {PREFIX}{metric.name}" + f"{{{metric.label}}}" * bool(metric.label) for metric in METRICS)
+    yield from (f"route {path}" for path in (*server.PAGES, *api.ROUTES, *ROUTES))
+    yield from (
+        f"metric {PREFIX}{metric.name}" + f"{{{metric.label}}}" * bool(metric.label) for metric in METRICS
+    )
 
 
 def surface():

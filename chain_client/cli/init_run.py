@@ -36,8 +36,8 @@ from chain_client.runfile.reader import RunFile, read_run_file
 from chain_client.runfile.template import Draft, render, tuning_rate
 from trainer import parallelism
 from trainer.errors import TrainerError
+from trainer.files import read_object
 from trainer.parallelism import Job, Machine, ModelShape
-from trainer.parallelism.files import read_object
 
 SEQ_LEN, SAMPLES_PER_CLIENT = 2048, 8
 LEAST_ROUND, UNPLANNED_ROUND, ROUND_MARGIN = 120, 600, 4

@@ -163,7 +163,8 @@ class Checkup:
         llm, trust = state.coordinator.llm, self._settings.trust
         try:
             self._config = await in_daemon_thread(model_source.model_config, llm, trust)
-            self._job = job.job_for(state, bytes(self._payer.pubkey()) if self._payer else b"", self._config)
+            me = bytes(self._payer.pubkey()) if self._payer else b""
+            self._job = await in_daemon_thread(job.job_for, state, me, self._config)
             await in_daemon_thread(model_source.check_model, llm, trust)
         except (UserError, TrainerError) as fault:
             if Boundary.of(state).epochs_done:

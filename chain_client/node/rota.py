@@ -55,13 +55,13 @@ class Rota:
         state = self._view.state
         if state.coordinator.run_state is RunState.Finished:
             return
-        if own := self._own_config():
+        if own := await in_daemon_thread(self._own_config):
             await self._bench.arrange(state, own)
             return
         llm, has_trained = state.coordinator.llm, Boundary.of(state).epochs_done > 0
         try:
             config = await in_daemon_thread(model_source.model_config, llm, trust)
-            ModelShape.from_config(config)
+            await in_daemon_thread(ModelShape.from_config, config)
         except (UserError, TrainerError) as error:
             # Any member can overwrite the chain's checkpoint, and the model will come from peers anyway.
             if not has_trained:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from solders.keypair import Keypair
 
-from chain_client.concurrency import Signal
+from chain_client.concurrency import Signal, in_daemon_thread
 from chain_client.node import events, job
 from chain_client.node.custody import Weights
 from chain_client.node.feed import Feed
@@ -50,7 +50,7 @@ class Workbench:
 
     async def arrange(self, state: InstanceState, config: Path) -> None:
         """Plan for the model in `config`, open the data, and have workers running."""
-        llm, wanted = state.coordinator.llm, job.job_for(state, self._me, config)
+        llm, wanted = state.coordinator.llm, await in_daemon_thread(job.job_for, state, self._me, config)
         await self._open_data(state, wanted.model.vocab_size)
         optimizer, clip_norm = job.optimizer_of(llm)
         purpose = (wanted.model, wanted.seq_len, optimizer, clip_norm)

@@ -78,7 +78,10 @@ class _Server:
             raise web.HTTPMethodNotAllowed("GET", ["POST", "OPTIONS"], text="POST JSON-RPC requests here")
         if len(self._outboxes) >= limits.SOCKETS:
             raise web.HTTPServiceUnavailable(text=f"At most {limits.SOCKETS} WebSockets may be open")
-        await websocket.prepare(request)
+        try:
+            await websocket.prepare(request)
+        except ConnectionResetError:  # the client has left, and aiohttp would print a traceback
+            return web.Response()
         outbox = _Outbox(websocket, transport)
         self._outboxes.add(outbox)
         subscriber = Subscriber(self._hub, partial(self._send, outbox))

@@ -33,26 +33,9 @@ def test_a_checkpoint_is_read_back_and_damage_is_noticed(tmp_path):
     assert not saved.is_intact()
 
 
-def test_the_first_version_of_the_manifest_opens(tmp_path):
-    piece = "50e721e49c013f00c62cf59f2163542a9d8df02464efeb615d31051b0fddc326"
-    manifest = {
-        "version": 1,
-        "run_id": "run",
-        "coordinator_account": "Account1",
-        "epoch": 2,
-        "step": 30,
-        "rounds_missed": 0,
-        "origin": "00" * 32,
-        "weights_hash": "49f47500f3d71e81897be157dfcf58bf088157321b8e8660106f2d750658ca2d",
-        "files": [{"name": "model.safetensors", "size": 1, "pieces": [piece]}],
-    }
-    (tmp_path / "run-step30").mkdir()
-    (tmp_path / "run-step30/model.safetensors").write_bytes(b"w")
-    (tmp_path / "run-step30/manifest.json").write_text(json.dumps(manifest))
-    (snapshot,) = store(tmp_path).snapshots()
-    assert (snapshot.id.epoch, snapshot.id.step, snapshot.is_intact()) == (2, 30, True)
-
-    (tmp_path / "run-step30/manifest.json").write_text(json.dumps(manifest | {"version": 2}))
+def test_a_newer_manifest_is_refused(tmp_path):
+    manifest = save(store(tmp_path), 0).folder / "manifest.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 2}))
     with pytest.raises(UserError, match="newer chain-client"):
         store(tmp_path)
 

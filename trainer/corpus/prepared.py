@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from trainer.errors import TrainerError
-from trainer.parallelism.files import read_object
+from trainer.files import read_object
 
 TRAIN, HELD_OUT, RECORD = "train", "held-out", "tokenized.json"
 VERSION = 1

@@ -18,7 +18,7 @@ import pyarrow.parquet as pq
 
 from trainer.data.token_files import SUFFIXES
 from trainer.errors import TrainerError
-from trainer.text import as_text
+from trainer.files import as_text
 
 Record = tuple[str, dict[str, Any]]  # with its place, for messages
 

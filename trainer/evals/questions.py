@@ -10,7 +10,7 @@ from string import ascii_uppercase
 from typing import Any, TypeVar
 
 from trainer.errors import TrainerError
-from trainer.text import as_text
+from trainer.files import as_text
 
 T = TypeVar("T")
 

@@ -1,6 +1,5 @@
 """Reading a model's folder, every byte of which may come from a stranger."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from trainer.errors import TrainerError
+from trainer.files import read_bytes, read_object, require_file
 from trainer.models.deepseek import reconcile
 
 CONFIG = "config.json"
@@ -43,7 +43,7 @@ def read_config(folder: Path) -> dict[str, Any]:
     file = folder / CONFIG
     if not file.exists():
         _refuse_distributed_checkpoint(folder)
-    config = _read_json(file, MAX_CONFIG_BYTES)
+    config = read_object(file, MAX_CONFIG_BYTES)
     family = config.get("model_type")
     if not isinstance(family, str) or not family.strip():
         raise TrainerError(f"{str(file)!r} has no model_type: name a model in transformers' format")
@@ -64,7 +64,7 @@ def as_built(config: Mapping[str, Any]) -> dict[str, Any]:
 def read_companions(folder: Path) -> dict[str, bytes]:
     """The tokenizer and generation files that the folder has."""
     return {
-        name: _read_bytes(folder / name, MAX_SIDE_FILE_BYTES)
+        name: read_bytes(folder / name, MAX_SIDE_FILE_BYTES)
         for name in COMPANIONS
         if (folder / name).exists()
     }
@@ -72,7 +72,7 @@ def read_companions(folder: Path) -> dict[str, bytes]:
 
 def shard_names(index: Path) -> list[str]:
     """The files that a shard index lists, all of which must lie beside it."""
-    weight_map = _read_json(index, MAX_SIDE_FILE_BYTES).get("weight_map")
+    weight_map = read_object(index, MAX_SIDE_FILE_BYTES).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise TrainerError(f"{str(index)!r} has no weight_map: download the model again")
     for name in weight_map.values():
@@ -96,7 +96,7 @@ def list_tensors(folder: Path) -> dict[str, StoredTensor]:
         raise TrainerError(f"{str(folder)!r} has no {WEIGHTS}: only safetensors weights are loaded")
     tensors = {}
     for file in (folder / name for name in names):
-        _require_file(file)
+        require_file(file)
         try:
             with safe_open(file, framework="numpy") as stored:
                 for key in stored.keys():  # noqa: SIM118 - not a dict
@@ -128,30 +128,3 @@ def _inert(value: Any) -> Any:
         for key, item in value.items()
         if key not in dropped and not key.startswith("_") and not key.endswith("_implementation")
     }
-
-
-def _read_json(file: Path, limit: int) -> dict[str, Any]:
-    try:
-        value = json.loads(_read_bytes(file, limit))
-    except (ValueError, RecursionError) as error:
-        raise TrainerError(f"{str(file)!r} is not JSON ({error}): mend it, or download it again") from None
-    if not isinstance(value, dict):
-        raise TrainerError(f"{str(file)!r} is not a JSON object: download the model again")
-    return value
-
-
-def _read_bytes(file: Path, limit: int) -> bytes:
-    _require_file(file)
-    try:
-        with file.open("rb") as stream:
-            data = stream.read(min(file.stat().st_size, limit) + 1)
-    except OSError as error:
-        raise TrainerError(f"cannot read {str(file)!r} ({error.strerror}): check its permissions") from None
-    if len(data) > limit:
-        raise TrainerError(f"{str(file)!r} is over {limit >> 20} MiB: use another copy of the model")
-    return data
-
-
-def _require_file(file: Path) -> None:
-    if not file.is_file():
-        raise TrainerError(f"{str(file)!r} is missing: name a complete model folder")

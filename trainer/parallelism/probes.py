@@ -17,9 +17,9 @@ from typing import Any
 import platformdirs
 
 from trainer.errors import TrainerError
+from trainer.files import read_object
 from trainer.layout import Layout
 from trainer.parallelism.estimate import Estimate, estimate
-from trainer.parallelism.files import read_object
 from trainer.parallelism.hardware import Hardware
 from trainer.parallelism.job import Job
 from trainer.parallelism.machine import Machine

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from trainer.errors import TrainerError
+from trainer.files import read_object
 from trainer.parallelism.census import Census, take_census
 from trainer.parallelism.families import FAMILIES, SYNONYMS, Family
-from trainer.parallelism.files import read_object
 
 MAX_DIMENSION = 1 << 24
 MAX_LAYERS = 4096

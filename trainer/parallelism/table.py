@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from trainer.errors import TrainerError
+from trainer.files import read_object
 from trainer.parallelism.catalogue import find_card, named_card
-from trainer.parallelism.files import read_object
 from trainer.parallelism.job import Pins
 from trainer.parallelism.machine import Machine
 

@@ -4,6 +4,7 @@ import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
 
 from aiohttp import web
 from prometheus_client import generate_latest
@@ -47,20 +48,25 @@ def _health(picture: Picture) -> dict[str, object]:
     }
 
 
+async def _send_metrics(observer: Observer, _: web.Request) -> web.Response:
+    return web.Response(
+        body=generate_latest(_Families(observer.picture)), headers={"Content-Type": _TEXT_FORMAT}
+    )
+
+
+async def _send_health(observer: Observer, _: web.Request) -> web.Response:
+    document = _health(observer.picture)
+    return web.json_response(document, status=200 if document["healthy"] else 503)
+
+
+ROUTES = {"/metrics": _send_metrics, "/health": _send_health}
+
+
 @asynccontextmanager
 async def serve_metrics(observer: Observer, host: str, port: int) -> AsyncIterator[None]:
     """As upstream does, it only warns if the port cannot be had."""
-
-    async def metrics(request: web.Request) -> web.Response:
-        text = generate_latest(_Families(observer.picture))
-        return web.Response(body=text, headers={"Content-Type": _TEXT_FORMAT})
-
-    async def health(request: web.Request) -> web.Response:
-        document = _health(observer.picture)
-        return web.json_response(document, status=200 if document["healthy"] else 503)
-
     app = web.Application()
-    app.add_routes([web.get("/metrics", metrics), web.get("/health", health)])
+    app.add_routes(web.get(path, partial(answer, observer)) for path, answer in ROUTES.items())
     async with AsyncExitStack() as stack:
         try:
             listener = stack.enter_context(listen(host, port))

@@ -66,10 +66,10 @@ def test_a_config_that_does_not_fit(llama, changes, message):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("{", "not JSON"),
+        ("{", "not valid JSON"),
         ("[]", "not a JSON object"),
-        ("[" * 100_000, "not JSON"),
-        (" " * (2 << 20), "over 1 MiB"),
+        ("[" * 100_000, "not valid JSON"),
+        (" " * (2 << 20), "over the limit of 1 MiB"),
     ],
     ids=["cut", "list", "deep", "large"],
 )

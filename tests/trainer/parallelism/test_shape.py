@@ -147,7 +147,7 @@ def test_a_bad_value_is_named(key, value):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (None, "cannot read"),
+        (None, "is missing"),
         (b"", "not valid JSON"),
         (b"\xff\x00\xfe", "not valid JSON"),
         (b"[" * 200_000, "not valid JSON"),

@@ -68,7 +68,7 @@ def test_otherwise_the_planner_decides_and_says_why(write, content, reason):
 
 
 def test_a_missing_file_is_noted(tmp_path):
-    assert "cannot read" in plan(JOB, NODE, table=tmp_path / "absent.json").notes[0]
+    assert "is missing" in plan(JOB, NODE, table=tmp_path / "absent.json").notes[0]
 
 
 def test_an_entry_that_is_too_slow_is_not_followed(write):
