@@ -52,6 +52,15 @@ def signed_as(
     return wrapper
 
 
+def panel(title: str) -> Callable[..., Any]:
+    """Makes the options that `--help` shows under this title."""
+
+    def option(help: str, variable: str | None = None, *names: str, **more: Any) -> Any:
+        return typer.Option(*names, envvar=variable, help=help, rich_help_panel=title, **more)
+
+    return option
+
+
 def parse_key(text: str) -> Pubkey:
     try:
         return Pubkey.from_string(unquoted(text))

@@ -6,12 +6,11 @@ from dataclasses import dataclass
 from enum import StrEnum
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
-import typer
 from solders.keypair import Keypair
 
-from chain_client.cli.options import OptionGroup
+from chain_client.cli.options import OptionGroup, panel
 from chain_client.cli.output import warn
 from chain_client.errors import UserError
 
@@ -30,8 +29,7 @@ class Discovery(StrEnum):
     local = "local"
 
 
-def _option(help: str, variable: str | None, *names: str, **more: Any) -> Any:
-    return typer.Option(*names, envvar=variable, rich_help_panel="Peers", help=help, **more)
+_option = panel("Peers")
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,12 @@ from trainer.data.hosts import Hosts
 from trainer.data.index import FileIndex, MixIndex
 from trainer.data.locations import MAX_FILES, files_at
 from trainer.data.mix import MAX_MIX_BYTES, Mix, Source, parse_mix
-from trainer.data.patience import in_parallel
 from trainer.data.remote_file import RemoteFile
 from trainer.data.samples import Batch, require_range
 from trainer.data.token_files import decode_tokens
 from trainer.data.web import Web, parse_url, shown
 from trainer.errors import TrainerError
+from trainer.threads import in_parallel
 
 _REQUEST_BYTES = 1 << 20  # neighbouring samples share a request, up to this size
 

@@ -30,8 +30,9 @@ from trainer.models.folder import (
     read_config,
     shard_names,
 )
-from trainer.models.transfer import Counter, Progress, in_threads, require_room, unwatched
+from trainer.models.transfer import Counter, Progress, require_room, unwatched
 from trainer.parallelism.table import TABLE_NAME
+from trainer.threads import in_parallel
 
 CONCURRENT_DOWNLOADS = 3
 _SILENCE_SECONDS = 300.0  # after which a request has failed; the library would wait for ever
@@ -85,7 +86,7 @@ def fetch_model(
 
             hf_hub_download(repo_id, name, revision=folder.name, tqdm_class=Watch)
 
-        in_threads(fetch, lacking, concurrency)
+        in_parallel(fetch, lacking, concurrency)
         counter.finish()
         return folder
 
@@ -131,7 +132,9 @@ def _all_but_weights(repo_id: str, revision: str | None, concurrency: int) -> tu
         raise TrainerError(
             f"the model {repo_id!r} has no {WEIGHTS}: only safetensors are loaded; {_IF_TORCHTITAN}"
         )
-    in_threads(partial(_fetch_small, repo_id, commit), listed & {INDEX, TABLE_NAME, *COMPANIONS}, concurrency)
+    in_parallel(
+        partial(_fetch_small, repo_id, commit), listed & {INDEX, TABLE_NAME, *COMPANIONS}, concurrency
+    )
     names = [WEIGHTS] if WEIGHTS in listed else shard_names(folder / INDEX)
     found = [
         hf_hub_download(repo_id, name, revision=commit, dry_run=True)

@@ -1,9 +1,9 @@
 """What downloads and uploads of models share."""
 
 import shutil
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from threading import Lock, Thread
+from threading import Lock
 
 from trainer.errors import TrainerError
 
@@ -34,26 +34,6 @@ class Counter:
     def finish(self) -> None:
         if self._total:
             self._progress(self._total, self._total)
-
-
-def in_threads(work: Callable[[str], object], names: Iterable[str], concurrency: int) -> None:
-    """Raises the first failure. Unlike an executor's threads, these do not hold up the process's exit."""
-    remaining, failures = iter(list(names)), list[BaseException]()
-
-    def run() -> None:
-        try:
-            while not failures and (name := next(remaining, None)) is not None:
-                work(name)
-        except BaseException as error:  # noqa: BLE001 - raised again in the caller
-            failures.append(error)
-
-    threads = [Thread(target=run, daemon=True) for _ in range(concurrency)]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    if failures:
-        raise failures[0]
 
 
 def require_room(folder: Path, size: int, variable: str) -> None:

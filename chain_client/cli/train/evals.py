@@ -1,11 +1,9 @@
 """The flags that ask for evaluations in idle time."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
-import typer
-
-from chain_client.cli.options import OptionGroup
+from chain_client.cli.options import OptionGroup, panel
 from chain_client.cli.output import warn
 from trainer.evals import DEFAULT_SEED, parse_tasks
 
@@ -15,8 +13,7 @@ if TYPE_CHECKING:
 _SCORES_IN_A_WITNESS = 8
 
 
-def _option(help: str, variable: str, *names: str, **more: Any) -> Any:
-    return typer.Option(*names, envvar=variable, rich_help_panel="Evaluations", help=help, **more)
+_option = panel("Evaluations")
 
 
 @dataclass(frozen=True)

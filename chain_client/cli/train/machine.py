@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import platformdirs
 import typer
 
-from chain_client.cli.options import OptionGroup
+from chain_client.cli.options import OptionGroup, panel
 from chain_client.cli.output import warn
 
 if TYPE_CHECKING:
@@ -15,25 +15,19 @@ if TYPE_CHECKING:
     from trainer.parallelism import Pins
 
 
-def _option(panel: str, help: str, *names: str, **more: Any) -> Any:
-    return typer.Option(*names, rich_help_panel=panel, help=help, **more)
+_device, _checkpoint = panel("Devices"), panel("Checkpoints")
 
 
 def _pin(help: str, variable: str | None) -> Any:
-    return _option("Devices", f"{help} Planned if not given.", envvar=variable, min=1)
+    return _device(f"{help} Planned if not given.", variable, min=1)
 
 
 @dataclass(frozen=True)
 class DeviceOptions(OptionGroup):
-    device: Annotated[str, _option("Devices", "auto, cpu, mps, cuda, cuda:N or cuda:X,Y,Z.")] = "auto"
+    device: Annotated[str, _device("auto, cpu, mps, cuda, cuda:N or cuda:X,Y,Z.")] = "auto"
     parallelism_auto: Annotated[
         bool,
-        _option(
-            "Devices",
-            "Plan whatever is not pinned. Always on.",
-            "--parallelism-auto",
-            envvar="PARALLELISM_AUTO",
-        ),
+        _device("Plan whatever is not pinned. Always on.", "PARALLELISM_AUTO", "--parallelism-auto"),
     ] = True
     data_parallelism: Annotated[int | None, _pin("Workers that share the batch.", "DATA_PARALLELISM")] = None
     tensor_parallelism: Annotated[
@@ -42,7 +36,7 @@ class DeviceOptions(OptionGroup):
     micro_batch_size: Annotated[int | None, _pin("Samples in one forward pass.", "MICRO_BATCH_SIZE")] = None
     shards: Annotated[int | None, _pin("Data-parallel workers that split the weights.", None)] = None
     parallelism_data: Annotated[
-        Path | None, _option("Devices", "A parallelism_data.json, honoured where its entry fits.")
+        Path | None, _device("A parallelism_data.json, honoured where its entry fits.")
     ] = None
 
     def pins(self) -> "Pins":
@@ -57,20 +51,18 @@ class DeviceOptions(OptionGroup):
 class CheckpointOptions(OptionGroup):
     checkpoint_dir: Annotated[
         Path | None,
-        _option("Checkpoints", "Where to save. A per-user folder if not given.", envvar="CHECKPOINT_DIR"),
+        _checkpoint("Where to save. A per-user folder if not given.", "CHECKPOINT_DIR"),
     ] = None
     keep_steps: Annotated[
-        int, _option("Checkpoints", "How many to keep. The newest always stays.", envvar="KEEP_STEPS", min=0)
+        int, _checkpoint("How many to keep. The newest always stays.", "KEEP_STEPS", min=0)
     ] = 3
-    delete_old_steps: Annotated[
-        bool, _option("Checkpoints", "Remove the others.", envvar="DELETE_OLD_STEPS")
-    ] = True
+    delete_old_steps: Annotated[bool, _checkpoint("Remove the others.", "DELETE_OLD_STEPS")] = True
     allow_restart: Annotated[
         bool,
-        _option("Checkpoints", "If nobody has the latest weights, go on from older ones.", "--allow-restart"),
+        _checkpoint("If nobody has the latest weights, go on from older ones.", None, "--allow-restart"),
     ] = False
     linger: Annotated[
-        float, _option("Checkpoints", "Seconds to serve the final weights to clients that lack them.", min=0)
+        float, _checkpoint("Seconds to serve the final weights to clients that lack them.", min=0)
     ] = 30.0
 
     @property

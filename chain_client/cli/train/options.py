@@ -3,10 +3,8 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated
 
-import typer
-
 from chain_client.cli.env_file import EnvFile
-from chain_client.cli.options import Authorizer
+from chain_client.cli.options import Authorizer, panel
 from chain_client.cli.peers import PeerOptions
 from chain_client.cli.train.evals import EvalOptions
 from chain_client.cli.train.machine import CheckpointOptions, DeviceOptions, TrustOptions
@@ -22,11 +20,8 @@ class ClientOptions(EvalOptions, PeerOptions, UploadOptions, CheckpointOptions, 
     authorizer: Authorizer = None
     audit_percent: Annotated[
         int,
-        typer.Option(
-            help="In this share of rounds, check one peer's work if there is time to spare.",
-            min=0,
-            max=100,
-            rich_help_panel="Peers",
+        panel("Peers")(
+            "In this share of rounds, check one peer's work if there is time to spare.", min=0, max=100
         ),
     ] = 0
 

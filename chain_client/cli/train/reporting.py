@@ -13,10 +13,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TextIO
 from urllib.parse import urlsplit
 
-import typer
-
 from chain_client.chain.endpoint import unquoted
-from chain_client.cli.options import OptionGroup
+from chain_client.cli.options import OptionGroup, panel
 from chain_client.cli.output import warn
 from chain_client.errors import UserError, missing_extra
 from chain_client.observe.outlet import outlet, write_lines
@@ -37,12 +35,11 @@ class Logs(StrEnum):
     none = "none"
 
 
-def _option(help: str, variable: str | None, metavar: str, **more: Any) -> Any:
-    return typer.Option(envvar=variable, metavar=metavar, help=help, rich_help_panel="Monitoring", **more)
+_option = panel("Monitoring")
 
 
 def _text(help: str, variable: str, metavar: str) -> Any:
-    return _option(help, variable, metavar, parser=unquoted)
+    return _option(help, variable, metavar=metavar, parser=unquoted)
 
 
 @dataclass(frozen=True, repr=False)
@@ -52,31 +49,38 @@ class ReportOptions(OptionGroup):
         _option(
             "tui, tui-and-console, console, json or none. Off a terminal, tui prints plain lines.",
             "LOGS",
-            "KIND",
+            metavar="KIND",
             case_sensitive=False,
         ),
     ] = Logs.tui
-    write_log: Annotated[Path | None, _option("Also append the log to this file.", "WRITE_LOG", "FILE")] = (
-        None
-    )
-    events_dir: Annotated[Path | None, _option("Keep every event in DIR/<wallet>/.", "EVENTS_DIR", "DIR")] = (
-        None
-    )
+    write_log: Annotated[
+        Path | None, _option("Also append the log to this file.", "WRITE_LOG", metavar="FILE")
+    ] = None
+    events_dir: Annotated[
+        Path | None, _option("Keep every event in DIR/<wallet>/.", "EVENTS_DIR", metavar="DIR")
+    ] = None
     keep_event_files: Annotated[
         int,
         _option(
-            "Files to keep there, one an epoch. The newest always stays.", "KEEP_EVENT_FILES", "N", min=0
+            "Files to keep there, one an epoch. The newest always stays.",
+            "KEEP_EVENT_FILES",
+            metavar="N",
+            min=0,
         ),
     ] = 5
     metrics_local_port: Annotated[
         int | None,
         _option(
-            "Serve /metrics, for Prometheus, and /health.", "METRICS_LOCAL_PORT", "PORT", min=0, max=65535
+            "Serve /metrics, for Prometheus, and /health.",
+            "METRICS_LOCAL_PORT",
+            metavar="PORT",
+            min=0,
+            max=65535,
         ),
     ] = None
-    metrics_host: Annotated[str, _option("Their address. A container needs 0.0.0.0.", None, "HOST")] = (
-        _LOOPBACK
-    )
+    metrics_host: Annotated[
+        str, _option("Their address. A container needs 0.0.0.0.", None, metavar="HOST")
+    ] = _LOOPBACK
     oltp_metrics_url: Annotated[
         str | None, _text("Send metrics here, by OTLP/HTTP.", "OLTP_METRICS_URL", "URL")
     ] = None
@@ -87,7 +91,10 @@ class ReportOptions(OptionGroup):
         str | None, _text("Their Authorization header.", "OLTP_AUTH_HEADER", "VALUE")
     ] = None
     oltp_report_interval: Annotated[
-        float, _option("Between metrics. Less than 1 counts as 1.", "OLTP_REPORT_INTERVAL", "SECONDS", min=0)
+        float,
+        _option(
+            "Between metrics. Less than 1 counts as 1.", "OLTP_REPORT_INTERVAL", metavar="SECONDS", min=0
+        ),
     ] = 60.0
     wandb_project: Annotated[
         str | None,

@@ -3,14 +3,12 @@
 import os
 import re
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any
-
-import typer
+from typing import TYPE_CHECKING, Annotated
 
 from chain_client.chain.coordinator import check_text
 from chain_client.chain.endpoint import unquoted
 from chain_client.chain.uploads import NAME_BYTES
-from chain_client.cli.options import OptionGroup
+from chain_client.cli.options import OptionGroup, panel
 from chain_client.errors import UserError
 
 if TYPE_CHECKING:
@@ -19,12 +17,14 @@ if TYPE_CHECKING:
 _REPO = re.compile(r"\w([\w.-]*\w)?/\w([\w.-]*\w)?", re.ASCII)
 
 
-def _option(variable: str, metavar: str, help: str, **more: Any) -> Any:
-    return typer.Option(envvar=variable, metavar=metavar, help=help, rich_help_panel="Checkpoints", **more)
+_option = panel("Checkpoints")
 
 
 HubDownloads = Annotated[
-    int, _option("HUB_MAX_CONCURRENT_DOWNLOADS", "N", "Files to fetch from the hub at once.", min=1, max=64)
+    int,
+    _option(
+        "Files to fetch from the hub at once.", "HUB_MAX_CONCURRENT_DOWNLOADS", metavar="N", min=1, max=64
+    ),
 ]
 
 
@@ -32,13 +32,19 @@ HubDownloads = Annotated[
 class UploadOptions(OptionGroup):
     hub_repo: Annotated[
         str | None,
-        _option("HUB_REPO", "OWNER/NAME", "Upload to this Hugging Face repository. Needs HF_TOKEN."),
+        _option("Upload to this Hugging Face repository. Needs HF_TOKEN.", "HUB_REPO", metavar="OWNER/NAME"),
     ] = None
     gcs_bucket: Annotated[
         str | None,
-        _option("GCS_BUCKET", "NAME", "Upload to this Google bucket. Needs GOOGLE_APPLICATION_CREDENTIALS."),
+        _option(
+            "Upload to this Google bucket. Needs GOOGLE_APPLICATION_CREDENTIALS.",
+            "GCS_BUCKET",
+            metavar="NAME",
+        ),
     ] = None
-    gcs_prefix: Annotated[str | None, _option("GCS_PREFIX", "PATH", "The folder in that bucket.")] = None
+    gcs_prefix: Annotated[str | None, _option("The folder in that bucket.", "GCS_PREFIX", metavar="PATH")] = (
+        None
+    )
     hub_max_concurrent_downloads: HubDownloads = 3
 
     def target(self) -> "Target | None":

@@ -19,6 +19,7 @@ from trainer.data.locations import Bucket, Numbered
 from trainer.data.mix import Source
 from trainer.data.patience import Unavailable
 from trainer.errors import TrainerError
+from trainer.threads import CONCURRENCY
 
 ANYWHERE = Hosts(all_private=True)
 TOKENS = np.arange(1004, dtype="<u2")
@@ -52,12 +53,12 @@ def test_neighbouring_samples_share_a_request_and_requests_a_connection(site, ur
 
 
 def test_requests_go_out_together_but_not_all_at_once(site):
-    for number in range(1 + 3 * patience.PARALLEL):
+    for number in range(1 + 3 * CONCURRENCY):
         site.add(f"{number}.ds", TOKENS)
-    together = threading.Barrier(patience.PARALLEL, timeout=60)
+    together = threading.Barrier(CONCURRENCY, timeout=60)
     site.meddle = lambda request, _: request.path != "0.ds" and together.wait() and None  # one goes first
     assert len(opened(Numbered(site.url + "/{}.ds", 0, 0, len(site.files)))) == 100 * len(site.files)
-    assert site.connections == patience.PARALLEL
+    assert site.connections == CONCURRENCY
 
 
 def test_a_listing_is_paged_filtered_and_ordered_by_link(site):
