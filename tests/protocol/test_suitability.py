@@ -25,8 +25,7 @@ def test_verifiers_are_declined():
     ("llm", "key"),
     [
         ({"max_seq_len": 1}, "max_seq_len"),
-        ({"checkpoint": model.GcsCheckpoint("bucket")}, "checkpoint"),
-        ({"data_location": model.DummyData()}, "data_location"),
+        ({"checkpoint": model.DummyCheckpoint("a/b")}, "checkpoint"),
         ({"optimizer": model.AdamWOptimizer((0.9, 0.95), 0.1, 1e-8, None)}, "optimizer"),
         ({"optimizer": replace(LLM.optimizer, compression_chunk=MAX_CHUNK + 1)}, "compression_chunk"),
         ({"optimizer": replace(LLM.optimizer, weight_decay=-1.0)}, "weight_decay"),

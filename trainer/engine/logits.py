@@ -29,5 +29,6 @@ def log_probs(logits: Tensor, targets: Tensor) -> Tensor:
 
 
 def _strips(flat: Tensor) -> Iterator[slice]:
-    rows = max(1, _LOGITS_AT_ONCE // flat.shape[1])
+    # Rounded up: glibc keeps freed blocks of under 32 MiB in its heap, where several strips would pile up.
+    rows = _LOGITS_AT_ONCE // flat.shape[1] + 1
     return (slice(start, start + rows) for start in range(0, len(flat), rows))
