@@ -12,6 +12,8 @@ from functools import cache
 
 import pytest
 
+from localnet.embedded.x87 import empty_x87_stack
+
 USER_FOLDERS = ("XDG_DATA_HOME", "XDG_CACHE_HOME", "XDG_STATE_HOME", "XDG_CONFIG_HOME", "XDG_RUNTIME_DIR")
 # Besides those that options read.
 USER_SETTINGS = (
@@ -76,6 +78,7 @@ def _isolated_session(user_environment, tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def _isolated_test(tmp_path_factory):
+    empty_x87_stack()  # an earlier test may have run LiteSVM itself
     with pytest.MonkeyPatch.context() as patch:
         isolate(patch, tmp_path_factory.mktemp("user"))
         yield

@@ -23,6 +23,7 @@ from solders.transaction_metadata import FailedTransactionMetadata, TransactionM
 
 from localnet.embedded.accounts import CLOSED, Accounts, debited
 from localnet.embedded.fees import Fee, fee_for
+from localnet.embedded.x87 import empty_x87_stack
 
 # A TransactionError in its JSON form, such as "AccountNotFound" or {"InstructionError": [0, {"Custom": 1}]}.
 Failure = str | dict[str, Any]
@@ -90,6 +91,7 @@ class Runtime:
         try:
             result = self._svm.with_sigverify(verify).simulate_transaction(loaded.transaction)
         finally:
+            empty_x87_stack()
             self._svm.set_account(keys[0], payer)
 
         meta = result.meta()
