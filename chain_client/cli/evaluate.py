@@ -14,7 +14,7 @@ from rich.markup import escape
 from rich.progress import track
 
 from chain_client.cli.options import Json
-from chain_client.cli.output import note, report, table, warn
+from chain_client.cli.output import LONGEST_LINE, note, report, table, warn
 from chain_client.cli.tokenize import MAX_SEQ_LEN, Revision, model_folder
 from chain_client.errors import UserError
 from chain_client.text import printable
@@ -31,7 +31,6 @@ T = TypeVar("T")
 _SAMPLE_LENGTH = 2048  # of token files, which do not state one
 _TOKENS_IN_A_READ = 2048
 _LARGEST_EXPONENT = 700
-_LONGEST_LINE = 2000  # that `say` prints whole
 
 Checkpoint = Annotated[
     str, typer.Argument(metavar="CHECKPOINT", help="A model's folder, or its name on the Hugging Face hub.")
@@ -112,7 +111,7 @@ def generate(
 
 
 def _whole(line: str) -> list[str]:
-    return wrap(line, _LONGEST_LINE, replace_whitespace=False) or [""]
+    return wrap(line, LONGEST_LINE, replace_whitespace=False) or [""]
 
 
 def _folder(checkpoint: str, revision: str | None) -> Path:

@@ -11,19 +11,19 @@ from typing import Any, TextIO
 from chain_client.errors import UserError
 from chain_client.text import printable
 
-_LONGEST_LINE = 2000
+LONGEST_LINE = 2000
 
 
 def say(line: str) -> None:
     # A run's name may hold characters that the terminal's encoding lacks.
     encoding = sys.stdout.encoding or "utf-8"
-    _print_result(printable(line, _LONGEST_LINE).encode(encoding, "backslashreplace").decode(encoding))
+    _print_result(printable(line, LONGEST_LINE).encode(encoding, "backslashreplace").decode(encoding))
 
 
 def note(line: str) -> None:
     # With nowhere left to complain, the exit code must still be the right one.
     with suppress(OSError):
-        _print(printable(line, _LONGEST_LINE), sys.stderr)
+        _print(printable(line, LONGEST_LINE), sys.stderr)
 
 
 def warn(warning: object) -> None:

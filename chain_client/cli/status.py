@@ -86,7 +86,7 @@ async def _background(
 
 def _report(run: Run, state: InstanceState, background: Report) -> Report:
     coordinator, epoch = state.coordinator, state.coordinator.epoch_state
-    members, standing = epoch.clients if state.coordinator.run_state.has_members else (), background["wallet"]
+    members, standing = epoch.clients if coordinator.run_state.has_members else (), background["wallet"]
     return {
         "run_id": run.run_id,
         "coordinator_instance": run.instance_address,

@@ -108,9 +108,8 @@ def _lines(event: events.Event) -> Iterator[str]:
         case events.Witnessed():
             yield f"step {event.step}: witness landed"
         case events.Earned() if event.points or event.slashed:
-            yield f"earned {event.points:,} points so far" + f", {event.slashed:,} slashed" * bool(
-                event.slashed
-            )
+            slashed = f", {event.slashed:,} slashed" if event.slashed else ""
+            yield f"earned {event.points:,} points so far{slashed}"
         case events.Evaluated():
             scored = f"{event.documents:,} of {event.total_documents:,} documents"
             yield f"{event.task}: {event.metric} {event.score:.4f} on {scored}"
@@ -123,9 +122,8 @@ def _lines(event: events.Event) -> Iterator[str]:
         case events.Saved():
             yield f"saved {event.folder} (weights {event.weights_hash[:16]})"
         case events.Uploaded():
-            yield f"uploaded step {event.step} to {event.location}" + ", and told the chain" * bool(
-                event.signature
-            )
+            told = ", and told the chain" if event.signature else ""
+            yield f"uploaded step {event.step} to {event.location}{told}"
         case events.Finished():
             yield f"the run has finished; its model is in {event.folder} (weights {event.weights_hash[:16]})"
         case events.HealthChanged():

@@ -9,7 +9,7 @@ from chain_client.chain.coordinator import Run
 from chain_client.chain.treasurer import Treasury
 from chain_client.protocol.attendance import phase_deadline
 from chain_client.protocol.committee import Selection
-from chain_client.protocol.model import Checkpoint, GcsRepo, HubRepo
+from chain_client.protocol.model import Checkpoint, GcsRepo, HubRepo, location_of
 from chain_client.protocol.state import Coordinator, InstanceState
 from chain_client.protocol.untrained import untrained_batches
 
@@ -104,5 +104,5 @@ def _checkpoint(checkpoint: Checkpoint) -> Document:
     if isinstance(checkpoint, HubRepo):
         location, revision = checkpoint.repo_id, checkpoint.revision
     elif isinstance(checkpoint, GcsRepo):
-        location = f"gs://{checkpoint.bucket}/{checkpoint.prefix or ''}"
+        location = location_of(checkpoint)
     return {"kind": checkpoint.variant, "location": location, "revision": revision}
