@@ -95,4 +95,5 @@ def _port_of(llm: LLM) -> int:
 def _warn_of_short_data(coordinator: Coordinator, samples: int) -> None:
     config = coordinator.config
     if samples < (needed := data_index_for_step(config, coordinator.llm.max_seq_len, config.total_steps)):
-        warn(f"the data has {samples:,} samples, and the run's {config.total_steps:,} steps need {needed:,}")
+        steps = config.total_steps - 1
+        warn(f"the data has {samples:,} samples, and the run's {steps:,} steps need {needed:,}")
