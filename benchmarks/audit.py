@@ -18,14 +18,14 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
-from chain_client.cli.demo import materials
-from chain_client.protocol.audit import ROUNDS, Dossier, Scores, Verdict, margin
+from chain_client.cli.demo import assets
+from chain_client.protocol.audit import ROUNDS, PeerScores, Scores, Verdict, margin
 from trainer import Distro
 from trainer.data import LocalTokens
 from trainer.distro.payload import PayloadSchema, Result
 from trainer.distro.score import count_votes, support
 from trainer.distro.settings import DistroSettings
-from trainer.models.fresh import write_llama
+from trainer.models.random_init import write_llama
 
 HONEST = 6
 CHUNK, TOP_K, RATE, WARMUP_STEPS = 16, 8, 4e-3, 5
@@ -39,17 +39,17 @@ def rate(step):
 
 class Swarm:
     def __init__(self, folder, seed, steps):
-        materials.write(folder, HONEST + 1, steps)
-        write_llama(folder / "model", seed=seed, hidden=64, mlp=128, kv_heads=4, context=materials.SEQ_LEN)
+        assets.write(folder, HONEST + 1, steps)
+        write_llama(folder / "model", seed=seed, hidden=64, mlp=128, kv_heads=4, context=assets.SEQ_LEN)
         self.model = AutoModelForCausalLM.from_pretrained(folder / "model")
         self.parameters = dict(self.model.named_parameters())
         shapes = {name: tuple(tensor.shape) for name, tensor in self.parameters.items()}
         self.schema = PayloadSchema(shapes, DistroSettings(CHUNK, TOP_K))
         self.members = [Distro(self.parameters, CHUNK, TOP_K) for _ in range(HONEST + 1)]
         self.random = np.random.default_rng(seed)
-        samples = LocalTokens(folder / "data", materials.SEQ_LEN, 256)
+        samples = LocalTokens(folder / "data", assets.SEQ_LEN, 256)
         tokens = self.random.permutation(samples.read(0, len(samples) - 1).input_ids)
-        shape = steps, len(self.members), materials.SAMPLES_PER_CLIENT, materials.SEQ_LEN
+        shape = steps, len(self.members), assets.SAMPLES_PER_CLIENT, assets.SEQ_LEN
         self.batches = torch.from_numpy(tokens.ravel()[: np.prod(shape)].reshape(shape)).long()
 
     def gradient(self, step, member):
@@ -114,7 +114,7 @@ def verdicts(rounds):
     """The verdict on each member and kind, from `ROUNDS` rounds."""
     for member in zip(*rounds, strict=True):
         for kind in member[0]:
-            dossier = Dossier()
+            dossier = PeerScores()
             findings = [dossier.add(Scores(*scores[kind])) for scores in member]
             yield kind, findings[-1]
 

@@ -11,8 +11,8 @@ from statistics import median
 
 from solders.keypair import Keypair
 
-from chain_client.node.feed import Feed
-from chain_client.node.trust import Trust
+from chain_client.node.access import AccessPolicy
+from chain_client.node.training.data_loader import DataLoader
 from chain_client.protocol import model
 from chain_client.protocol.assignment import split
 from tests.protocol import states
@@ -41,7 +41,7 @@ async def rounds(options, shuffle, prefetch):
         url = site.add("tokens.ds", bytes((ROUNDS * step + 1) * SAMPLE_BYTES))
         site.meddle = lambda *_: time.sleep(options.latency)
         location = model.HttpData(model.SingleUrl(url), model.TokenSize.TwoBytes, shuffle)
-        feeds = [Feed(Trust(local_chain=True), Keypair()) for _ in range(options.clients)]
+        feeds = [DataLoader(AccessPolicy(local_chain=True), Keypair()) for _ in range(options.clients)]
         for feed in feeds:
             feed.choose(replace(states.LLM, max_seq_len=SEQ_LEN, data_location=location), 256)
             await feed.length()

@@ -18,11 +18,11 @@ from construct import Bytes, Int8ul, Int16ul, Int32ul, Int64ul, Padding, Struct
 from chain_client import decode_coordinator
 from chain_client.protocol import duties
 from chain_client.protocol.announcements import Announcement, Kind, ResultClaim
-from chain_client.protocol.attendance import join_is_due, tick_time
 from chain_client.protocol.bloom import Bloom, random_keys
 from chain_client.protocol.epoch import Epoch
+from chain_client.protocol.liveness import join_is_due, tick_time
 from chain_client.protocol.state import MAX_CLIENTS, MAX_WITNESSES, NodeIdentity
-from chain_client.protocol.votes import participant_key
+from chain_client.protocol.witness import participant_key
 from tests.protocol.states import BLANK
 
 REPEATS = 15

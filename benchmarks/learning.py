@@ -12,8 +12,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from benchmarks.runs import stage
-from chain_client.cli.demo.materials import SAMPLES_PER_CLIENT, SEQ_LEN
-from chain_client.protocol.schedule import scheduled_rate
+from chain_client.cli.demo.assets import SAMPLES_PER_CLIENT, SEQ_LEN
+from chain_client.protocol.lr_schedule import scheduled_rate
 from tests.e2e.harness import PATIENT
 from trainer.data import LocalTokens
 

@@ -28,10 +28,10 @@ from trainer.files import read_object
 from trainer.layout import Layout
 from trainer.parallelism import Machine, ModelShape
 from trainer.parallelism.constants import FITTED, Constants
+from trainer.parallelism.cost_profile import Recipe, Spread, Workload
 from trainer.parallelism.hardware import Hardware
 from trainer.parallelism.machine import GIB
 from trainer.parallelism.memory import peak_memory
-from trainer.parallelism.recipe import Recipe, Spread, Workload
 from trainer.parallelism.speed import step_time
 
 GPUS_PER_MACHINE = 8

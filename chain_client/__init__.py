@@ -23,9 +23,9 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from chain_client.chain.authorizer import Authorization
     from chain_client.chain.errors import OutcomeUnknown
-    from chain_client.chain.pool_summary import PoolInfo, PoolRewards, Position
+    from chain_client.chain.programs.authorizer import Authorization
+    from chain_client.chain.programs.mining_pool.summary import PoolInfo, PoolRewards, Position
     from chain_client.client import Client
     from chain_client.client.pools import Depositors
     from chain_client.client.runs import RunRewards
@@ -33,13 +33,13 @@ if TYPE_CHECKING:
 else:
     # Solana's libraries are slow to import, and decoding an account needs none of them.
     _LATE = {
-        "Authorization": "chain.authorizer",
+        "Authorization": "chain.programs.authorizer",
         "Client": "client",
         "Depositors": "client.pools",
         "OutcomeUnknown": "chain.errors",
-        "PoolInfo": "chain.pool_summary",
-        "PoolRewards": "chain.pool_summary",
-        "Position": "chain.pool_summary",
+        "PoolInfo": "chain.programs.mining_pool.summary",
+        "PoolRewards": "chain.programs.mining_pool.summary",
+        "Position": "chain.programs.mining_pool.summary",
         "Receipt": "client.session",
         "RunRewards": "client.runs",
     }

@@ -1,7 +1,7 @@
 """Small asyncio tools: waiting for a condition, and running work that something else may end."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from concurrent.futures import Future
 from contextlib import asynccontextmanager, suppress
 from threading import Thread
@@ -68,6 +68,13 @@ async def unless(work: Coroutine[Any, Any, T], interruption: Coroutine[Any, Any,
         working = tasks.start(work)
         await asyncio.wait([working, tasks.start(interruption)], return_when=asyncio.FIRST_COMPLETED)
     return None if working.cancelled() else working.result()
+
+
+def backoff(first: float, longest: float, factor: float = 2.0) -> Iterator[float]:
+    """The seconds to wait after each failure in a row."""
+    while True:
+        yield min(first, longest)
+        first = min(factor * first, longest)
 
 
 async def in_daemon_thread(function: Callable[..., T], *arguments: Any) -> T:

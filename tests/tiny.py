@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from trainer.data import Batch, token_bytes
-from trainer.models.fresh import write_llama as write_llama
+from trainer.models.random_init import write_llama as write_llama
 
 
 def write_tokens(folder, tokens, *, vocab=256, name="000.ds"):

@@ -10,7 +10,7 @@ from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
 import pytest
 
-from trainer.data import patience
+from trainer.data import retry
 
 PAGE = 2  # objects in a page of a listing
 
@@ -122,7 +122,7 @@ class _Handler(BaseHTTPRequestHandler):
 @pytest.fixture
 def site(monkeypatch):
     """It stands in for Google Cloud Storage too, and retries do not pause."""
-    monkeypatch.setattr(patience, "PAUSES", (0,) * len(patience.PAUSES))
+    monkeypatch.setattr(retry, "PAUSES", (0,) * len(retry.PAUSES))
     with Site() as running:
         monkeypatch.setenv("STORAGE_EMULATOR_HOST", running.url)
         yield running

@@ -11,8 +11,8 @@ from typing import Self
 
 from solders.sysvar import CLOCK
 
-from chain_client.chain.connection import Connection
 from chain_client.chain.errors import RpcUnavailable
+from chain_client.chain.rpc.connection import Connection
 from chain_client.concurrency import Signal
 
 _CLOCK_LAYOUT = struct.Struct("<32xq")  # slot, epoch start, epoch and leader epoch, then the timestamp

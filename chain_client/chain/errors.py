@@ -12,7 +12,7 @@ class RpcUnavailable(UserError):
     """The RPC gave no usable answer. Trying again later may work."""
 
 
-class RpcRefusal(RpcUnavailable):
+class RpcRejected(RpcUnavailable):
     """The RPC answered with a JSON-RPC error."""
 
     def __init__(self, cause: str, data: Any) -> None:

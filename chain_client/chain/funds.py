@@ -3,8 +3,8 @@
 from solders.pubkey import Pubkey
 
 from chain_client.chain.amounts import format_amount, parse_amount
-from chain_client.chain.connection import Connection
 from chain_client.chain.errors import InsufficientFunds
+from chain_client.chain.rpc.connection import Connection
 
 LAMPORTS_PER_SOL = 10**9
 SIGNATURE_FEE = 5000

@@ -7,17 +7,25 @@ import typer
 from solders.pubkey import Pubkey
 from solders.signature import Signature
 
-from chain_client.chain import authorizer, grants
-from chain_client.chain.authorizer import EVERYONE
-from chain_client.chain.connection import Connection
-from chain_client.chain.coordinator import Run
-from chain_client.chain.directory import require_joinable
-from chain_client.chain.sender import Sender
+from chain_client.chain.programs import authorizer, grants
+from chain_client.chain.programs.authorizer import EVERYONE
+from chain_client.chain.programs.coordinator.list_runs import require_joinable
+from chain_client.chain.programs.coordinator.run import Run
+from chain_client.chain.rpc.connection import Connection
+from chain_client.chain.tx.sender import Sender
 from chain_client.chain.wallet import load_wallet
-from chain_client.cli.options import Address, Authorizer, Json, RunId, WalletPath, key_option, parse_key
-from chain_client.cli.output import aligned, report, say_json, warn
-from chain_client.cli.session import chain_command
-from chain_client.protocol.version import CLIENT_VERSION, admits_us
+from chain_client.cli.common.options import (
+    Address,
+    Authorizer,
+    Json,
+    RunId,
+    WalletPath,
+    key_option,
+    parse_key,
+)
+from chain_client.cli.common.output import aligned, report, say_json, warn
+from chain_client.cli.common.session import chain_command
+from chain_client.protocol.version import CLIENT_VERSION, is_compatible
 
 Grantee = Annotated[
     Pubkey, key_option(f"The wallet, or {EVERYONE} for everyone.", "--authorizer", envvar="AUTHORIZER")
@@ -117,7 +125,7 @@ async def can_join(
         if as_json:
             say_json({**document, "can_join": False, "reason": str(refusal)})
         raise
-    if not admits_us(state.client_version):
+    if not is_compatible(state.client_version):
         warn(f"the run is for client version {state.client_version!r}, and this is {CLIENT_VERSION}")
     answer = {**document, "can_join": True, "authorization": authorization}
     report(as_json, answer, [f"{user} can join run {run_id!r}, which is {state.coordinator.run_state}."])

@@ -7,10 +7,10 @@ import platformdirs
 import typer
 
 from chain_client.chain.errors import RpcUnavailable
-from chain_client.cli.options import Json
-from chain_client.cli.output import note, report, warn
-from chain_client.cli.session import Cluster, chain_command
-from chain_client.cli.signals import run_until_signal
+from chain_client.cli.common.options import Json
+from chain_client.cli.common.output import note, report, warn
+from chain_client.cli.common.session import Cluster, chain_command
+from chain_client.cli.common.signals import run_until_signal
 
 
 @chain_command

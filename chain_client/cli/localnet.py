@@ -8,14 +8,14 @@ import typer
 from solders.pubkey import Pubkey
 
 from chain_client.chain.amounts import format_amount, read_amount
-from chain_client.chain.connection import Connection
-from chain_client.chain.endpoint import Endpoint, unquoted
 from chain_client.chain.funds import LAMPORTS_PER_SOL, format_sol
-from chain_client.chain.sender import airdrop
+from chain_client.chain.rpc.connection import Connection
+from chain_client.chain.rpc.endpoint import Endpoint, unquoted
+from chain_client.chain.tx.sender import airdrop
 from chain_client.chain.wallet import load_wallet, read_wallet
-from chain_client.cli.options import DEFAULT_RPC, Json, Rpc, WalletPath
-from chain_client.cli.output import report
-from chain_client.cli.signals import run_until_signal
+from chain_client.cli.common.options import DEFAULT_RPC, Json, Rpc, WalletPath
+from chain_client.cli.common.output import report
+from chain_client.cli.common.signals import run_until_signal
 
 _TOKEN = "test"
 _AMOUNT = "1000"
@@ -106,7 +106,7 @@ async def _fund(
     decimals: int | None = None,
 ) -> tuple[dict[str, Any], list[str]]:
     """What was done, for JSON and for people."""
-    from chain_client.chain.faucet import Faucet
+    from chain_client.chain.programs.faucet import Faucet
 
     async with Connection(endpoint) as connection:
         faucet = await Faucet.open(connection, token, decimals)

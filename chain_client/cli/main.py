@@ -5,32 +5,21 @@ from collections.abc import Callable
 
 import typer
 
-from chain_client.cli import (
-    access,
-    check,
-    dumps,
-    identities,
-    listing,
-    pool,
-    rewards,
-    runs,
-    status,
-    upkeep,
-    wallets,
-)
+from chain_client.cli import access, keys, pool, rewards
+from chain_client.cli.common.output import note
 from chain_client.cli.dashboard import dashboard
 from chain_client.cli.demo import demo
-from chain_client.cli.doctor import doctor
-from chain_client.cli.evaluate import evaluate, generate
-from chain_client.cli.fetch import fetch
-from chain_client.cli.init_run import init_run
 from chain_client.cli.localnet import app as localnet
-from chain_client.cli.output import note
-from chain_client.cli.plan import plan
-from chain_client.cli.predownload import predownload
-from chain_client.cli.serve_data import serve_data
-from chain_client.cli.tokenize import tokenize
+from chain_client.cli.model.evaluate import evaluate, generate
+from chain_client.cli.model.tokenize import tokenize
+from chain_client.cli.run import check, dumps, list_runs, manage, status, tick
+from chain_client.cli.run.fetch import fetch
+from chain_client.cli.run.init import init_run
+from chain_client.cli.run.serve_data import serve_data
 from chain_client.cli.train import command as train
+from chain_client.cli.train.doctor import doctor
+from chain_client.cli.train.plan import plan
+from chain_client.cli.train.predownload import predownload
 from chain_client.errors import UserError
 from localnet.errors import LocalnetError
 from trainer.errors import TrainerError
@@ -53,25 +42,27 @@ def _panel(title: str, *commands: Callable[..., None]) -> None:
 
 
 app.command(rich_help_panel="Train", context_settings=train.CONTEXT)(train.train)
-_panel("Train", demo, doctor, plan, predownload, status.status, dashboard, listing.list_runs, access.can_join)
+_panel(
+    "Train", demo, doctor, plan, predownload, status.status, dashboard, list_runs.list_runs, access.can_join
+)
 _panel(
     "Wallets and keys",
-    wallets.keygen,
-    wallets.airdrop,
-    identities.create_static_p2p_identity,
-    identities.show_static_p2p_identity,
+    keys.keygen,
+    keys.airdrop,
+    keys.create_static_p2p_identity,
+    keys.show_static_p2p_identity,
 )
 _panel(
     "Own a run",
     tokenize,
     init_run,
     check.check_config,
-    runs.create_run,
-    runs.update_config,
-    runs.set_paused,
+    manage.create_run,
+    manage.update_config,
+    manage.set_paused,
     serve_data,
     fetch,
-    runs.close_run,
+    manage.close_run,
 )
 app.command("eval", rich_help_panel="Try a model")(evaluate)
 _panel("Try a model", generate)
@@ -89,7 +80,7 @@ _panel(
     rewards.treasurer_claim_rewards,
 )
 app.add_typer(pool.app, name="pool", rich_help_panel="Tokens")
-_panel("Tools", upkeep.tick, upkeep.checkpoint, dumps.json_dump_run, dumps.json_dump_user)
+_panel("Tools", tick.tick, tick.checkpoint, dumps.json_dump_run, dumps.json_dump_user)
 app.add_typer(localnet, name="localnet", rich_help_panel="Tools")
 
 

@@ -4,14 +4,14 @@ from typing import Annotated
 
 import typer
 
-from chain_client.chain import owner
-from chain_client.chain.coordinator import Run
-from chain_client.chain.sender import Sender
-from chain_client.chain.treasurer import Treasury
-from chain_client.cli.options import Json, RunId, TreasurerIndex
-from chain_client.cli.output import aligned, report, warn
-from chain_client.cli.session import chain_command
-from chain_client.cli.spending import DryRun, Yes, spend
+from chain_client.chain.programs.coordinator import admin
+from chain_client.chain.programs.coordinator.run import Run
+from chain_client.chain.programs.treasurer import Treasury
+from chain_client.chain.tx.sender import Sender
+from chain_client.cli.common.confirm import DryRun, Yes, spend
+from chain_client.cli.common.options import Json, RunId, TreasurerIndex
+from chain_client.cli.common.output import aligned, report, warn
+from chain_client.cli.common.session import chain_command
 
 
 @chain_command
@@ -38,7 +38,7 @@ async def set_future_epoch_rates(
         raise typer.BadParameter("give --earning-rate-total-shared, --slashing-rate-per-client, or both")
     run = await Run.find(sender.connection, run_id)
     treasury = await Treasury.find(run, treasurer_index)
-    signature = await owner.set_rates(sender, run, earning_rate_total_shared, slashing_rate_per_client)
+    signature = await admin.set_rates(sender, run, earning_rate_total_shared, slashing_rate_per_client)
     rates = (await run.read()).state.clients_state.future_epoch_rates
     earning, slashing = rates.earning_rate_total_shared, rates.slashing_rate_per_client
     amount = treasury.mint.format if treasury else "{} points".format

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from solders.pubkey import Pubkey
 from solders.signature import Signature
 
-from chain_client.chain import grants
-from chain_client.chain.authorizer import Authorization, NotAuthorized, read_authorization
-from chain_client.chain.directory import joinable_runs, require_joinable
+from chain_client.chain.programs import grants
+from chain_client.chain.programs.authorizer import Authorization, NotAuthorized, read_authorization
+from chain_client.chain.programs.coordinator.list_runs import joinable_runs, require_joinable
 from chain_client.client.session import Key, Session, to_key
 
 

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from chain_client.chain import pool_authority, pool_lending
 from chain_client.chain.amounts import Amount
 from chain_client.chain.errors import ProgramError
-from chain_client.chain.pool import list_pools, read_pool
-from chain_client.chain.pool_ranking import MOST_TRANSACTIONS, rank
-from chain_client.chain.pool_summary import PoolInfo, Position, position, summarise
+from chain_client.chain.programs.mining_pool import admin, lender
+from chain_client.chain.programs.mining_pool.depositors import MOST_TRANSACTIONS, rank
+from chain_client.chain.programs.mining_pool.state import list_pools, read_pool
+from chain_client.chain.programs.mining_pool.summary import PoolInfo, Position, position, summarise
 from chain_client.client.session import Key, Receipt, Session, to_key
 
 
@@ -43,25 +43,23 @@ class Pools(Session):
         """A deposit cannot be withdrawn, and the pool's authority can take it."""
         pool = await read_pool(self._connection, index)
         try:
-            return await self._carry_out(await pool_lending.deposit(pool, self.address, amount), dry_run)
+            return await self._carry_out(await lender.deposit(pool, self.address, amount), dry_run)
         except ProgramError as error:
             if error.name != "AccountAlreadyInUse":
                 raise
         # A concurrent first deposit opened the wallet's account, which made this one fail as a whole.
-        return await self._carry_out(await pool_lending.deposit(pool, self.address, amount), dry_run)
+        return await self._carry_out(await lender.deposit(pool, self.address, amount), dry_run)
 
     async def claim_pool(self, index: int, amount: Amount | None = None, *, dry_run: bool = False) -> Receipt:
         """Without an amount, all that can be claimed now."""
         pool = await read_pool(self._connection, index)
-        return await self._carry_out(await pool_lending.claim(pool, self.address, amount), dry_run)
+        return await self._carry_out(await lender.claim(pool, self.address, amount), dry_run)
 
     async def create_pool(
         self, index: int, mint: Key, *, cap: Amount = 0, metadata: str = "", dry_run: bool = False
     ) -> Receipt:
         """This wallet becomes its authority."""
-        proposal = await pool_authority.create(
-            self._connection, self.address, index, to_key(mint), cap, metadata
-        )
+        proposal = await admin.create(self._connection, self.address, index, to_key(mint), cap, metadata)
         return await self._carry_out(proposal, dry_run)
 
     async def update_pool(
@@ -77,7 +75,7 @@ class Pools(Session):
         """A `reward_mint` enables claiming, which cannot be undone."""
         pool = await read_pool(self._connection, index)
         mint = None if reward_mint is None else to_key(reward_mint)
-        proposal = await pool_authority.update(
+        proposal = await admin.update(
             pool, self.address, cap=cap, frozen=frozen, metadata=metadata, reward_mint=mint
         )
         return await self._carry_out(proposal, dry_run)
@@ -85,7 +83,7 @@ class Pools(Session):
     async def extract(self, index: int, amount: Amount | None = None, *, dry_run: bool = False) -> Receipt:
         """Take deposits out, as the authority. Without an amount, all that the vault holds."""
         pool = await read_pool(self._connection, index)
-        return await self._carry_out(await pool_authority.extract(pool, self.address, amount), dry_run)
+        return await self._carry_out(await admin.extract(pool, self.address, amount), dry_run)
 
     async def fund_pool(
         self, index: int, amount: Amount, *, reward_mint: Key | None = None, dry_run: bool = False
@@ -93,4 +91,4 @@ class Pools(Session):
         """Pay rewards in. The first time, the authority gives `reward_mint`, which enables claiming."""
         pool = await read_pool(self._connection, index)
         mint = None if reward_mint is None else to_key(reward_mint)
-        return await self._carry_out(await pool_authority.fund(pool, self.address, amount, mint), dry_run)
+        return await self._carry_out(await admin.fund(pool, self.address, amount, mint), dry_run)

@@ -8,10 +8,10 @@ from decimal import Decimal
 from solders.pubkey import Pubkey
 from solders.signature import Signature
 
-from chain_client.chain import owner
 from chain_client.chain.amounts import Amount
-from chain_client.chain.treasurer import Treasury
-from chain_client.chain.uploads import report_upload
+from chain_client.chain.programs.coordinator import admin
+from chain_client.chain.programs.coordinator.checkpoint import report_upload
+from chain_client.chain.programs.treasurer import Treasury
 from chain_client.client.session import Key, Receipt, Session
 from chain_client.errors import UserError
 from chain_client.protocol.state import CoordinatorAccount
@@ -61,19 +61,19 @@ class Runs(Session):
         """From the next epoch on. In whole tokens, or in points if the run has no treasurer."""
         if earning is None and slashing is None:
             raise UserError("there is nothing to change; give earning, slashing, or both")
-        return await owner.set_rates(self._sender, await self._run(run_id), earning, slashing)
+        return await admin.set_rates(self._sender, await self._run(run_id), earning, slashing)
 
     async def pause_run(self, run_id: str) -> Signature:
         """A pause in mid-epoch cancels that epoch's rewards."""
-        return await owner.set_paused(self._sender, await self._run(run_id), True)
+        return await admin.set_paused(self._sender, await self._run(run_id), True)
 
     async def resume_run(self, run_id: str) -> Signature:
         """Also starts a new one."""
-        return await owner.set_paused(self._sender, await self._run(run_id), False)
+        return await admin.set_paused(self._sender, await self._run(run_id), False)
 
     async def close_run(self, run_id: str, *, dry_run: bool = False) -> Receipt:
         """Delete a halted run, and take back its rent."""
-        return await self._carry_out(await owner.closing(await self._run(run_id), self.address), dry_run)
+        return await self._carry_out(await admin.closing(await self._run(run_id), self.address), dry_run)
 
     async def tick(self, run_id: str) -> Signature:
         return await self._sender.send([(await self._run(run_id)).tick(self.address)])

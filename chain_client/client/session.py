@@ -11,13 +11,13 @@ from solders.keypair import Keypair
 from solders.pubkey import Pubkey
 from solders.signature import Signature
 
-from chain_client.chain.connection import Connection
-from chain_client.chain.coordinator import Run
-from chain_client.chain.endpoint import Endpoint
-from chain_client.chain.fees import DEFAULT_CAP, Fees
-from chain_client.chain.programs import Programs
-from chain_client.chain.proposal import Proposal
-from chain_client.chain.sender import Sender
+from chain_client.chain.programs.coordinator.run import Run
+from chain_client.chain.programs.ids import Programs
+from chain_client.chain.rpc.connection import Connection
+from chain_client.chain.rpc.endpoint import Endpoint
+from chain_client.chain.tx.fees import DEFAULT_CAP, Fees
+from chain_client.chain.tx.prepared import PreparedTx
+from chain_client.chain.tx.sender import Sender
 from chain_client.chain.wallet import load_wallet
 from chain_client.errors import UserError
 
@@ -83,7 +83,7 @@ class Session:
             wallet = load_wallet(None if wallet is None else Path(wallet))
         return Sender(self._connection, wallet, self._fees)
 
-    async def _carry_out(self, proposal: Proposal, dry_run: bool) -> Receipt:
+    async def _carry_out(self, proposal: PreparedTx, dry_run: bool) -> Receipt:
         signature = None
         if proposal.instructions:
             await proposal.require_sol(self._sender)

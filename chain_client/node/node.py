@@ -8,32 +8,31 @@ from solders.pubkey import Pubkey
 from chain_client.chain.clock import ChainClock
 from chain_client.chain.errors import ProgramError
 from chain_client.chain.funds import format_sol
-from chain_client.chain.sender import Sender
+from chain_client.chain.tx.sender import Sender
 from chain_client.concurrency import Tasks, background
 from chain_client.errors import UserError
-from chain_client.node import events, job
-from chain_client.node.audit import Auditor
-from chain_client.node.ballot import Ballot
-from chain_client.node.checkpoints import Checkpoints
-from chain_client.node.custody import Custody
-from chain_client.node.desk import Desk
-from chain_client.node.examiner import Examiner
-from chain_client.node.herald import Herald
-from chain_client.node.lock import only_client
-from chain_client.node.meter import Meter
-from chain_client.node.postman import Postman
-from chain_client.node.preflight import Admission, admit
-from chain_client.node.presence import keep_joining, keep_ticking
-from chain_client.node.publisher import Publisher
-from chain_client.node.purse import Bookkeeper
-from chain_client.node.rota import Rota
+from chain_client.node import events
+from chain_client.node.checkpoint.manager import CheckpointManager
+from chain_client.node.checkpoint.store import CheckpointStore
+from chain_client.node.checkpoint.upload import Uploader
+from chain_client.node.checkpoint.voting import CheckpointVoting
+from chain_client.node.epoch_loop import EpochLoop
+from chain_client.node.epoch_runner import EpochRunner
+from chain_client.node.onchain.balance import Bookkeeper
+from chain_client.node.onchain.crank import keep_joining, keep_ticking
+from chain_client.node.onchain.transactions import TxSubmitter
+from chain_client.node.onchain.witness_metrics import WitnessMetrics
+from chain_client.node.peer_server import PeerServer
 from chain_client.node.settings import Settings
-from chain_client.node.shift import Shift
-from chain_client.node.view import View
-from chain_client.node.workbench import Workbench
+from chain_client.node.startup import JoinContext, check_can_join, instance_lock
+from chain_client.node.status import RunStateCache, StatusReporter
+from chain_client.node.training import run_config
+from chain_client.node.training.audit import Auditor
+from chain_client.node.training.evaluator import Evaluator
+from chain_client.node.training.trainer import LocalTrainer
+from chain_client.protocol.checkpoint_choice import EpochBoundary
 from chain_client.protocol.epoch import RETAINED_ROUNDS, Epoch
 from chain_client.protocol.state import InstanceState, NodeIdentity, RunState
-from chain_client.protocol.succession import Boundary
 from chain_client.swarm.peers import Peers
 
 
@@ -41,15 +40,15 @@ async def train(
     sender: Sender, run_id: str, identity: Keypair, settings: Settings, report: events.Report
 ) -> None:
     """Take part in a run, as the sender's payer, until it finishes and its final weights are saved."""
-    admission = await admit(sender, run_id, settings.authorizer, report)
-    with only_client(admission.run.account_address, sender.payer.pubkey()):
+    admission = await check_can_join(sender, run_id, settings.authorizer, report)
+    with instance_lock(admission.run.account_address, sender.payer.pubkey()):
         await Node(admission, sender, identity, settings, report).run()
 
 
 class Node:
     def __init__(
         self,
-        admission: Admission,
+        admission: JoinContext,
         sender: Sender,
         identity: Keypair,
         settings: Settings,
@@ -58,30 +57,32 @@ class Node:
         self._admission, self._settings, self._report = admission, settings, report
         self._run = run = admission.run
         self._me = NodeIdentity(bytes(sender.payer.pubkey()), bytes(identity.pubkey()))
-        self._view = View(admission.state)
-        self._postman = Postman(run, sender, admission.authorization, report)
-        self._desk = desk = Desk(self._view, bytes(admission.owner))
+        self._view = RunStateCache(admission.state)
+        self._postman = TxSubmitter(run, sender, admission.authorization, report)
+        self._desk = desk = PeerServer(self._view, bytes(admission.owner))
         self._peers = Peers(identity, bytes(run.account_address), settings.network, desk.admits, desk.answer)
-        self._store = Checkpoints(
+        self._store = CheckpointStore(
             settings.checkpoint_dir,
             run.run_id,
             str(run.account_address),
             str(sender.payer.pubkey()),
             settings.keep_steps,
         )
-        self._ballot = desk.ballot = Ballot(self._me.signer, self._view, self._peers, self._next_vote_epoch)
-        self._custody = desk.custody = Custody(
+        self._ballot = desk.ballot = CheckpointVoting(
+            self._me.signer, self._view, self._peers, self._next_vote_epoch
+        )
+        self._custody = desk.custody = CheckpointManager(
             admission.state, self._store, self._ballot, self._peers, settings, report
         )
-        self._bench = Workbench(self._me.signer, identity, settings, report)
-        self._rota = Rota(self._me, self._view, self._custody, self._bench, report)
+        self._bench = LocalTrainer(self._me.signer, identity, settings, report)
+        self._rota = EpochLoop(self._me, self._view, self._custody, self._bench, report)
         self._auditor = Auditor(settings.audit_percent, self._bench, report)
-        self._meter = Meter()
-        self._publisher = settings.upload and Publisher(
+        self._meter = WitnessMetrics()
+        self._publisher = settings.upload and Uploader(
             settings.upload, self._custody, self._view, self._postman, report
         )
         self._clock = ChainClock(run.connection)
-        self._herald = Herald(self._me.signer, self._clock, report)
+        self._herald = StatusReporter(self._me.signer, self._clock, report)
 
     async def run(self) -> None:
         run, wallet, rota = self._run, Pubkey(self._me.signer), self._rota
@@ -91,7 +92,7 @@ class Node:
         try:
             if self._publisher:
                 await self._publisher.check()
-            await rota.plan_ahead(self._settings.trust)
+            await rota.plan_ahead(self._settings.policy)
             async with (
                 self._peers.listening() as record,
                 self._clock as clock,
@@ -105,8 +106,8 @@ class Node:
                 tasks.start(books.watch())
                 if self._publisher:
                     tasks.start(self._publisher.run())
-                if exams := self._settings.exams:
-                    tasks.start(Examiner(exams, self._bench, self._meter, self._report).run())
+                if eval_config := self._settings.eval_config:
+                    tasks.start(Evaluator(eval_config, self._bench, self._meter, self._report).run())
                 await rota.work()
                 await self._bench.close()
                 await books.read()
@@ -122,7 +123,7 @@ class Node:
                 while self._view.state.coordinator.run_state is not RunState.Finished:
                     state = (await anext(accounts)).state
                     self._observe(state, tasks)
-                    job.require_our_version(state)
+                    run_config.require_our_version(state)
         except UserError:
             # The owner closed the run or changed its version, perhaps while we were still saving.
             shifts = self._rota.shifts
@@ -153,7 +154,7 @@ class Node:
 
     def _start_shift(self, state: InstanceState, tasks: Tasks, *, restarted: bool) -> None:
         epoch = Epoch(self._me.signer, state, restarted=restarted)
-        shift = Shift(epoch, self._peers, self._bench, self._postman, self._meter, self._report)
+        shift = EpochRunner(epoch, self._peers, self._bench, self._postman, self._meter, self._report)
         self._rota.shifts.append(shift)
         self._desk.exchanges.append(shift.exchange)
         tasks.start(shift.run())
@@ -167,7 +168,7 @@ class Node:
         if self._me.signer not in self._view.roster:
             raise UserError(f"run {run_id!r} finished before this client could join; choose another run")
         snapshot = await self._custody.latest_snapshot(state)
-        if snapshot is None or Boundary.of(state).loses_training(snapshot.id):
+        if snapshot is None or EpochBoundary.of(state).loses_training(snapshot.id):
             raise UserError(
                 f"run {run_id!r} has finished, and nobody in reach has its final weights; "
                 "try again while a client that has them is running"

@@ -2,25 +2,30 @@
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from solders.pubkey import Pubkey
 
-from chain_client.chain.connection import Connection
-from chain_client.node.targets import Target
-from chain_client.node.trust import Trust
-from chain_client.swarm.peers import Network
+from chain_client.chain.rpc.connection import Connection
+from chain_client.node.access import AccessPolicy
+from chain_client.node.checkpoint.upload_backends import UploadBackend
+from chain_client.swarm.peers import PeerConfig
+from trainer.evals import DEFAULT_SEED, Task
 from trainer.parallelism import Pins
 
-if TYPE_CHECKING:
-    from chain_client.node.examiner import Exams
+
+@dataclass(frozen=True)
+class EvalConfig:
+    tasks: tuple[Task, ...] = ()
+    seed: int = DEFAULT_SEED
+    max_documents: int | None = None
+    prompts: bool = False
 
 
 @dataclass(frozen=True)
 class Settings:
     checkpoint_dir: Path
-    network: Network
-    trust: Trust
+    network: PeerConfig
+    policy: AccessPolicy
     authorizer: Pubkey | None = None
     device: str = "auto"
     pins: Pins = field(default_factory=Pins)
@@ -31,9 +36,9 @@ class Settings:
     allow_restart: bool = False
     linger: float = 30.0
     audit_percent: int = 0
-    upload: Target | None = None
-    exams: "Exams | None" = None
+    upload: UploadBackend | None = None
+    eval_config: EvalConfig | None = None
 
     async def on(self, connection: Connection) -> "Settings":
         """For that cluster: the runs of a network on this machine are its own."""
-        return replace(self, trust=replace(self.trust, local_chain=await connection.is_local_network()))
+        return replace(self, policy=replace(self.policy, local_chain=await connection.is_local_network()))

@@ -9,15 +9,15 @@ from pathlib import Path
 from typing import BinaryIO
 from urllib.parse import quote
 
+from chain_client.observe.client_status import ClientStatus
 from chain_client.observe.log import LOG_VERSION
-from chain_client.observe.picture import Picture
 
 MOST_BYTES = 64 << 20
 _EARLY_LINES = 1000
 _OUR_OPENING = f'{{"version": {LOG_VERSION}, "time": "'.encode()
 
 
-def write_event_files(root: Path, keep: int, entries: Iterator[tuple[str, Picture]]) -> None:
+def write_event_files(root: Path, keep: int, entries: Iterator[tuple[str, ClientStatus]]) -> None:
     """Each entry is a line, and the picture that followed it."""
     early = deque[str](maxlen=_EARLY_LINES)  # until the run and the wallet are known
     for line, picture in entries:

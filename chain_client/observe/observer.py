@@ -5,14 +5,14 @@ import time
 from collections.abc import Callable
 
 from chain_client.node import events
-from chain_client.observe.picture import Picture
+from chain_client.observe.client_status import ClientStatus
 
 
 class Observer:
     """A `Report` that any thread may call, and that never raises. Sinks must not wait: see `outlet`."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
-        self.picture = Picture()
+        self.picture = ClientStatus()
         self.sinks: list[events.Report] = []
         self._clock = clock
         self._lock = threading.RLock()

@@ -39,6 +39,6 @@ class Announcement:
         return self.height * len(Kind) + self.kind
 
 
-def extend_lineage(lineage: bytes, step: int, rate: float, commitments: Iterable[bytes]) -> bytes:
+def extend_state_hash(lineage: bytes, step: int, rate: float, commitments: Iterable[bytes]) -> bytes:
     """The running hash of an epoch's starting weights and of every step applied to them."""
     return sha256(lineage + struct.pack("<If", step, rate) + b"".join(sorted(commitments))).digest()

@@ -29,25 +29,25 @@ class Verdict(StrEnum):
 
 
 @dataclass(frozen=True)
-class Finding:
+class AuditResult:
     verdict: Verdict
     scores: Scores  # the means
 
 
 @dataclass
-class Dossier:
+class PeerScores:
     """The evidence on one peer. No round counts twice, so a long run is not tested again at every step."""
 
     rounds: list[Scores] = field(default_factory=list)
 
-    def add(self, scores: Scores) -> Finding | None:
+    def add(self, scores: Scores) -> AuditResult | None:
         """Every `ROUNDS` rounds there is a finding, and the evidence starts afresh."""
         self.rounds.append(scores)
         if len(self.rounds) < ROUNDS:
             return None
         means = Scores(*map(fmean, zip(*self.rounds, strict=True)))
         self.rounds.clear()
-        return Finding(_judge(means), means)
+        return AuditResult(_judge(means), means)
 
 
 def margin(ayes: int, noes: int) -> float:

@@ -31,7 +31,7 @@ class Fetch:
 
 
 @dataclass(frozen=True)
-class AskAround:
+class QueryMissingResults:
     """The witnesses vouch for a result of this round that we lack: ask the others what they hold."""
 
     height: int
@@ -56,11 +56,13 @@ class SendWitness:
 
 
 @dataclass(frozen=True)
-class Accuse:
+class SendHealthCheck:
     height: int
     client: NodeIdentity
     index: int
     position: int
 
 
-Duty = Announce | Train | Fetch | AskAround | Apply | SendWarmupWitness | SendWitness | Accuse
+Duty = (
+    Announce | Train | Fetch | QueryMissingResults | Apply | SendWarmupWitness | SendWitness | SendHealthCheck
+)

@@ -12,16 +12,15 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from chain_client.protocol import duties
-from chain_client.protocol.announcements import Announcement, Kind, ResultClaim, extend_lineage
+from chain_client.protocol.announcements import Announcement, Kind, ResultClaim, extend_state_hash
 from chain_client.protocol.bloom import Bloom
 from chain_client.protocol.committee import quorum
-from chain_client.protocol.health import next_accusation
-from chain_client.protocol.ledger import RoundLedger, members_at
-from chain_client.protocol.merkle import merkle_root
+from chain_client.protocol.health import next_health_check
+from chain_client.protocol.lr_schedule import learning_rate
 from chain_client.protocol.model import P2PCheckpoint, P2PGcsCheckpoint
-from chain_client.protocol.schedule import learning_rate
+from chain_client.protocol.round import RoundState, members_at
 from chain_client.protocol.state import ClientState, InstanceState, RunState, Witness, WitnessProof
-from chain_client.protocol.votes import plurality, stamped
+from chain_client.protocol.witness import merkle_root, plurality, stamped
 
 RETAINED_ROUNDS = 8  # how far a client may fall behind and still catch up
 
@@ -34,7 +33,7 @@ class Epoch:
         self.id = coordinator.epoch_state.start_timestamp
         self.number = coordinator.progress.epoch
         self.members = {member.signer: member for member in members_at(state, 0)}
-        self.rounds: dict[int, RoundLedger] = {}
+        self.rounds: dict[int, RoundState] = {}
         self.height = -1  # in Warmup
         self.over = False
         self.applied = 0  # rounds whose results are in the weights
@@ -68,7 +67,7 @@ class Epoch:
         for height in range(max(self.height, latest - RETAINED_ROUNDS, 0), latest + 1):
             if round := epoch.round_at(height):
                 if height not in self.rounds:
-                    self.rounds[height] = RoundLedger.open(
+                    self.rounds[height] = RoundState.open(
                         replace(state, coordinator=settings), round, self.me
                     )
                 self.rounds[height].witnesses = round.witnesses
@@ -126,7 +125,7 @@ class Epoch:
             return
         commitments = [result.result.commitment for result in duty.results if result.result]
         before = self._lineages[duty.height + 1]
-        self._lineages[duty.height + 2] = extend_lineage(before, duty.step, duty.rate, commitments)
+        self._lineages[duty.height + 2] = extend_state_hash(before, duty.step, duty.rate, commitments)
         self.applied = duty.height + 1
         self._compare_lineage(duty.height + 2)
 
@@ -137,7 +136,7 @@ class Epoch:
     def _give_up_applying(self) -> None:
         """If a result died with its holders, nobody can go on, and our weights are still the newest."""
         lacks_result = self._is_at_dead_end or (
-            self._can_apply and isinstance(self._apply(), duties.AskAround)
+            self._can_apply and isinstance(self._apply(), duties.QueryMissingResults)
         )
         # Only one who had the result can have trained two rounds on, and be witnessed a round after that.
         later = [ledger for height, ledger in self.rounds.items() if height >= self.applied + 3]
@@ -223,7 +222,7 @@ class Epoch:
         ledger, witnesses = self.rounds[self.applied], self.rounds[self.applied + 1].timely_witnesses
         winners = ledger.judge(witnesses, quorum(self._opening.config.witness_nodes, len(witnesses)))
         if winners is None:
-            return duties.AskAround(ledger.height)
+            return duties.QueryMissingResults(ledger.height)
         llm = self._opening.llm
         if isinstance(llm.checkpoint, P2PCheckpoint | P2PGcsCheckpoint):
             # A newcomer's first results come from an empty momentum.
@@ -235,7 +234,7 @@ class Epoch:
             ledger.height, step, learning_rate(self._opening, step), tuple(winners), untrained
         )
 
-    def _take_part(self, now: RoundLedger, before: RoundLedger | None) -> Iterator[duties.Duty]:
+    def _take_part(self, now: RoundState, before: RoundState | None) -> Iterator[duties.Duty]:
         clients = self.coordinator.epoch_state.clients
         healthy = [client.id.signer for client in clients if client.state is ClientState.Healthy]
         collected = before is None or not any(map(before.awaits, healthy))
@@ -267,10 +266,10 @@ class Epoch:
             and not now.has_witness(self.me)
         ):
             yield duties.SendWitness(now.height)
-        if accusation := next_accusation(self.coordinator, self.rounds, self.me):
+        if accusation := next_health_check(self.coordinator, self.rounds, self.me):
             yield accusation
 
-    def _train(self, now: RoundLedger, before: RoundLedger | None) -> duties.Train:
+    def _train(self, now: RoundState, before: RoundState | None) -> duties.Train:
         rates = learning_rate(self._opening, now.step), learning_rate(self._opening, now.step - 1)
         follows = before is not None and before.height >= self._first_height and self.me in before.delivered
         return duties.Train(now.height, now.step, now.batches[self.me], *rates, follows)

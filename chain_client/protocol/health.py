@@ -3,13 +3,15 @@
 from collections.abc import Mapping
 
 from chain_client.protocol.committee import quorum
-from chain_client.protocol.duties import Accuse
-from chain_client.protocol.ledger import RoundLedger
+from chain_client.protocol.duties import SendHealthCheck
+from chain_client.protocol.round import RoundState
 from chain_client.protocol.state import ClientState, Coordinator
-from chain_client.protocol.votes import health_score
+from chain_client.protocol.witness import health_score
 
 
-def next_accusation(coordinator: Coordinator, rounds: Mapping[int, RoundLedger], me: bytes) -> Accuse | None:
+def next_health_check(
+    coordinator: Coordinator, rounds: Mapping[int, RoundState], me: bytes
+) -> SendHealthCheck | None:
     """The last round's witnesses accuse, one client at a time, those whose result they did not get.
 
     The chain would also drop a client that had no batch, or was late once. We spare both.
@@ -33,5 +35,5 @@ def next_accusation(coordinator: Coordinator, rounds: Mapping[int, RoundLedger],
         is_back = signer in before.candidates or signer in rounds[height].candidates
         if not is_back or missed(signer, height - 3):
             # The chain wants today's index, shuffled with the previous round's seed.
-            return Accuse(height, client.id, index, before.selection.committee_position(index))
+            return SendHealthCheck(height, client.id, index, before.selection.committee_position(index))
     return None

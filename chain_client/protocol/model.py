@@ -57,7 +57,7 @@ class GcsCheckpoint(GcsRepo, Variant, name="Gcs"): ...
 class P2PGcsCheckpoint(GcsRepo, Variant, name="P2PGcs"): ...
 
 
-Checkpoint = (
+CheckpointLocation = (
     EphemeralCheckpoint | DummyCheckpoint | HubCheckpoint | P2PCheckpoint | GcsCheckpoint | P2PGcsCheckpoint
 )
 
@@ -68,7 +68,7 @@ def location_of(place: HubRepo | GcsRepo) -> str:
     return f"{place.repo_id}@{place.revision}" if place.revision else place.repo_id
 
 
-def describe_checkpoint(checkpoint: Checkpoint) -> str:
+def describe_checkpoint(checkpoint: CheckpointLocation) -> str:
     if isinstance(checkpoint, HubRepo | GcsRepo):
         return f"{checkpoint.variant} {location_of(checkpoint)}"
     return checkpoint.variant
@@ -212,7 +212,7 @@ class LLM:
     max_seq_len: int
     cold_start_warmup_steps: int
     architecture: LLMArchitecture
-    checkpoint: Checkpoint
+    checkpoint: CheckpointLocation
     data_type: LLMTrainingDataType
     data_location: DataLocation
     lr_schedule: LearningRateSchedule

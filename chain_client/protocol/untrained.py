@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from chain_client.protocol.assignment import BatchId
 from chain_client.protocol.committee import quorum
-from chain_client.protocol.ledger import RoundLedger
+from chain_client.protocol.round import RoundState
 from chain_client.protocol.state import STORED_ROUNDS, InstanceState, RunState
-from chain_client.protocol.votes import health_score, is_late
+from chain_client.protocol.witness import health_score, is_late
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ def untrained_batches(state: InstanceState) -> list[UntrainedBatch]:
         round, following = epoch.round_at(height), epoch.round_at(height + 1)
         if round is None or following is None:
             continue
-        ledger = RoundLedger.open(state, round, me=b"")
+        ledger = RoundState.open(state, round, me=b"")
         timely = (w for w in following.witnesses if not is_late(w.broadcast_bloom, ledger.step + 1))
         filters = [witness.participant_bloom for witness in timely]
         needed = quorum(coordinator.config.witness_nodes, len(filters))

@@ -5,5 +5,5 @@ SWARM_PROTOCOL = 1
 CLIENT_VERSION = f"chain-client/{SWARM_PROTOCOL}"
 
 
-def admits_us(client_version: str) -> bool:
+def is_compatible(client_version: str) -> bool:
     return client_version in (CLIENT_VERSION, "test")

@@ -18,7 +18,7 @@ from chain_client.protocol.model import (
     WeightedHttpData,
 )
 from chain_client.protocol.state import CoordinatorConfig
-from chain_client.protocol.suitability import objections
+from chain_client.protocol.supported import unsupported_settings
 from chain_client.runfile.findings import Finding
 
 _WAITS = ("warmup_time", "max_round_train_time", "round_witness_time", "cooldown_time", "epoch_time")
@@ -29,7 +29,7 @@ _RELATIVE = (
 
 def advice(config: CoordinatorConfig, llm: LLM, folder: Path) -> Iterator[Finding]:
     """`folder` is the run file's."""
-    for key, message in objections(config, llm):
+    for key, message in unsupported_settings(config, llm):
         yield Finding(key, f"`train` would decline this run: {message}")
     yield from _config_advice(config)
     if isinstance(llm.checkpoint, HubRepo) and _is_relative_folder(llm.checkpoint.repo_id, folder):

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from chain_client.idl.document import defined, read
 from chain_client.protocol.model import TokenSize
 from chain_client.runfile.findings import Finding, RunFileError
 from chain_client.runfile.reader import read_toml
 from chain_client.runfile.shape import Shape
-from idl.document import defined, read
 
 _FIELDS = [
     {"name": "dir", "type": "string"},

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from chain_client.idl.document import defined, read
 from chain_client.protocol.model import Model
 from chain_client.protocol.state import CoordinatorConfig
 from chain_client.runfile.advice import advice
@@ -15,7 +16,6 @@ from chain_client.runfile.rules import broken_rules
 from chain_client.runfile.shape import Shape
 from chain_client.runfile.typed import from_plain
 from chain_client.text import UNREADABLE, as_text
-from idl.document import defined, read
 
 MAX_FILE_BYTES = 1 << 20
 

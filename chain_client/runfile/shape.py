@@ -7,9 +7,9 @@ import struct
 from collections.abc import Iterable
 from typing import Any
 
+from chain_client.idl.document import Document, Json, is_named
 from chain_client.runfile.findings import Finding
 from chain_client.text import printable
-from idl.document import Document, Json, is_named
 
 
 class Shape:

@@ -12,7 +12,7 @@ from pathlib import Path
 from solders.pubkey import Pubkey
 
 from chain_client.errors import UserError
-from chain_client.swarm.messages import ADDRESSES, MAX_ADDRESSES, AddressRecord, Notary
+from chain_client.swarm.messages import ADDRESSES, MAX_ADDRESSES, AddressRecord, MessageSigner
 from chain_client.swarm.transport import PeerError
 
 _RECORD_LIMIT = 1024
@@ -48,7 +48,9 @@ def local_folder() -> Path:
 
 
 class AddressBook:
-    def __init__(self, notary: Notary, run: bytes, given: Mapping[bytes, str], folder: Path | None) -> None:
+    def __init__(
+        self, notary: MessageSigner, run: bytes, given: Mapping[bytes, str], folder: Path | None
+    ) -> None:
         self._notary, self._run, self._given, self._folder = notary, run, given, folder
         self.records: dict[bytes, AddressRecord] = {}
 

@@ -15,7 +15,7 @@ from chain_client.concurrency import Signal, background
 from chain_client.protocol.announcements import Announcement, Kind, ResultClaim
 from chain_client.protocol.epoch import Epoch
 from chain_client.protocol.state import NodeIdentity
-from chain_client.swarm.messages import ANNOUNCEMENTS, GetNews, GetPayload, GetResults
+from chain_client.swarm.messages import ANNOUNCEMENTS, GetPayload, GetResults, PollAnnouncements
 from chain_client.swarm.peers import Peers, retry_pauses
 from chain_client.swarm.transport import PeerError
 
@@ -66,7 +66,7 @@ class Exchange:
             asked_from = position
             with suppress(PeerError):
                 reply = await self._peers.ask(
-                    member.p2p_identity, GetNews(self._epoch.id, position), _NEWS_LIMIT
+                    member.p2p_identity, PollAnnouncements(self._epoch.id, position), _NEWS_LIMIT
                 )
                 for announcement in ANNOUNCEMENTS.decode(reply):
                     if announcement.sender == member.signer and announcement.position >= position:
@@ -106,7 +106,7 @@ class Exchange:
             await asyncio.sleep(pause)  # the usual cause is a download that is about to end
             await asyncio.gather(*(self._ask_for_results(peer, height) for peer in self._others()[:3]))
 
-    async def answer(self, request: GetNews | GetResults) -> bytes:
+    async def answer(self, request: PollAnnouncements | GetResults) -> bytes:
         if isinstance(request, GetResults):
             return ANNOUNCEMENTS.encode(tuple(a for a in self._payloads if a.height == request.height))
 

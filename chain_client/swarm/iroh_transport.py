@@ -11,8 +11,8 @@ import iroh
 
 from chain_client.errors import UserError
 from chain_client.protocol.version import CLIENT_VERSION
-from chain_client.swarm.iroh_mends import mend_binding
-from chain_client.swarm.transport import OutOfReach, PeerError, Service
+from chain_client.swarm.iroh_patches import patch_binding
+from chain_client.swarm.transport import PeerError, PeerUnreachable, Service
 
 ALPN = CLIENT_VERSION.encode()
 CONNECT_SECONDS = 5.0
@@ -46,7 +46,7 @@ class IrohTransport:
     @classmethod
     @asynccontextmanager
     async def open(cls, seed: bytes, binding: Binding, service: Service) -> AsyncIterator["IrohTransport"]:
-        mend_binding()
+        patch_binding()
         transport = cls(await _bind(seed, binding), service)
         _spawn(transport._listeners, transport._accept())
         try:
@@ -67,7 +67,7 @@ class IrohTransport:
             async with asyncio.timeout(CONNECT_SECONDS):
                 connection = await self._connect(peer, addresses)
         except _FAILURES as error:
-            raise OutOfReach("is out of reach") from error
+            raise PeerUnreachable("is out of reach") from error
         heard = connection.stats().udp_rx_datagrams
         try:
             async with asyncio.timeout(STALL_SECONDS):

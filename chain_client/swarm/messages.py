@@ -11,8 +11,8 @@ from solders.pubkey import Pubkey
 from solders.signature import Signature
 
 from chain_client.protocol.announcements import Announcement, Kind, ResultClaim
+from chain_client.protocol.checkpoint_choice import CheckpointId, Vote
 from chain_client.protocol.state import MAX_CLIENTS
-from chain_client.protocol.succession import SnapshotId, Vote
 from chain_client.protocol.version import CLIENT_VERSION
 from chain_client.swarm.transport import PeerError
 
@@ -29,7 +29,7 @@ class AddressRecord:
 
 
 @dataclass(frozen=True)
-class GetNews:
+class PollAnnouncements:
     """Your own announcements from `position` on. The reply waits a while for one."""
 
     epoch: int
@@ -50,11 +50,11 @@ class GetPayload:
 
 
 @dataclass(frozen=True)
-class Holdings:
+class CheckpointStatus:
     """Where a client stands on snapshots. It is both a request and its reply."""
 
     next_vote_epoch: int  # the sender will cast no more votes for earlier epochs
-    holds: SnapshotId | None
+    holds: CheckpointId | None
     votes: tuple[Vote, ...]
 
 
@@ -75,7 +75,9 @@ class GetAddresses:
     mine: AddressRecord
 
 
-Request = GetNews | GetResults | GetPayload | Holdings | GetFileList | GetPiece | GetAddresses
+Request = (
+    PollAnnouncements | GetResults | GetPayload | CheckpointStatus | GetFileList | GetPiece | GetAddresses
+)
 T = TypeVar("T")
 Signed = TypeVar("Signed", Announcement, Vote, AddressRecord)
 Field: TypeAlias = "c.Construct[Any, Any]"
@@ -130,7 +132,7 @@ _ANNOUNCEMENT = _record(
     signature=_SIGNATURE,
 )
 _SNAPSHOT = _record(
-    SnapshotId, epoch=Int16ul, step=Int32ul, rounds_missed=Int32ul, origin=_HASH, weights_hash=_HASH
+    CheckpointId, epoch=Int16ul, step=Int32ul, rounds_missed=Int32ul, origin=_HASH, weights_hash=_HASH
 )
 _VOTE = _record(Vote, voter=_KEY, snapshot=_SNAPSHOT, signature=_SIGNATURE)
 _ADDRESS_RECORD = _record(
@@ -141,13 +143,13 @@ _ADDRESS_RECORD = _record(
     signature=_SIGNATURE,
 )
 _HOLDINGS = _record(
-    Holdings, next_vote_epoch=Int32ul, holds=_optional(_SNAPSHOT), votes=_many(_VOTE, MAX_CLIENTS)
+    CheckpointStatus, next_vote_epoch=Int32ul, holds=_optional(_SNAPSHOT), votes=_many(_VOTE, MAX_CLIENTS)
 )
 _REQUESTS: dict[type, Field] = {  # in tag order
-    GetNews: _record(GetNews, epoch=Int64ul, position=Int64ul),
+    PollAnnouncements: _record(PollAnnouncements, epoch=Int64ul, position=Int64ul),
     GetResults: _record(GetResults, epoch=Int64ul, height=Int32ul),
     GetPayload: _record(GetPayload, digest=_HASH),
-    Holdings: _HOLDINGS,
+    CheckpointStatus: _HOLDINGS,
     GetFileList: _record(GetFileList, weights_hash=_HASH),
     GetPiece: _record(GetPiece, weights_hash=_HASH, file=Int32ul, piece=Int32ul),
     GetAddresses: _record(GetAddresses, mine=_ADDRESS_RECORD),
@@ -162,11 +164,11 @@ REQUEST: Codec[Request] = Codec(
     )
 )
 ANNOUNCEMENTS: Codec[tuple[Announcement, ...]] = Codec(_many(_ANNOUNCEMENT, 2 * MAX_CLIENTS))
-HOLDINGS: Codec[Holdings] = Codec(_HOLDINGS)
+CHECKPOINT_STATUS: Codec[CheckpointStatus] = Codec(_HOLDINGS)
 ADDRESSES: Codec[tuple[AddressRecord, ...]] = Codec(_many(_ADDRESS_RECORD, MAX_CLIENTS + 1))
 
 
-class Notary:
+class MessageSigner:
     """Signs and verifies for one run. A signature holds for no other run, protocol or kind of message."""
 
     def __init__(self, identity: Keypair, coordinator_account: bytes) -> None:

@@ -16,16 +16,16 @@ from chain_client.swarm.messages import (
     REQUEST,
     AddressRecord,
     GetAddresses,
-    Notary,
+    MessageSigner,
     Request,
 )
-from chain_client.swarm.transport import OutOfReach, PeerError, Service, Transport
+from chain_client.swarm.transport import PeerError, PeerUnreachable, Service, Transport
 
 _SECONDS_BETWEEN_ADDRESS_REQUESTS = 1.0
 
 
 @dataclass(frozen=True)
-class Network:
+class PeerConfig:
     """How to listen, and how to find the others."""
 
     binding: Binding
@@ -47,12 +47,12 @@ class Peers:
         self,
         identity: Keypair,
         run: bytes,
-        network: Network,
+        network: PeerConfig,
         admits: Callable[[bytes], bool],
         answer: Callable[[bytes, Request], Awaitable[bytes]],
     ) -> None:
         self.key = bytes(identity.pubkey())
-        self.notary = Notary(identity, run)
+        self.notary = MessageSigner(identity, run)
         self._seed, self._binding, self._admits, self._answer = (
             bytes(identity)[:32],
             network.binding,
@@ -91,7 +91,7 @@ class Peers:
         try:
             await self._request(peer, GetAddresses(self._book.records[self.key]), MAX_MESSAGE)
         except PeerError as error:
-            return not isinstance(error, OutOfReach)
+            return not isinstance(error, PeerUnreachable)
         return True
 
     async def _request(self, peer: bytes, request: Request, reply_limit: int) -> bytes:

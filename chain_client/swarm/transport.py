@@ -9,7 +9,7 @@ class PeerError(Exception):
     """A peer is out of reach, lacks what we asked for, or broke the protocol. It is never our fault."""
 
 
-class OutOfReach(PeerError):
+class PeerUnreachable(PeerError):
     """No connection could be made."""
 
 

@@ -1,8 +1,8 @@
 import pytest
 
-from chain_client.chain import transport
-from chain_client.chain.connection import Connection
-from chain_client.chain.endpoint import Endpoint
+from chain_client.chain.rpc import failover
+from chain_client.chain.rpc.connection import Connection
+from chain_client.chain.rpc.endpoint import Endpoint
 from tests.chain.support import funded, relayed
 
 
@@ -19,6 +19,6 @@ async def owner(connection):
 
 @pytest.fixture
 async def relay(network, monkeypatch):
-    monkeypatch.setattr(transport, "RETRY_PAUSES", (0.001, 0.001))
+    monkeypatch.setattr(failover, "RETRY_PAUSES", (0.001, 0.001))
     async with relayed(network) as running:
         yield running

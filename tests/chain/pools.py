@@ -7,9 +7,9 @@ from solders.system_program import create_account
 from spl.token import instructions as spl
 from spl.token.constants import MINT_LEN, TOKEN_PROGRAM_ID
 
-from chain_client.chain import pool_authority, pool_lending
-from chain_client.chain.pool import read_pool
-from chain_client.chain.token import Holding, Mint, associated_address, read_holding
+from chain_client.chain.programs.mining_pool import admin, lender
+from chain_client.chain.programs.mining_pool.state import read_pool
+from chain_client.chain.programs.token import Mint, TokenAccount, associated_address, read_token_account
 from tests.chain.support import funded
 
 
@@ -32,7 +32,7 @@ class Token:
     async def give(self, owner, amount):
         issuer, units = self.issuer.payer.pubkey(), self.mint.units(amount)
         params = spl.MintToParams(TOKEN_PROGRAM_ID, self.address, self.account(owner), issuer, units)
-        await self.issuer.send([*Holding(owner, self.mint).create(issuer), spl.mint_to(params)])
+        await self.issuer.send([*TokenAccount(owner, self.mint).create(issuer), spl.mint_to(params)])
 
     async def holder(self, amount, sol=1):
         sender = await funded(self.issuer.connection, sol)
@@ -40,7 +40,7 @@ class Token:
         return sender
 
     async def units(self, owner):
-        return (await read_holding(self.issuer.connection, owner, self.mint)).units
+        return (await read_token_account(self.issuer.connection, owner, self.mint)).units
 
     async def freeze(self, owner):
         accounts = self.account(owner), self.address, self.issuer.payer.pubkey()
@@ -65,7 +65,7 @@ class OpenPool:
             await Token.create(authority),
         )
         arguments = authority.payer.pubkey(), self.index, self.token.address, cap, metadata
-        await authority.send((await pool_authority.create(authority.connection, *arguments)).instructions)
+        await authority.send((await admin.create(authority.connection, *arguments)).instructions)
         return self
 
     async def read(self):
@@ -81,12 +81,12 @@ class OpenPool:
 
     async def depositor(self, amount):
         sender = await self.token.holder(amount)
-        await self.do(pool_lending.deposit, sender, amount)
+        await self.do(lender.deposit, sender, amount)
         return sender
 
     async def reward(self, amount, token=None):
         """Enables claiming and pays rewards in, by default in a fresh token without decimals."""
         token = token or await Token.create(self.authority, decimals=0)
         await token.give(self.authority.payer.pubkey(), amount)
-        await self.do(pool_authority.fund, self.authority, amount, token.address)
+        await self.do(admin.fund, self.authority, amount, token.address)
         return token

@@ -13,11 +13,11 @@ from aiohttp import web
 from solders.keypair import Keypair
 from solders.transaction import Transaction
 
-from chain_client.chain.authorizer import find_authorization
-from chain_client.chain.connection import Connection
-from chain_client.chain.endpoint import Endpoint
-from chain_client.chain.owner import create_run
-from chain_client.chain.sender import Sender, airdrop
+from chain_client.chain.programs.authorizer import find_authorization
+from chain_client.chain.programs.coordinator.admin import create_run
+from chain_client.chain.rpc.connection import Connection
+from chain_client.chain.rpc.endpoint import Endpoint
+from chain_client.chain.tx.sender import Sender, airdrop
 from chain_client.protocol.bloom import Bloom
 from chain_client.protocol.state import NodeIdentity, RunState, Witness, WitnessMetadata, WitnessProof
 from chain_client.runfile.reader import read_run_file

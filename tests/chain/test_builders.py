@@ -5,14 +5,14 @@ import pytest
 from solders.account import Account
 from solders.pubkey import Pubkey
 
-from chain_client.chain import authorizer
-from chain_client.chain.connection import Connection
-from chain_client.chain.coordinator import PROGRAM, Run, instance_address
-from chain_client.chain.endpoint import Endpoint
-from chain_client.chain.metadata import decode_metadata
+from chain_client.chain.programs import authorizer
+from chain_client.chain.programs.coordinator.metadata import decode_metadata
+from chain_client.chain.programs.coordinator.run import PROGRAM, Run, instance_address
+from chain_client.chain.rpc.connection import Connection
+from chain_client.chain.rpc.endpoint import Endpoint
 from chain_client.protocol import state
 from chain_client.protocol.committee import Committee
-from chain_client.protocol.model import Checkpoint, Model
+from chain_client.protocol.model import CheckpointLocation, Model
 from chain_client.runfile.typed import from_plain
 from tests import conformance
 
@@ -58,7 +58,7 @@ def build(name, args):
                 USER, accused, Committee[args["committee"]], args["position"], args["index"]
             )
         case "checkpoint":
-            return RUN.checkpoint(USER, from_plain(Checkpoint, args["repo"]))
+            return RUN.checkpoint(USER, from_plain(CheckpointLocation, args["repo"]))
     return getattr(RUN, name)(*args.values())
 
 

@@ -6,8 +6,8 @@ import pytest
 from solders.sysvar import CLOCK
 
 from chain_client.chain.clock import ChainClock, Estimate, Sample
-from chain_client.chain.connection import Connection
-from chain_client.chain.endpoint import Endpoint
+from chain_client.chain.rpc.connection import Connection
+from chain_client.chain.rpc.endpoint import Endpoint
 
 
 def errors(chain, seed, seconds, slot=0.4):

@@ -6,11 +6,11 @@ import psutil
 import pytest
 from solders.pubkey import Pubkey
 
-from chain_client.chain import transport, wire
-from chain_client.chain.connection import Connection
-from chain_client.chain.endpoint import Endpoint
 from chain_client.chain.errors import RpcUnavailable
-from chain_client.chain.sender import airdrop
+from chain_client.chain.rpc import failover, http
+from chain_client.chain.rpc.connection import Connection
+from chain_client.chain.rpc.endpoint import Endpoint
+from chain_client.chain.tx.sender import airdrop
 from chain_client.errors import UserError
 from tests.chain.support import API_KEY, refusal, response, result
 
@@ -46,7 +46,7 @@ async def test_retry_after_is_obeyed(relay):
     ],
 )
 async def test_every_failure_is_one_safe_line(relay, monkeypatch, caplog, answer, message, tries):
-    monkeypatch.setattr(wire, "MAX_REPLY_BYTES", 2 << 20)
+    monkeypatch.setattr(http, "MAX_REPLY_BYTES", 2 << 20)
     caplog.set_level(logging.DEBUG)
     relay.tamper["getBalance"] = [answer] * 3
     with pytest.raises(RpcUnavailable, match=message) as caught:
@@ -57,11 +57,11 @@ async def test_every_failure_is_one_safe_line(relay, monkeypatch, caplog, answer
 
 @pytest.mark.parametrize(("listens", "message"), [(False, "chain-client localnet"), (True, "did not answer")])
 async def test_a_dead_rpc(monkeypatch, listens, message):
-    monkeypatch.setattr(transport, "RETRY_PAUSES", ())
+    monkeypatch.setattr(failover, "RETRY_PAUSES", ())
     with socket.socket() as server:
         server.bind(("127.0.0.1", 0))
         if listens:
-            monkeypatch.setattr(wire, "TIMEOUT", 0.05)
+            monkeypatch.setattr(http, "TIMEOUT", 0.05)
             server.listen()
         async with Connection(Endpoint.parse(f"http://127.0.0.1:{server.getsockname()[1]}")) as connection:
             with pytest.raises(RpcUnavailable, match=message):

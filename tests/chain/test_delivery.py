@@ -7,10 +7,10 @@ from solders.hash import Hash
 from solders.keypair import Keypair
 from solders.system_program import transfer
 
-from chain_client.chain import delivery
-from chain_client.chain.connection import Connection
 from chain_client.chain.errors import InsufficientFunds, OutcomeUnknown, RpcUnavailable, TransactionExpired
-from chain_client.chain.sender import Sender
+from chain_client.chain.rpc.connection import Connection
+from chain_client.chain.tx import confirm
+from chain_client.chain.tx.sender import Sender
 from tests.chain.support import refusal, response, result, signature_of, until
 
 AMOUNT = 10**7
@@ -31,7 +31,7 @@ class Payment:
 
 @pytest.fixture
 def payment(relay, owner, connection, monkeypatch):
-    monkeypatch.setattr(delivery, "RESEND_SECONDS", 0.001)
+    monkeypatch.setattr(confirm, "RESEND_SECONDS", 0.001)
     return Payment(Sender(relay.connection, owner.payer), connection)
 
 
@@ -151,7 +151,7 @@ async def test_expiry_quotes_the_last_refusal_to_send(relay, payment, expire):
 
 
 async def test_silence_ends_with_the_signature(relay, payment, monkeypatch):
-    monkeypatch.setattr(delivery, "GIVE_UP_SECONDS", 0.1)
+    monkeypatch.setattr(confirm, "GIVE_UP_SECONDS", 0.1)
     relay.tamper["getSignatureStatuses"] = [response(status=503)] * 1000
     with pytest.raises(OutcomeUnknown, match="do not repeat it") as caught:
         await payment.send()
@@ -177,12 +177,12 @@ async def test_a_refusal_signs_nothing(relay, connection):
 
 
 async def test_a_routine_sender_believes_only_the_first_preflight(relay, payment, connection):
-    routine = Payment(Sender(relay.connection, payment.sender.payer, routine=True), connection)
+    idempotent = Payment(Sender(relay.connection, payment.sender.payer, idempotent=True), connection)
     relay.tamper["sendTransaction"] = [POOR]
     with pytest.raises(InsufficientFunds):
-        await routine.send()
+        await idempotent.send()
     slot = (await connection.rpc.get_slot()).value
     relay.tamper["sendTransaction"] = [landing_but(relay, response(status=502)), POOR]
     relay.tamper["getSignatureStatuses"] = [absent_at(slot)]
-    await routine.send()
-    assert (await routine.times_paid(), relay.calls["simulateTransaction"]) == (1, 0)
+    await idempotent.send()
+    assert (await idempotent.times_paid(), relay.calls["simulateTransaction"]) == (1, 0)

@@ -1,6 +1,6 @@
 import pytest
 
-from chain_client.chain.endpoint import Endpoint
+from chain_client.chain.rpc.endpoint import Endpoint
 from chain_client.errors import UserError
 
 

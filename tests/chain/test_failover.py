@@ -10,12 +10,12 @@ import zstandard
 from solders.hash import Hash
 from solders.pubkey import Pubkey
 
-from chain_client.chain import routes, subscription, wire
-from chain_client.chain.connection import Connection
-from chain_client.chain.endpoint import Endpoint
 from chain_client.chain.errors import RpcUnavailable
-from chain_client.chain.readings import decode_readings
-from chain_client.chain.sender import Sender
+from chain_client.chain.rpc import failover, http, subscription
+from chain_client.chain.rpc.accounts import decode_accounts
+from chain_client.chain.rpc.connection import Connection
+from chain_client.chain.rpc.endpoint import Endpoint
+from chain_client.chain.tx.sender import Sender
 from chain_client.errors import UserError
 from chain_client.protocol.layout import ACCOUNT_SIZE
 from tests.chain.support import API_KEY, new_run, relayed, response, result, until
@@ -32,8 +32,8 @@ async def spare(network, relay):
 
 @pytest.fixture
 async def both(relay, spare, monkeypatch):
-    monkeypatch.setattr(routes, "FIRST_REST", 0.01)
-    monkeypatch.setattr(routes, "LONGEST_REST", 0.05)
+    monkeypatch.setattr(failover, "FIRST_REST", 0.01)
+    monkeypatch.setattr(failover, "LONGEST_REST", 0.05)
     async with Connection(relay.connection.endpoint, spare.connection.endpoint) as connection:
         yield connection
 
@@ -72,7 +72,7 @@ async def test_a_send_whose_endpoint_dies_lands_once(both, relay, run, owner):
         return await response(status=502)(request)
 
     relay.tamper["sendTransaction"], before = [land_and_die], (await run.read()).nonce
-    await Sender(both, owner.payer, routine=True).send([run.tick(owner.payer.pubkey())])
+    await Sender(both, owner.payer, idempotent=True).send([run.tick(owner.payer.pubkey())])
     assert (await run.read()).nonce == before + 1
 
 
@@ -89,7 +89,7 @@ async def test_no_request_waits_twice_for_an_endpoint_that_hangs(both, relay, sp
         await asyncio.Event().wait()
 
     relay.tamper = {"getBalance": [response(status=503), hang], "getGenesisHash": [hang]}
-    monkeypatch.setattr(wire, "TIMEOUT", 600)
+    monkeypatch.setattr(http, "TIMEOUT", 600)
     await asking_until(both, lambda: not relay.tamper["getGenesisHash"])
     assert (await both.balance(NOBODY), relay.calls["getBalance"]) == (0, 1)
 
@@ -180,4 +180,4 @@ async def test_a_quiet_socket_costs_no_whole_reads(relay, run, owner, monkeypatc
 def test_decompression_is_bounded(data, message):
     account = {"lamports": 1, "owner": str(NOBODY), "data": [base64.b64encode(data).decode(), "base64+zstd"]}
     with pytest.raises(ValueError, match=message):
-        decode_readings({"context": {"slot": 1}, "value": account})
+        decode_accounts({"context": {"slot": 1}, "value": account})

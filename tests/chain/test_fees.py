@@ -4,8 +4,8 @@ import pytest
 from solders.transaction import Transaction
 
 from chain_client.chain.errors import ProgramError
-from chain_client.chain.fees import Fees
-from chain_client.chain.sender import Sender
+from chain_client.chain.tx.fees import Fees
+from chain_client.chain.tx.sender import Sender
 from chain_client.errors import UserError
 from chain_client.protocol.bloom import Bloom
 from chain_client.protocol.state import Witness, WitnessMetadata, WitnessProof

@@ -2,13 +2,13 @@
 
 import pytest
 
-from chain_client.chain import history
-from chain_client.chain.coordinator import Run
 from chain_client.chain.errors import RpcUnavailable
-from chain_client.chain.faucet import Faucet
-from chain_client.chain.pool import read_pool
-from chain_client.chain.pool_ranking import rank
-from chain_client.chain.sender import Sender
+from chain_client.chain.programs.coordinator import history
+from chain_client.chain.programs.coordinator.run import Run
+from chain_client.chain.programs.faucet import Faucet
+from chain_client.chain.programs.mining_pool.depositors import rank
+from chain_client.chain.programs.mining_pool.state import read_pool
+from chain_client.chain.tx.sender import Sender
 from tests.chain.pools import OpenPool
 from tests.chain.support import new_run
 

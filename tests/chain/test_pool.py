@@ -4,14 +4,14 @@ from dataclasses import replace
 import pytest
 from solders.keypair import Keypair
 
-from chain_client.chain import pool_ranking
-from chain_client.chain.fees import Fees
-from chain_client.chain.pool import Lender, pool_address, read_pool
-from chain_client.chain.pool_authority import create, extract, fund, update
-from chain_client.chain.pool_lending import claim, deposit
-from chain_client.chain.pool_ranking import rank
-from chain_client.chain.sender import Sender
-from chain_client.chain.token import USDC, associated_address
+from chain_client.chain.programs.mining_pool import depositors
+from chain_client.chain.programs.mining_pool.admin import create, extract, fund, update
+from chain_client.chain.programs.mining_pool.depositors import rank
+from chain_client.chain.programs.mining_pool.lender import claim, deposit
+from chain_client.chain.programs.mining_pool.state import Lender, pool_address, read_pool
+from chain_client.chain.programs.token import USDC, associated_address
+from chain_client.chain.tx.fees import Fees
+from chain_client.chain.tx.sender import Sender
 from chain_client.errors import UserError
 from tests.chain.pools import OpenPool, Token
 from tests.chain.support import funded, refusal, result
@@ -173,7 +173,7 @@ async def test_an_index_that_cannot_be_had_is_refused(pool, owner, connection):
 
 
 async def test_the_ranking_pages_through_history_and_admits_gaps(pool, owner, relay, monkeypatch):
-    monkeypatch.setattr(pool_ranking, "PAGE_SIZE", 2)
+    monkeypatch.setattr(depositors, "PAGE_SIZE", 2)
     oldest = (await pool.depositor("3")).payer.pubkey()
     others = await asyncio.gather(*map(pool.depositor, "1524"))
     await pool.do(extract, owner)

@@ -10,7 +10,7 @@ from solders.compute_budget import ID as BUDGET
 from solders.transaction import Transaction
 
 from chain_client import Client, OutcomeUnknown, UserError
-from chain_client.chain import delivery, sender
+from chain_client.chain.tx import confirm, sender
 from tests.chain.pools import OpenPool
 
 WALLETS, DEPOSITS_EACH = 20, 10
@@ -80,8 +80,8 @@ class Havoc:
 
 
 async def test_200_deposits_each_happen_once_or_say_that_they_did_not(owner, connection, relay, monkeypatch):
-    monkeypatch.setattr(delivery, "RESEND_SECONDS", 0.3)
-    monkeypatch.setattr(delivery, "GIVE_UP_SECONDS", 6)
+    monkeypatch.setattr(confirm, "RESEND_SECONDS", 0.3)
+    monkeypatch.setattr(confirm, "GIVE_UP_SECONDS", 6)
     monkeypatch.setattr(sender, "BLOCKHASH_SECONDS", 0.2)
     pool = await OpenPool.create(owner, cap=10**9)
     start = pool.token.mint.tokens(BASE**DEPOSITS_EACH)

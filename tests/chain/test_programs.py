@@ -4,16 +4,18 @@ import pytest
 from solders.instruction import Instruction
 from solders.keypair import Keypair
 
-from chain_client.chain import grants, native_errors, owner
-from chain_client.chain.connection import Connection
-from chain_client.chain.coordinator import Run
-from chain_client.chain.directory import joinable_runs
-from chain_client.chain.endpoint import Endpoint
 from chain_client.chain.errors import ProgramError, RunNotFound
-from chain_client.chain.programs import MAINNET_MINING_POOL, Programs
-from chain_client.chain.rejection import explain
-from chain_client.chain.token import read_holding
-from chain_client.chain.treasurer import Treasury, default_index
+from chain_client.chain.programs import grants
+from chain_client.chain.programs.coordinator import admin
+from chain_client.chain.programs.coordinator.list_runs import joinable_runs
+from chain_client.chain.programs.coordinator.run import Run
+from chain_client.chain.programs.ids import MAINNET_MINING_POOL, Programs
+from chain_client.chain.programs.token import read_token_account
+from chain_client.chain.programs.treasurer import Treasury, default_index
+from chain_client.chain.rpc.connection import Connection
+from chain_client.chain.rpc.endpoint import Endpoint
+from chain_client.chain.tx import native_errors
+from chain_client.chain.tx.errors import decode_tx_error
 from localnet import catalog
 from localnet import network as hosting
 from tests.chain.pools import Token
@@ -50,7 +52,7 @@ async def test_everything_follows_the_program_ids(moved):
     sender = await funded(moved)
     me, token = sender.payer.pubkey(), await Token.create(sender)
     settings = {"open_to_all": True, "start": True, "mint": token.address, "client_version": "v" * 96}
-    run = (await owner.create_run(sender, "r" * 32, SAMPLE.config, SAMPLE.model, **settings)).run
+    run = (await admin.create_run(sender, "r" * 32, SAMPLE.config, SAMPLE.model, **settings)).run
     assert [found for found, _ in await joinable_runs(moved, me, None, None)] == [run]
     assert await grants.authorize(sender, me)
     assert (await grants.delegate(sender, me, [token.address]))[0] == [token.address]
@@ -65,7 +67,7 @@ async def test_everything_follows_the_program_ids(moved):
     assert (caught.value.program, caught.value.code) == (MOVED["coordinator"], 6018)
     with pytest.raises(ProgramError, match=r"run_create was refused by the System program.*already exists"):
         await sender.send([treasury.init(me, "again")])
-    empty = await read_holding(moved, me, token.mint)
+    empty = await read_token_account(moved, me, token.mint)
     with pytest.raises(ProgramError, match=r"by the token program \(InsufficientFunds\).*holds less"):
         await sender.send([*empty.create(me), empty.transfer(1, await treasury.vault())])
     with pytest.raises(ProgramError, match=r"join_run was refused \(AccountNotInitialized\)"):
@@ -75,7 +77,7 @@ async def test_everything_follows_the_program_ids(moved):
         with pytest.raises(RunNotFound):
             await Run.find(usual, run.run_id)
         with pytest.raises(ProgramError, match=f"{PSYCHE.coordinator.address} is not deployed"):
-            await owner.create_run(await funded(usual), "other")
+            await admin.create_run(await funded(usual), "other")
 
 
 async def test_the_pool_has_another_address_on_mainnet(relay):
@@ -86,7 +88,7 @@ async def test_the_pool_has_another_address_on_mainnet(relay):
 
 def failure(instruction, code, *logs):
     error = {"InstructionError": [0, {"Custom": code}]}
-    return explain(error, logs, [instruction], Keypair().pubkey(), PSYCHE)
+    return decode_tx_error(error, logs, [instruction], Keypair().pubkey(), PSYCHE)
 
 
 def call(name, params):

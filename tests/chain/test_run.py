@@ -7,10 +7,12 @@ from dataclasses import replace
 import pytest
 from solders.pubkey import Pubkey
 
-from chain_client.chain import authorizer, history, subscription
-from chain_client.chain.coordinator import Run
 from chain_client.chain.errors import RunNotFound
-from chain_client.chain.grants import authorize
+from chain_client.chain.programs import authorizer
+from chain_client.chain.programs.coordinator import history
+from chain_client.chain.programs.coordinator.run import Run
+from chain_client.chain.programs.grants import authorize
+from chain_client.chain.rpc import subscription
 from chain_client.errors import UserError
 from chain_client.protocol.bloom import Bloom
 from chain_client.protocol.state import RunState, Witness, WitnessMetadata, WitnessProof

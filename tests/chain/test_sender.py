@@ -5,8 +5,8 @@ import pytest
 from solders.keypair import Keypair
 
 from chain_client.chain.errors import InsufficientFunds, ProgramError
-from chain_client.chain.fees import Fees
-from chain_client.chain.sender import Sender
+from chain_client.chain.tx.fees import Fees
+from chain_client.chain.tx.sender import Sender
 from chain_client.protocol import model
 from chain_client.protocol.state import CoordinatorProgress, RunMetadata
 from tests.chain.support import SAMPLE, funded, new_run, result, until

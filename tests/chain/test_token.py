@@ -6,11 +6,11 @@ from solders.pubkey import Pubkey
 from spl.token import instructions as spl
 from spl.token.constants import TOKEN_2022_PROGRAM_ID, TOKEN_PROGRAM_ID
 
-from chain_client.chain.connection import Connection
-from chain_client.chain.endpoint import Endpoint
-from chain_client.chain.faucet import Faucet
-from chain_client.chain.sender import airdrop
-from chain_client.chain.token import USDC, Mint, read_holding, read_mint
+from chain_client.chain.programs.faucet import Faucet
+from chain_client.chain.programs.token import USDC, Mint, read_mint, read_token_account
+from chain_client.chain.rpc.connection import Connection
+from chain_client.chain.rpc.endpoint import Endpoint
+from chain_client.chain.tx.sender import airdrop
 from chain_client.errors import UserError
 from tests.chain.pools import Token
 from tests.chain.support import fresh_id, result
@@ -54,7 +54,7 @@ async def test_an_account_that_cannot_pay_says_why(connection, owner):
         (frozen, "of 7 tokens .* holds 5 tokens, is frozen; only the freeze authority"),
         (handed, f"signed over to {stranger}"),
     ]:
-        holding = await read_holding(connection, sender.payer.pubkey(), token.mint)
+        holding = await read_token_account(connection, sender.payer.pubkey(), token.mint)
         with pytest.raises(UserError, match=message):
             holding.require_units(7_000_000, "the deposit")
 

@@ -8,9 +8,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from chain_client.chain.connection import Connection
-from chain_client.chain.coordinator import Run
-from chain_client.chain.endpoint import Endpoint
+from chain_client.chain.programs.coordinator.run import Run
+from chain_client.chain.rpc.connection import Connection
+from chain_client.chain.rpc.endpoint import Endpoint
 from chain_client.chain.wallet import load_wallet
 from chain_client.cli.main import main
 from tests.chain.support import fresh_id

@@ -4,9 +4,9 @@ import sys
 
 from solders.keypair import Keypair
 
-from chain_client.chain.authorizer import find_authorization
-from chain_client.chain.coordinator import Run
-from chain_client.chain.sender import Sender
+from chain_client.chain.programs.authorizer import find_authorization
+from chain_client.chain.programs.coordinator.run import Run
+from chain_client.chain.tx.sender import Sender
 from chain_client.chain.wallet import load_wallet
 from chain_client.protocol.state import CoordinatorProgress, RunMetadata
 from chain_client.protocol.version import CLIENT_VERSION

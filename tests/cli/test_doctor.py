@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from chain_client.cli.demo import materials
+from chain_client.cli.demo import assets
 
 CHECKS = [
     "wallet",
@@ -28,8 +28,8 @@ CHECKS = [
 def run(cli, owner, tmp_path, monkeypatch):
     """Creates a run of the demo's model and data."""
     monkeypatch.chdir(tmp_path)
-    materials.write(tmp_path, clients=2, steps=5)
-    return lambda *flags: cli("create-run", "--config-path", materials.RUN_FILE, *flags)
+    assets.write(tmp_path, clients=2, steps=5)
+    return lambda *flags: cli("create-run", "--config-path", assets.RUN_FILE, *flags)
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@ import subprocess
 
 import pytest
 
-from chain_client.cli.env_file import read_env_file
+from chain_client.cli.common.env_file import read_env_file
 from chain_client.errors import UserError
 from tests.e2e.harness import COMMAND
 

@@ -5,11 +5,11 @@ import stat
 import pytest
 from solders.keypair import Keypair
 
-from chain_client.chain import delivery
-from chain_client.chain.authorizer import EVERYONE
-from chain_client.cli.listing import choose_run
+from chain_client.chain.programs.authorizer import EVERYONE
+from chain_client.chain.tx import confirm
+from chain_client.cli.run.list_runs import choose_run
 from chain_client.errors import UserError
-from chain_client.node.trust import Trust
+from chain_client.node.access import AccessPolicy
 from tests.chain.support import RUN_FILE, fresh_id
 
 
@@ -58,9 +58,9 @@ def test_tick_and_close(cli, refused, owner, stored, on_chain):
 
 
 def test_runs_are_listed_and_chosen(cli, owner, stranger, on_chain, tmp_path):
-    def choose(trust):
+    def choose(policy):
         return on_chain(
-            lambda connection: choose_run(connection, owner.pubkey(), None, owner.pubkey(), trust)
+            lambda connection: choose_run(connection, owner.pubkey(), None, owner.pubkey(), policy)
         )
 
     cli("airdrop", "2")
@@ -89,9 +89,9 @@ def test_runs_are_listed_and_chosen(cli, owner, stranger, on_chain, tmp_path):
         "train",
         "it",
     ]
-    assert choose(Trust(True)) == ours
+    assert choose(AccessPolicy(True)) == ours
     with pytest.raises(UserError, match="--allow-path does not cover"):
-        choose(Trust(False))
+        choose(AccessPolicy(False))
 
 
 def test_a_bad_master_key_names_its_variable(cli, owner, monkeypatch):
@@ -105,7 +105,7 @@ def test_an_interrupted_command_prints_the_signature(cli, owner, monkeypatch):
         return 0, None
 
     cli("create-run", "--config-path", RUN_FILE, "--start")
-    monkeypatch.setattr(delivery, "read_status", interrupt)
+    monkeypatch.setattr(confirm, "read_status", interrupt)
     *_, sent, last = cli("set-paused", code=3).err.splitlines()
     signature, waiting = sent.removeprefix("Sent ").split("; ")
     assert waiting.startswith("waiting")

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from chain_client.chain.connection import Connection
-from chain_client.chain.endpoint import Endpoint
-from chain_client.chain.owner import create_run
+from chain_client.chain.programs.coordinator.admin import create_run
+from chain_client.chain.rpc.connection import Connection
+from chain_client.chain.rpc.endpoint import Endpoint
 from chain_client.cli.main import main
 from chain_client.protocol.model import HubCheckpoint, Model
 from tests.chain.support import SAMPLE, fresh_id, funded

@@ -4,9 +4,9 @@ import os
 
 import pytest
 
-from chain_client.chain.coordinator import Run
-from chain_client.chain.sender import Sender
-from chain_client.chain.treasurer import default_index
+from chain_client.chain.programs.coordinator.run import Run
+from chain_client.chain.programs.treasurer import default_index
+from chain_client.chain.tx.sender import Sender
 from chain_client.chain.wallet import load_wallet
 from tests.chain.support import RUN_FILE, earn, fresh_id
 

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from chain_client.cli import tokenize
+from chain_client.cli.model import tokenize
 from tests.e2e.harness import COMMAND, wait_until
 from tests.standins.hub import Hub
 from tests.trainer.corpus.support import TEXT, decoded, tokens_in, write_model, write_records

@@ -1,10 +1,10 @@
 import pytest
 from huggingface_hub import constants
 
-from chain_client.cli.train.uploads import UploadOptions
+from chain_client.cli.train.options.uploads import UploadOptions
 from chain_client.errors import UserError
-from chain_client.node.targets import LONGEST_PREFIX, GcsTarget, HubTarget
-from chain_client.protocol.succession import SnapshotId
+from chain_client.node.checkpoint.upload_backends import LONGEST_PREFIX, GcsBackend, HubBackend
+from chain_client.protocol.checkpoint_choice import CheckpointId
 from trainer.models import gcs, gcs_upload
 
 
@@ -22,9 +22,9 @@ def credentials(monkeypatch, tmp_path):
     [
         ({}, None),
         ({"hub_repo": "", "gcs_bucket": '""'}, None),
-        ({"hub_repo": ' "Org/model-1.5"\r'}, HubTarget("Org/model-1.5")),
-        ({"gcs_bucket": "models"}, GcsTarget("models")),
-        ({"gcs_bucket": "models", "gcs_prefix": "/runs/one/"}, GcsTarget("models", "runs/one")),
+        ({"hub_repo": ' "Org/model-1.5"\r'}, HubBackend("Org/model-1.5")),
+        ({"gcs_bucket": "models"}, GcsBackend("models")),
+        ({"gcs_bucket": "models", "gcs_prefix": "/runs/one/"}, GcsBackend("models", "runs/one")),
     ],
 )
 def test_the_target(options, target):
@@ -64,5 +64,5 @@ def test_an_upload_needs_credentials(monkeypatch, options, variable):
 
 def test_the_chain_holds_the_longest_prefix_at_the_last_step(monkeypatch, tmp_path):
     monkeypatch.setattr(gcs_upload, "upload", lambda *_: None)
-    last = SnapshotId(0, 2**32 - 1, 0, bytes(32), bytes(32))
-    assert len(GcsTarget("models", "p" * LONGEST_PREFIX).upload(tmp_path, "run", last, None).prefix) == 64
+    last = CheckpointId(0, 2**32 - 1, 0, bytes(32), bytes(32))
+    assert len(GcsBackend("models", "p" * LONGEST_PREFIX).upload(tmp_path, "run", last, None).prefix) == 64

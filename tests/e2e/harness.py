@@ -12,13 +12,13 @@ from dataclasses import replace
 
 import psutil
 
-from chain_client.chain.connection import Connection
-from chain_client.chain.coordinator import Run
-from chain_client.chain.endpoint import Endpoint
-from chain_client.chain.history import witnesses
-from chain_client.chain.sender import Sender, airdrop
+from chain_client.chain.programs.coordinator.history import witnesses
+from chain_client.chain.programs.coordinator.run import Run
+from chain_client.chain.rpc.connection import Connection
+from chain_client.chain.rpc.endpoint import Endpoint
+from chain_client.chain.tx.sender import Sender, airdrop
 from chain_client.chain.wallet import create_wallet
-from chain_client.cli.demo import materials
+from chain_client.cli.demo import assets
 from chain_client.protocol.state import RunState
 
 COMMAND = [sys.executable, "-m", "chain_client"]
@@ -111,7 +111,7 @@ class Stage:
     def __init__(self, network, folder, run_id="tiny"):
         self.network, self.folder, self.run_id = network, folder, run_id
         self.clients = []
-        self.run_file, self.owner_file = folder / materials.RUN_FILE, folder / "owner.json"
+        self.run_file, self.owner_file = folder / assets.RUN_FILE, folder / "owner.json"
         self.owner = self.wallet("owner")
 
     def on_chain(self, action):
@@ -148,7 +148,7 @@ class Stage:
 
     def write_run(self, clients, steps, **keys):
         """The demo's model, text and run file, with any of the file's keys changed."""
-        self.text, self.steps = materials.write(self.folder, clients, steps), steps
+        self.text, self.steps = assets.write(self.folder, clients, steps), steps
         self.edit_run(**CONFIG | {"total_steps": steps + 1} | keys)
 
     def edit_run(self, **keys):

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from chain_client.node.workbench import Workbench
+from chain_client.node.training.trainer import LocalTrainer
 from trainer.distro.payload import Result
 
-honest_train = Workbench.train
+honest_train = LocalTrainer.train
 
 
 async def train(bench, duty):
@@ -23,5 +23,5 @@ async def train(bench, duty):
 
 
 if __name__ == "__main__":
-    Workbench.train = train
+    LocalTrainer.train = train
     runpy.run_module("chain_client", run_name="__main__")

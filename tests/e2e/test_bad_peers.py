@@ -9,9 +9,9 @@ import numpy as np
 import psutil
 from solders.keypair import Keypair
 
-from chain_client.chain.authorizer import find_authorization
-from chain_client.chain.coordinator import Run
-from chain_client.chain.sender import Sender, airdrop
+from chain_client.chain.programs.authorizer import find_authorization
+from chain_client.chain.programs.coordinator.run import Run
+from chain_client.chain.tx.sender import Sender, airdrop
 from chain_client.concurrency import Signal, background
 from chain_client.protocol.announcements import Announcement, Kind, ResultClaim
 from chain_client.protocol.epoch import Epoch
@@ -68,12 +68,12 @@ class Rogue:
             await asyncio.sleep(0.1)
 
     async def answer(self, peer, request):
-        if isinstance(request, messages.Holdings):
-            return messages.HOLDINGS.encode(messages.Holdings(99, None, ()))
+        if isinstance(request, messages.CheckpointStatus):
+            return messages.CHECKPOINT_STATUS.encode(messages.CheckpointStatus(99, None, ()))
         if isinstance(request, messages.GetPayload) and request.digest in self.payloads:
             await asyncio.sleep(PATIENCE if self.vice == "stalled" else 0)
             return self.payloads[request.digest]
-        if not isinstance(request, messages.GetNews) or self.vice == "flood":
+        if not isinstance(request, messages.PollAnnouncements) or self.vice == "flood":
             raise PeerError("is not in the mood")
         height, me = -(-(request.position - Kind.RESULT) // len(Kind)), bytes(self.wallet.pubkey())
         await self.changed.until(
@@ -120,7 +120,9 @@ class Rogue:
 
     async def steal(self, height):
         victim = self.epoch.members[self.victim].p2p_identity
-        news = await self.peers.ask(victim, messages.GetNews(self.epoch.id, height * len(Kind) + Kind.RESULT))
+        news = await self.peers.ask(
+            victim, messages.PollAnnouncements(self.epoch.id, height * len(Kind) + Kind.RESULT)
+        )
         for announcement in messages.ANNOUNCEMENTS.decode(news):
             if announcement.result:
                 return await self.peers.ask(victim, messages.GetPayload(announcement.result.digest))

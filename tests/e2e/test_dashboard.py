@@ -18,8 +18,8 @@ from types import SimpleNamespace
 import pytest
 import pytest_asyncio
 
-from chain_client.chain.connection import Connection
-from chain_client.chain.endpoint import Endpoint
+from chain_client.chain.rpc.connection import Connection
+from chain_client.chain.rpc.endpoint import Endpoint
 from chain_client.observe.dashboard.charts import MOST_POINTS
 from chain_client.observe.dashboard.store import Store
 from chain_client.protocol.model import HubCheckpoint, Model

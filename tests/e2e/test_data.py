@@ -8,7 +8,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from chain_client.cli.demo.materials import SAMPLES_PER_CLIENT, SEQ_LEN
+from chain_client.cli.demo.assets import SAMPLES_PER_CLIENT, SEQ_LEN
 from tests.e2e.harness import COMMAND, PATIENCE, PATIENT
 from tests.web import Answer, Site
 

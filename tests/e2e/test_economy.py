@@ -6,8 +6,8 @@ import json
 from solders.pubkey import Pubkey
 
 from chain_client import Client
-from chain_client.chain.coordinator import Run
-from chain_client.chain.token import read_holding, read_mint
+from chain_client.chain.programs.coordinator.run import Run
+from chain_client.chain.programs.token import read_mint, read_token_account
 from tests.e2e.harness import PATIENT
 
 MILLION = 10**6  # base units in a test token
@@ -25,7 +25,9 @@ def test_every_base_unit_is_accounted_for(stage):
 
         async def read(connection):
             token = await read_mint(connection, Pubkey.from_string(mint))
-            held = {name: (await read_holding(connection, key, token)).units for name, key in owners.items()}
+            held = {
+                name: (await read_token_account(connection, key, token)).units for name, key in owners.items()
+            }
             supply = await connection.rpc.get_token_supply(token.address)
             assert sum(held.values()) == int(supply.value.amount)
             return {name: units for name, units in held.items() if units}

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-import idl
+from chain_client import idl
 
 CLIENT = Path(__file__).with_name("javascript")
 RUN_FILE = Path(__file__).parents[1] / "runfile" / "run.toml"

@@ -6,7 +6,7 @@ from statistics import fmean
 
 from chain_client.protocol import model
 from chain_client.protocol.state import ClientState, RunState
-from chain_client.protocol.votes import health_score
+from chain_client.protocol.witness import health_score
 from tests.e2e.harness import ENDLESS, PATIENT, contents
 
 # Slower rounds leave the processor to the client that is starting.

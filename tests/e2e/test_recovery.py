@@ -9,14 +9,14 @@ from collections import Counter
 import psutil
 import pytest
 
-from chain_client.chain.coordinator import Run
-from chain_client.chain.sender import Sender
-from chain_client.node.checkpoints import Checkpoints
+from chain_client.chain.programs.coordinator.run import Run
+from chain_client.chain.tx.sender import Sender
+from chain_client.node.checkpoint.store import CheckpointStore
 from chain_client.protocol.model import HubCheckpoint
 from chain_client.protocol.state import RunState
 from tests.e2e.harness import CONFIG, ENDLESS, PATIENT, SPEED, contents
 from tests.e2e.proxy import Proxy
-from trainer.models.fresh import write_llama
+from trainer.models.random_init import write_llama
 
 
 def test_a_client_killed_in_any_phase_comes_back_with_the_same_weights(stage):
@@ -145,6 +145,10 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(stage):
     async def is_intact(connection):
 
         account = str((await Run.find(connection, stage.run_id)).account_address)
-        return Checkpoints(client.checkpoint_dir, "tiny", account, "reader", None).snapshots()[-1].is_intact()
+        return (
+            CheckpointStore(client.checkpoint_dir, "tiny", account, "reader", None)
+            .snapshots()[-1]
+            .is_intact()
+        )
 
     assert stage.on_chain(is_intact)

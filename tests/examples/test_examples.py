@@ -14,9 +14,9 @@ from solders.keypair import Keypair
 
 import chain_client
 from chain_client import Client, Receipt, UserError
-from chain_client.chain.connection import Connection
-from chain_client.chain.endpoint import Endpoint
-from chain_client.chain.owner import create_run
+from chain_client.chain.programs.coordinator.admin import create_run
+from chain_client.chain.rpc.connection import Connection
+from chain_client.chain.rpc.endpoint import Endpoint
 from chain_client.chain.wallet import create_wallet
 from tests.chain.pools import OpenPool, Token
 from tests.chain.support import SAMPLE, fresh_id, funded, new_run, relayed, response, signature_of, until

@@ -6,9 +6,9 @@ The coordinator's is too long to mutate whole, so its input is a list of patches
 import struct
 from functools import cache
 
+from chain_client.idl.program import DecodeError, load
 from chain_client.protocol.layout import ACCOUNT_SIZE, AccountError, decode_coordinator
 from chain_client.protocol.state import MAX_CLIENTS, MAX_WITNESSES
-from idl.program import DecodeError, load
 from tests.localnet.programs.harness import Chain, discriminator, vector
 from tests.localnet.programs.runs import Run
 

@@ -6,15 +6,15 @@ from pathlib import PurePath
 from solders.keypair import Keypair
 
 from chain_client.protocol.announcements import Announcement, Kind, ResultClaim
-from chain_client.protocol.succession import SnapshotId, Vote
+from chain_client.protocol.checkpoint_choice import CheckpointId, Vote
 from chain_client.swarm import files
 from chain_client.swarm import messages as m
 from chain_client.swarm.transport import PeerError
 
-CODECS = [m.REQUEST, m.ANNOUNCEMENTS, m.HOLDINGS, m.ADDRESSES]
+CODECS = [m.REQUEST, m.ANNOUNCEMENTS, m.CHECKPOINT_STATUS, m.ADDRESSES]
 FILE_LIST = len(CODECS)
 KEY = Keypair.from_seed(bytes(32))
-NOTARY = m.Notary(KEY, b"r" * 32)
+NOTARY = m.MessageSigner(KEY, b"r" * 32)
 FILES = (
     files.ModelFile(name="config.json", size=700, pieces=("a" * 64,)),
     files.ModelFile(name="model.safetensors", size=files.PIECE_SIZE + 1, pieces=("b" * 64, "c" * 64)),
@@ -25,13 +25,18 @@ FILES = (
 def seeds():
     wallet, digest = b"w" * 32, b"d" * 32
     result = Announcement(wallet, 1_700_000_000, 3, Kind.RESULT, b"l" * 32, ResultClaim(b"c" * 32, digest, 9))
-    snapshot = SnapshotId(2, 30, 8, b"o" * 32, digest)
-    holdings = m.Holdings(3, snapshot, (NOTARY.sign(Vote(wallet, snapshot)),) * 2)
+    snapshot = CheckpointId(2, 30, 8, b"o" * 32, digest)
+    holdings = m.CheckpointStatus(3, snapshot, (NOTARY.sign(Vote(wallet, snapshot)),) * 2)
     address = NOTARY.sign(m.AddressRecord(bytes(KEY.pubkey()), 5, ("127.0.0.1:9", "[::1]:9")))
-    requests = [m.GetNews(1, 2), m.GetResults(1, 2), m.GetPayload(digest), holdings]
+    requests = [m.PollAnnouncements(1, 2), m.GetResults(1, 2), m.GetPayload(digest), holdings]
     requests += [m.GetFileList(digest), m.GetPiece(digest, 1, 2), m.GetAddresses(address)]
     announcements = tuple(map(NOTARY.sign, [result, Announcement(wallet, 1, 0, Kind.ABSTAIN, None)]))
-    samples = [requests, [announcements, ()], [holdings, m.Holdings(0, None, ())], [(address, address)]]
+    samples = [
+        requests,
+        [announcements, ()],
+        [holdings, m.CheckpointStatus(0, None, ())],
+        [(address, address)],
+    ]
     for choice, (codec, values) in enumerate(zip(CODECS, samples, strict=True)):
         yield from (bytes([choice]) + codec.encode(value) for value in values)
     yield bytes([FILE_LIST]) + files.encode_list(FILES)

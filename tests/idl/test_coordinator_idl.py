@@ -5,8 +5,8 @@ import zlib
 import pytest
 from solders.pubkey import Pubkey
 
-from idl.document import Document
-from idl.program import DecodeError, Program, load
+from chain_client.idl.document import Document
+from chain_client.idl.program import DecodeError, Program, load
 from tests import conformance
 
 PROGRAM = load("coordinator")

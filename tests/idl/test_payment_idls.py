@@ -4,7 +4,7 @@ import pytest
 from solders.instruction import AccountMeta
 from solders.pubkey import Pubkey
 
-from idl.program import DecodeError, load
+from chain_client.idl.program import DecodeError, load
 from tests import conformance
 
 ABI = conformance.load("programs/abi.json")

@@ -3,9 +3,9 @@ from solders.instruction import Instruction
 from solders.keypair import Keypair
 from solders.pubkey import Pubkey
 
-from chain_client.chain.connection import Connection
-from chain_client.chain.endpoint import Endpoint
-from chain_client.chain.sender import Sender, airdrop
+from chain_client.chain.rpc.connection import Connection
+from chain_client.chain.rpc.endpoint import Endpoint
+from chain_client.chain.tx.sender import Sender, airdrop
 from localnet.network import serve
 
 MEMO = Pubkey.from_string("MemoSq4gqABAXKb96qnH8TysNcWxMyWCqXgDLGmfcHr")

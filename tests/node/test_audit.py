@@ -8,7 +8,7 @@ import pytest
 
 from chain_client.concurrency import Signal, background
 from chain_client.node import events
-from chain_client.node.audit import Auditor
+from chain_client.node.training.audit import Auditor
 from chain_client.protocol.audit import ROUNDS
 from tests.protocol import states
 from tests.protocol.test_epoch import Swarm

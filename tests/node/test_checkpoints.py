@@ -3,21 +3,21 @@ import json
 import pytest
 
 from chain_client.errors import UserError
-from chain_client.node.checkpoints import Checkpoints, Snapshot
-from chain_client.protocol.succession import SnapshotId
+from chain_client.node.checkpoint.store import Checkpoint, CheckpointStore
+from chain_client.protocol.checkpoint_choice import CheckpointId
 from chain_client.swarm.files import describe, weights_hash
 
 
 def store(root, account="Account1", owner="me", keep=3, run_id="run"):
-    return Checkpoints(root, run_id, account, owner, keep)
+    return CheckpointStore(root, run_id, account, owner, keep)
 
 
 def save(checkpoints, epoch, step=None, weights=b"w", elected=False):
     folder = checkpoints.workspace("saving")
     (folder / "model.safetensors").write_bytes(weights)
     files = describe(folder.iterdir())
-    id = SnapshotId(epoch, step or 10 * (epoch + 1), 8, bytes(32), weights_hash(files))
-    return checkpoints.publish(Snapshot(id, files, folder), elected=elected)
+    id = CheckpointId(epoch, step or 10 * (epoch + 1), 8, bytes(32), weights_hash(files))
+    return checkpoints.publish(Checkpoint(id, files, folder), elected=elected)
 
 
 def names(root):

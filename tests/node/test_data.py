@@ -9,8 +9,8 @@ import pytest
 from solders.keypair import Keypair
 
 from chain_client.errors import UserError
-from chain_client.node.data import open_samples, require_data
-from chain_client.node.trust import Trust
+from chain_client.node.access import AccessPolicy
+from chain_client.node.training.dataset import open_samples, require_data
 from chain_client.protocol import model
 from chain_client.protocol.model import TokenSize
 from chain_client.runfile.reader import read_run_file
@@ -24,13 +24,13 @@ from trainer.errors import TrainerError
 INDEX = conformance.load("training/data_index.json")
 EXPECTED = conformance.load("upstream-files/data/expected.json")
 SIZES = {2: TokenSize.TwoBytes, 4: TokenSize.FourBytes}
-LOCAL, PUBLIC = Trust(local_chain=True), Trust(local_chain=False)
+LOCAL, PUBLIC = AccessPolicy(local_chain=True), AccessPolicy(local_chain=False)
 WEB_KINDS = ["numbered", "bucket", "mix"]
 
 
-def opened(location, seq_len, vocab=1 << 30, trust=LOCAL):
+def opened(location, seq_len, vocab=1 << 30, policy=LOCAL):
     llm = replace(states.LLM, data_location=location, max_seq_len=seq_len)
-    return open_samples(llm, vocab, trust, Keypair())
+    return open_samples(llm, vocab, policy, Keypair())
 
 
 def shuffle(seed):
@@ -87,7 +87,7 @@ def test_upstreams_parquet_file():
         for a, b, c, d in columns
     ]
     with pytest.raises(UserError, match="--allow-path"):
-        opened(location, case["seq_len"], trust=PUBLIC)
+        opened(location, case["seq_len"], policy=PUBLIC)
 
 
 @pytest.mark.parametrize("case", INDEX["offsets"])

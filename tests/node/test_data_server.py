@@ -10,17 +10,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from solders.keypair import Keypair
 
-from chain_client.node import data_server
-from chain_client.node.data import open_samples
-from chain_client.node.data_server import DataServer
-from chain_client.node.trust import Trust
+from chain_client import data_server
+from chain_client.data_server import DataServer
+from chain_client.node.access import AccessPolicy
+from chain_client.node.training.dataset import open_samples
 from chain_client.protocol.model import ServerData
 from tests import conformance
 from tests.protocol import states
 from tests.tiny import write_tokens
-from trainer.data import ENDLESS, Batch, LocalTokens, patience, served
+from trainer.data import ENDLESS, Batch, LocalTokens, retry, served
 from trainer.data import server_wire as wire
-from trainer.data.patience import Unavailable
+from trainer.data.retry import DataUnavailable
 from trainer.errors import TrainerError
 
 MESSAGES = conformance.load("training/messages.json")
@@ -30,12 +30,12 @@ ME = Keypair.from_seed(bytes.fromhex(MESSAGES["identities"][0]["p2p_secret"]))
 
 @pytest.fixture(autouse=True)
 def _no_pauses(monkeypatch):
-    monkeypatch.setattr(patience, "PAUSES", (0,))
+    monkeypatch.setattr(retry, "PAUSES", (0,))
 
 
 async def client(port, identity=ME):
     llm = replace(states.LLM, data_location=ServerData(f"127.0.0.1:{port}"), max_seq_len=2)
-    return await asyncio.to_thread(open_samples, llm, 1000, Trust(local_chain=True), identity)
+    return await asyncio.to_thread(open_samples, llm, 1000, AccessPolicy(local_chain=True), identity)
 
 
 async def read(samples, first, last):
@@ -79,7 +79,7 @@ async def test_the_client_speaks_upstreams_frames(scripted):
     assert (batch.input_ids.tolist(), batch.labels.tolist()) == ([[1, 300]], [[-100, 300]])
     assert batch.position_ids is batch.sequence_lengths is None
     port, heard = await scripted(REFUSAL)
-    with pytest.raises(Unavailable, match="does not see this client in the epoch"):
+    with pytest.raises(DataUnavailable, match="does not see this client in the epoch"):
         await read(await client(port), 5, 5)
     heard.clear()
     with pytest.raises(TrainerError, match="other samples than were asked for"):
@@ -120,13 +120,13 @@ async def test_members_are_served_for_as_long_as_they_are_members(server, monkey
     newcomer = Keypair()
     samples = await client(server.port, newcomer)
     assert len(samples) == ENDLESS
-    with pytest.raises(Unavailable, match="epoch"):
+    with pytest.raises(DataUnavailable, match="epoch"):
         await read(samples, 0, 0)
     server.members = frozenset([bytes(newcomer.pubkey())])
     one, other = await asyncio.gather(read(samples, 0, 199), read(samples, 200, 249))
     assert [*one.input_ids.ravel(), *other.input_ids.ravel()] == list(range(500))
     server.members = frozenset()
-    with pytest.raises(Unavailable, match="epoch"):
+    with pytest.raises(DataUnavailable, match="epoch"):
         await read(samples, 0, 0)
 
 
@@ -136,7 +136,7 @@ async def test_exhausted_data_is_a_fault_and_an_unreadable_file_an_outage(server
         await read(samples, 249, 250)
     assert caught.type is TrainerError
     (tmp_path / "000.ds").rename(tmp_path / "away")
-    with pytest.raises(Unavailable):
+    with pytest.raises(DataUnavailable):
         await read(samples, 0, 0)
     (tmp_path / "away").rename(tmp_path / "000.ds")
     assert (await read(samples, 1, 1)).input_ids.tolist() == [[2, 3]]
@@ -194,8 +194,8 @@ async def test_a_wrong_reply_is_never_trained_on(scripted, reply, fault):
 
 async def test_a_reply_that_takes_too_long_is_an_outage(scripted, monkeypatch):
     samples = await client((await scripted(SAMPLE))[0])
-    monkeypatch.setattr(patience, "LONGEST_REPLY", -1)
-    with pytest.raises(Unavailable, match="too slowly"):
+    monkeypatch.setattr(retry, "LONGEST_REPLY", -1)
+    with pytest.raises(DataUnavailable, match="too slowly"):
         await read(samples, 5, 5)
 
 

@@ -10,10 +10,12 @@ import pytest
 import pytest_asyncio
 
 from chain_client.concurrency import Signal, background
-from chain_client.node import events, examiner
-from chain_client.node.custody import Weights
-from chain_client.node.examiner import Examiner, Exams
-from chain_client.node.meter import Meter
+from chain_client.node import events
+from chain_client.node.checkpoint.manager import StartingWeights
+from chain_client.node.onchain.witness_metrics import WitnessMetrics
+from chain_client.node.settings import EvalConfig
+from chain_client.node.training import evaluator
+from chain_client.node.training.evaluator import Evaluator
 from tests.tiny import random_batch, write_llama
 from tests.trainer.evals.support import Direct, make_questions, write_model, write_task
 from trainer.distro.settings import DistroSettings
@@ -50,7 +52,7 @@ class Room:
     def __init__(self, engine):
         self.real, self.weights, self.revision, self.changed = engine, None, 0, Signal()
         self.engine = SimpleNamespace(seq_len=SEQ_LEN, score=self._score, next_token=engine.next_token)
-        self.meter, self.reports, self.answers = Meter(), [], []
+        self.meter, self.reports, self.answers = WitnessMetrics(), [], []
         self.meanwhile = None  # real work, which arrives during each score
 
     async def _score(self, *arguments):
@@ -64,7 +66,7 @@ class Room:
     async def load(self, folder, origin=b"one"):
         self.weights = None
         await self.real.load(folder)
-        self.weights = Weights(folder, b"", origin)
+        self.weights = StartingWeights(folder, b"", origin)
         self.touch()
 
     def touch(self):
@@ -90,11 +92,11 @@ class Room:
 
 
 @asynccontextmanager
-async def examining(engine, exams):
+async def examining(engine, eval_config):
     room = Room(engine)
-    async with background(Examiner(exams, room, room.meter, room.reports.append).run()):
+    async with background(Evaluator(eval_config, room, room.meter, room.reports.append).run()):
         yield room
-    assert not children("trainer.evals.marker")
+    assert not children("trainer.evals.worker")
 
 
 def children(module):
@@ -103,7 +105,7 @@ def children(module):
 
 async def test_interrupted_work_resumes_and_gets_the_scores_of_a_direct_computation(engine, model, quiz):
     direct = Direct(model, SEQ_LEN)
-    async with examining(engine, Exams(quiz)) as room:
+    async with examining(engine, EvalConfig(quiz)) as room:
 
         async def train_now_and_then():
             if len(room.answers) % 5 == 0:  # a lookahead moves the compute copy, and not the weights
@@ -123,17 +125,17 @@ async def test_interrupted_work_resumes_and_gets_the_scores_of_a_direct_computat
 async def test_scores_follow_the_weights_and_rest_while_they_are_unchanged(engine, model, quiz, tmp_path):
     later = write_model(tmp_path / "later", seed=1)
     first, second = (Direct(folder, SEQ_LEN).scores(QUESTIONS)["acc_norm"] for folder in (model, later))
-    async with examining(engine, Exams(quiz)) as room:
+    async with examining(engine, EvalConfig(quiz)) as room:
         await room.load(model)
         assert await room.full_pass() == first != second
         await asyncio.sleep(0.2)
         assert len(room.answers) == 40
 
-        children("trainer.evals.marker")[0].kill()
+        children("trainer.evals.worker")[0].kill()
         room.touch()
         (trouble,) = await room.until(lambda: room.seen(events.Trouble))
         assert "cannot evaluate quiz, and training goes on: the process" in trouble.message
-        await asyncio.sleep(examiner._FIRST_PAUSE_SECONDS)
+        await asyncio.sleep(evaluator._FIRST_PAUSE_SECONDS)
         await room.load(later)
         await room.until(lambda: len(room.answers) == 80 and room.seen(events.Evaluated)[-1].score == second)
 
@@ -145,11 +147,11 @@ async def test_scores_follow_the_weights_and_rest_while_they_are_unchanged(engin
 async def test_a_task_that_fails_is_one_warning_and_holds_up_no_other(
     engine, model, quiz, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(examiner, "_FIRST_PAUSE_SECONDS", 1e-9)
+    monkeypatch.setattr(evaluator, "_FIRST_PAUSE_SECONDS", 1e-9)
     gone = write_task(tmp_path / "gone.jsonl", QUESTIONS[:3])
-    exams = Exams(parse_tasks(str(gone)) + quiz)
+    eval_config = EvalConfig(parse_tasks(str(gone)) + quiz)
     gone.rename(tmp_path / "away")
-    async with examining(engine, exams) as room:
+    async with examining(engine, eval_config) as room:
         await room.load(model)
         await room.full_pass()
         assert [event.message.split(",")[0] for event in room.seen(events.Trouble)] == [
@@ -161,7 +163,7 @@ async def test_a_task_that_fails_is_one_warning_and_holds_up_no_other(
 
 
 async def test_witnesses_carry_each_piece_of_a_sample_once(engine, model):
-    async with examining(engine, Exams(seed=1, prompts=True)) as room:
+    async with examining(engine, EvalConfig(seed=1, prompts=True)) as room:
         await room.load(model)
         (sample,), meter, carried = await room.until(lambda: room.seen(events.Generated)), room.meter, []
         assert meter.metadata(1).prompt_results == meter.metadata(2).prompt_results  # the first did not land
@@ -181,10 +183,10 @@ async def test_witnesses_carry_each_piece_of_a_sample_once(engine, model):
 
 async def test_a_crashed_engine_is_a_warning(engine, model, quiz):
     """Last, because it ends the engine that the others share."""
-    async with examining(engine, Exams(quiz)) as room:
+    async with examining(engine, EvalConfig(quiz)) as room:
         await room.load(model)
         await room.full_pass()
-        children("trainer.engine.worker")[0].kill()
+        children("trainer.engine.worker.main")[0].kill()
         room.touch()
         (trouble,) = await room.until(lambda: room.seen(events.Trouble))
     assert "training worker 0 was killed" in trouble.message

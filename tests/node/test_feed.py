@@ -10,10 +10,11 @@ import numpy as np
 import pytest
 from solders.keypair import Keypair
 
-from chain_client.node import events, workbench
-from chain_client.node.feed import KEPT_BATCHES, Feed
+from chain_client.node import events
+from chain_client.node.access import AccessPolicy
 from chain_client.node.settings import Settings
-from chain_client.node.trust import Trust
+from chain_client.node.training import trainer
+from chain_client.node.training.data_loader import KEPT_BATCHES, DataLoader
 from chain_client.protocol import duties, model
 from chain_client.protocol.assignment import BatchId
 from chain_client.protocol.epoch import Epoch
@@ -21,11 +22,11 @@ from tests.protocol import states
 from tests.tiny import write_tokens
 from tests.web import Answer
 from tests.web import site as site
-from trainer.data.patience import Unavailable
+from trainer.data.retry import DataUnavailable
 from trainer.errors import TrainerError
 from trainer.parallelism import Machine
 
-LOCAL = Trust(local_chain=True)
+LOCAL = AccessPolicy(local_chain=True)
 SAMPLE_BYTES = 2 * states.LLM.max_seq_len
 
 
@@ -54,12 +55,12 @@ def arranged(monkeypatch, config, reports):
     train = AsyncMock(side_effect=lambda batch, **_: batch.input_ids[:, 0].tolist())
     engine = MagicMock()
     engine.__aenter__.return_value = Mock(train=train)
-    monkeypatch.setattr(workbench, "Engine", Mock(return_value=engine))
-    monkeypatch.setattr(workbench, "discover", lambda _: Machine.from_text("H100", host_memory=1 << 35))
+    monkeypatch.setattr(trainer, "Engine", Mock(return_value=engine))
+    monkeypatch.setattr(trainer, "discover", lambda _: Machine.from_text("H100", host_memory=1 << 35))
 
     async def arrange(state, number=0):
         settings = Settings(config.parent, Mock(), LOCAL)
-        bench = workbench.Workbench(states.wallet(number), Keypair(), settings, reports.append)
+        bench = trainer.LocalTrainer(states.wallet(number), Keypair(), settings, reports.append)
         await bench.arrange(state, config)
         return bench
 
@@ -113,7 +114,7 @@ async def test_data_is_opened_once_and_an_outage_stops_only_a_client_that_is_sta
     assert len(site.requests) == 1
     moved = states.changed(state, llm=on(site, "b.ds"))
     site.meddle = lambda *_: Answer(503, {})
-    with pytest.raises(Unavailable):
+    with pytest.raises(DataUnavailable):
         await arranged(moved)
     await bench.arrange(moved, config)
     site.meddle = lambda *_: None
@@ -131,7 +132,7 @@ async def test_only_data_of_a_known_length_can_be_too_short(site, arranged, repo
 
 
 async def test_the_cache_is_bounded_and_a_read_outlives_a_reader(site):
-    feed, release = Feed(LOCAL, Keypair()), threading.Event()
+    feed, release = DataLoader(LOCAL, Keypair()), threading.Event()
     feed.choose(replace(states.LLM, **on(site)), 20_000)
     await feed.length()
     site.meddle = lambda *_: release.wait() and None
@@ -145,7 +146,10 @@ async def test_the_cache_is_bounded_and_a_read_outlives_a_reader(site):
 
 
 async def test_a_folder_is_looked_at_again(tmp_path):
-    feed, llm = Feed(LOCAL, Keypair()), replace(states.LLM, data_location=model.LocalData(str(tmp_path)))
+    feed, llm = (
+        DataLoader(LOCAL, Keypair()),
+        replace(states.LLM, data_location=model.LocalData(str(tmp_path))),
+    )
     for files in (1, 2):
         write_tokens(tmp_path, range(9), name=f"{files}.ds")
         feed.choose(llm, 256)

@@ -1,13 +1,13 @@
 import math
 
-from chain_client.node.meter import Meter
-from chain_client.node.purse import Purse
+from chain_client.node.onchain.balance import Purse
+from chain_client.node.onchain.witness_metrics import WitnessMetrics
 from chain_client.protocol.state import WitnessMetadata
 
 
 def test_a_witness_reports_rates_over_this_epochs_recent_rounds():
     now = 0.0
-    meter = Meter(lambda: now)
+    meter = WitnessMetrics(lambda: now)
     assert meter.metadata(1).loss == math.inf
     now = 500.0  # a long wait for the epoch is not counted
     for height in range(20):

@@ -7,17 +7,18 @@ from unittest.mock import AsyncMock, MagicMock, Mock
 import pytest
 
 from chain_client.errors import UserError
-from chain_client.node import events, workbench
-from chain_client.node.rota import Rota
+from chain_client.node import events
+from chain_client.node.access import AccessPolicy
+from chain_client.node.epoch_loop import EpochLoop
 from chain_client.node.settings import Settings
-from chain_client.node.trust import Trust
-from chain_client.node.view import View
+from chain_client.node.status import RunStateCache
+from chain_client.node.training import trainer
 from chain_client.protocol.model import HubCheckpoint, LocalData, P2PCheckpoint
 from tests.protocol import states
 from trainer.errors import TrainerError
 from trainer.parallelism import Machine, NoPlan
 
-LOCAL = Trust(local_chain=True)
+LOCAL = AccessPolicy(local_chain=True)
 
 
 def model(folder, width):
@@ -51,14 +52,14 @@ def bench(monkeypatch, tmp_path, reports):
     """On a made-up card, whose engine is never started."""
     engine = MagicMock()
     engine.__aenter__.return_value = Mock(layout=Mock(devices=("cuda:0",)), set_layout=AsyncMock())
-    monkeypatch.setattr(workbench, "Engine", Mock(return_value=engine))
-    monkeypatch.setattr(workbench, "discover", lambda _: Machine.from_text("H100", host_memory=1 << 35))
-    return workbench.Workbench(states.wallet(0), Mock(), Settings(tmp_path, Mock(), LOCAL), reports.append)
+    monkeypatch.setattr(trainer, "Engine", Mock(return_value=engine))
+    monkeypatch.setattr(trainer, "discover", lambda _: Machine.from_text("H100", host_memory=1 << 35))
+    return trainer.LocalTrainer(states.wallet(0), Mock(), Settings(tmp_path, Mock(), LOCAL), reports.append)
 
 
-async def plan_ahead(bench, state, reports, own=None, trust=LOCAL):
-    rota = Rota(states.identity(0), View(state), Mock(newest_folder=own), bench, reports.append)
-    await rota.plan_ahead(trust)
+async def plan_ahead(bench, state, reports, own=None, policy=LOCAL):
+    rota = EpochLoop(states.identity(0), RunStateCache(state), Mock(newest_folder=own), bench, reports.append)
+    await rota.plan_ahead(policy)
 
 
 @pytest.mark.parametrize("kind", [HubCheckpoint, P2PCheckpoint])
@@ -89,7 +90,7 @@ async def test_only_the_chains_config_may_be_missing(bench, later_epoch, reports
         with pytest.raises(TrainerError, match="nowhere"):
             await plan_ahead(bench, later_epoch(folder, data="nowhere"), reports)
     with pytest.raises(UserError, match="the run's data is the local path"):
-        await plan_ahead(bench, later_epoch(absent), reports, trust=replace(LOCAL, local_chain=False))
+        await plan_ahead(bench, later_epoch(absent), reports, policy=replace(LOCAL, local_chain=False))
 
 
 async def test_a_models_table_steers_the_plans_for_its_snapshots_alone(bench, later_epoch, reports, tmp_path):

@@ -10,17 +10,18 @@ import pytest
 
 from chain_client.concurrency import Signal, background, unless
 from chain_client.errors import UserError
-from chain_client.node import events, publisher
-from chain_client.node.ballot import Ballot
-from chain_client.node.checkpoints import UPLOADED_MANIFEST, Checkpoints
-from chain_client.node.custody import Custody
+from chain_client.node import events
+from chain_client.node.access import AccessPolicy
+from chain_client.node.checkpoint import upload as publisher
+from chain_client.node.checkpoint.manager import CheckpointManager
+from chain_client.node.checkpoint.store import UPLOADED_MANIFEST, CheckpointStore
+from chain_client.node.checkpoint.upload_backends import HubBackend
+from chain_client.node.checkpoint.voting import CheckpointVoting
 from chain_client.node.settings import Settings
-from chain_client.node.targets import HubTarget
-from chain_client.node.trust import Trust
-from chain_client.node.view import View
+from chain_client.node.status import RunStateCache
+from chain_client.protocol.checkpoint_choice import origin_of
 from chain_client.protocol.model import GcsCheckpoint, HubCheckpoint, P2PCheckpoint
 from chain_client.protocol.state import RunState
-from chain_client.protocol.succession import origin_of
 from tests.protocol import states
 from tests.standins.hub import TOKEN, Hub
 from tests.standins.server import DAMAGE
@@ -45,14 +46,14 @@ class Client:
 
     def __init__(self, folder, state, account="Account", **settings):
         self.events, self.reports, self._changed = [], [], Signal()
-        self.view, self.store = View(state), Checkpoints(folder, "run", account, "me", keep=1)
+        self.view, self.store = RunStateCache(state), CheckpointStore(folder, "run", account, "me", keep=1)
         peers, chosen = (
             Mock(**{"notary.sign": lambda vote: vote}),
-            Settings(folder, None, Trust(False), **settings),
+            Settings(folder, None, AccessPolicy(False), **settings),
         )
-        ballot = Ballot(states.wallet(0), self.view, peers, lambda: 0)
-        self.custody = Custody(state, self.store, ballot, peers, chosen, self.note)
-        self.publisher = publisher.Publisher(HubTarget(REPO), self.custody, self.view, self, self.note)
+        ballot = CheckpointVoting(states.wallet(0), self.view, peers, lambda: 0)
+        self.custody = CheckpointManager(state, self.store, ballot, peers, chosen, self.note)
+        self.publisher = publisher.Uploader(HubBackend(REPO), self.custody, self.view, self, self.note)
         self.see(state)
 
     def note(self, event):

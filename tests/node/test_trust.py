@@ -1,7 +1,7 @@
 import pytest
 
 from chain_client.errors import UserError
-from chain_client.node.trust import Trust
+from chain_client.node.access import AccessPolicy
 from chain_client.protocol.model import HubRepo
 
 
@@ -16,14 +16,14 @@ def here(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("path", ["private", "/etc", "allowed/../private", "allowed/link", "allowed-not", ""])
 def test_a_public_run_reads_only_under_an_allowed_folder(here, path):
-    trust = Trust(local_chain=False, allowed_paths=(here / "allowed",))
-    assert trust.folder("allowed/model", "data") == here / "allowed/model"
+    policy = AccessPolicy(local_chain=False, allowed_paths=(here / "allowed",))
+    assert policy.folder("allowed/model", "data") == here / "allowed/model"
     with pytest.raises(UserError, match="--allow-path"):
-        trust.folder(path, "data")
+        policy.folder(path, "data")
 
 
 def test_a_hub_name_is_a_folder_only_where_that_is_trusted_and_no_revision_is_named(here):
-    local, public = Trust(local_chain=True), Trust(local_chain=False)
+    local, public = AccessPolicy(local_chain=True), AccessPolicy(local_chain=False)
     assert local.model_folder(HubRepo("allowed/model")) == here / "allowed/model"
     assert local.model_folder(HubRepo("allowed/model", "main")) is None
     assert local.model_folder(HubRepo("owner/model")) is None

@@ -36,9 +36,9 @@ def main():
     import typer
 
     from chain_client.cli import main as cli
-    from chain_client.cli.options import with_groups
-    from chain_client.cli.signals import run_until_signal
-    from chain_client.cli.train.reporting import ReportOptions
+    from chain_client.cli.common.options import with_groups
+    from chain_client.cli.common.signals import run_until_signal
+    from chain_client.cli.train.options.reporting import ReportOptions
     from chain_client.concurrency import in_daemon_thread
 
     async def obey(test, reporting):

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from chain_client.node import events
-from chain_client.observe.picture import Picture
+from chain_client.observe.client_status import ClientStatus
 
 WALLET = "H7NfUsQcJ9tPz5mXw2dYkAeB3rLvG6hTnC4sEo1i8tUK"
 PEER = "9xQeWvG816bUx9EPjHmaT23yvVM2ZWbrrpZb9PusVFin"
@@ -60,7 +60,7 @@ def story(steps):
 
 def pictured(steps, *more):
     """The picture after those rounds and then `more`, and the time."""
-    picture = Picture()
+    picture = ClientStatus()
     for now, event in rounds(steps):
         picture = picture.after(event, now)
     for event in more:

@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from chain_client.cli.train.reporting import ReportOptions
+from chain_client.cli.train.options.reporting import ReportOptions
 from chain_client.node import events
 from chain_client.observe import event_files
 from tests.observe.story import STARTED, WALLET, phase

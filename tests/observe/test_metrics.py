@@ -19,7 +19,7 @@ import aiohttp
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from chain_client.cli.train.reporting import ReportOptions
+from chain_client.cli.train.options.reporting import ReportOptions
 from chain_client.errors import UserError
 from chain_client.node import events
 from chain_client.observe import metrics

@@ -5,7 +5,7 @@ import subprocess
 import threading
 
 from chain_client.node import events
-from chain_client.observe.outlet import BACKLOG, outlet
+from chain_client.observe.background_sink import BACKLOG, background_sink
 from tests.observe.puppet import PATIENCE, Strings
 from tests.observe.story import story
 
@@ -19,7 +19,7 @@ def test_a_stalled_consumer_loses_the_overflow_and_says_so():
             stalled.set()
             go_on.wait()
 
-    with outlet("the pipe", consume, warnings.append) as put:
+    with background_sink("the pipe", consume, warnings.append) as put:
         put(0)
         stalled.wait()
         for number in range(1, BACKLOG + 8):
@@ -36,7 +36,7 @@ def test_a_failure_is_one_warning_that_quotes_only_the_system():
         def consume(items, error=error):
             raise error
 
-        with outlet("it", consume, warnings.append) as put:
+        with background_sink("it", consume, warnings.append) as put:
             put(1)
     assert warnings == [
         f"it has failed ({cause}); training goes on without it" for cause in ("No space left", "ValueError")

@@ -5,8 +5,8 @@ from statistics import fmean
 import pytest
 
 from chain_client.node import events
-from chain_client.observe.curve import MOST_POINTS, Curve
-from chain_client.observe.picture import Picture
+from chain_client.observe.client_status import ClientStatus
+from chain_client.observe.series import MOST_POINTS, DownsampledSeries
 from tests.observe.story import PEER, WALLET, phase, pictured, trained
 
 
@@ -37,7 +37,7 @@ def test_a_result_counts_unless_its_batch_went_untrained():
 
 def test_a_silent_rpc_is_a_fault_even_when_nothing_is_being_sent():
     picture, now = pictured(2, phase("Paused", role="outside"))
-    assert picture.fault(now + 65) is Picture().fault(10**6) is None
+    assert picture.fault(now + 65) is ClientStatus().fault(10**6) is None
     assert "RPC has not answered" in picture.fault(now + 100)
     assert picture.after(events.BalanceRead(1, 1), now + 100).fault(now + 100) is None
 
@@ -65,14 +65,14 @@ def test_rounds_without_a_result_are_a_fault_but_not_an_epochs_last_two():
 
 def test_a_transfer_is_forgotten_when_it_ends_or_goes_quiet():
     half = events.Transferring("upload", 5, 10)
-    picture = Picture().after(half, 0).after(events.Transferring("model download", 0, 0), 0)
+    picture = ClientStatus().after(half, 0).after(events.Transferring("model download", 0, 0), 0)
     assert picture.transfers(1) == [half]
     assert picture.transfers(100) == []
     assert picture.after(events.Transferring("upload", 10, 10), 1).transfers(1) == []
 
 
 def test_memory_stops_growing():
-    picture, sizes = Picture(), []
+    picture, sizes = ClientStatus(), []
     for step in range(1, 4001):
         for event in (
             phase(step=step),
@@ -88,7 +88,7 @@ def test_memory_stops_growing():
 
 
 def test_a_long_curve_keeps_its_ends_and_its_means():
-    curve = Curve()
+    curve = DownsampledSeries()
     for step in range(4096):
         curve = curve.plus(step, float(step))
     points = curve.by_step()
@@ -98,7 +98,7 @@ def test_a_long_curve_keeps_its_ends_and_its_means():
 
 
 def test_a_curve_skips_what_is_not_finite_and_follows_a_rewind():
-    curve = Curve()
+    curve = DownsampledSeries()
     for step, loss in [(1, 5.0), (2, math.nan), (3, 4.0), (4, math.inf), (5, 3.0), (3, 9.0)]:
         curve = curve.plus(step, loss)
     assert curve.by_step() == {1: 5.0, 3: 9.0}

@@ -6,9 +6,9 @@ import pytest
 from rich.cells import cell_len
 
 from chain_client.node import events
-from chain_client.observe.picture import Picture
+from chain_client.observe.client_status import ClientStatus
+from chain_client.observe.terminal.format import duration, scaled
 from chain_client.observe.terminal.view import draw
-from chain_client.observe.terminal.words import duration, scaled
 from chain_client.protocol.state import RunState
 from tests.observe.story import HOSTILE, HOSTILE_AS_TEXT, STARTED, phase, pictured, trained
 
@@ -69,7 +69,7 @@ def test_more_room_shows_more():
     "size", [(1, 1), (9, 3), (40, 10), (71, 60), (200, 8), (72, 22), (80, 24), (81, 30), (230, 70)], ids=str
 )
 def test_it_fits_any_window(size, is_unicode):
-    for picture, now in [(Picture(), 0), pictured(120, *BUSY)]:
+    for picture, now in [(ClientStatus(), 0), pictured(120, *BUSY)]:
         rows = shown(picture, now, size, ["12:00:00 " + "長" * 300] * 200, is_unicode)
         assert len(rows) == size[1]
         assert max(map(cell_len, rows)) <= size[0]

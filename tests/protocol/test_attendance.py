@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from chain_client.protocol.attendance import (
+from chain_client.protocol.liveness import (
     expected_share,
     join_is_due,
     phase_deadline,

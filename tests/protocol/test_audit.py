@@ -1,10 +1,10 @@
 import pytest
 
-from chain_client.protocol.audit import ROUNDS, Dossier, Scores, Verdict, margin
+from chain_client.protocol.audit import ROUNDS, PeerScores, Scores, Verdict, margin
 
 
 def findings(*rounds):
-    dossier = Dossier()
+    dossier = PeerScores()
     return [dossier.add(Scores(*scores)) for scores in rounds]
 
 

@@ -10,9 +10,9 @@ from chain_client.protocol.announcements import Kind, ResultClaim
 from chain_client.protocol.bloom import Bloom
 from chain_client.protocol.committee import Selection
 from chain_client.protocol.epoch import RETAINED_ROUNDS, Epoch
-from chain_client.protocol.ledger import members_at
+from chain_client.protocol.round import members_at
 from chain_client.protocol.state import RunState
-from chain_client.protocol.votes import participant_key
+from chain_client.protocol.witness import participant_key
 from tests.protocol import states
 from tests.protocol.states import wallet
 
@@ -158,7 +158,7 @@ def test_a_missed_result_that_the_witnesses_hold_is_sought_and_never_skipped():
     swarm.play(3)
     assert swarm.applied(1) == [[0, 1, 2]]
     assert swarm.applied(2) == []
-    assert duties.AskAround(0) in swarm.epochs[2].due()
+    assert duties.QueryMissingResults(0) in swarm.epochs[2].due()
     assert len(swarm.did(2, duties.Train)) == 2
 
     for result in swarm.epochs[1].rounds[0].held:
@@ -198,7 +198,7 @@ def test_decoys_cannot_crowd_out_the_result_that_the_witnesses_hold():
     victim = swarm.play(3).epochs[2]
     for number in range(100):
         victim.hear(swarm.epochs[0].announcement(0, Kind.RESULT, claim("decoy", number)))
-    assert duties.AskAround(0) in victim.due()
+    assert duties.QueryMissingResults(0) in victim.due()
     for result in swarm.epochs[1].rounds[0].held:
         victim.hear(result)
     swarm.work()
@@ -208,11 +208,13 @@ def test_decoys_cannot_crowd_out_the_result_that_the_witnesses_hold():
 def test_a_dead_client_is_accused_from_height_two_one_at_a_time():
     swarm = Swarm(states.warmup(4))
     swarm.dead = {1, 2}
-    assert swarm.play(2).did(0, duties.Accuse) == []
+    assert swarm.play(2).did(0, duties.SendHealthCheck) == []
     position = Selection(4, 78, 0).committee_position(1)
-    assert swarm.play().did(0, duties.Accuse) == [duties.Accuse(2, states.identity(1), 1, position)]
+    assert swarm.play().did(0, duties.SendHealthCheck) == [
+        duties.SendHealthCheck(2, states.identity(1), 1, position)
+    ]
     swarm.show(states.dropped(swarm.state, 1))
-    assert [duty.client for duty in due(swarm.epochs[0], duties.Accuse)] == [states.identity(2)]
+    assert [duty.client for duty in due(swarm.epochs[0], duties.SendHealthCheck)] == [states.identity(2)]
 
 
 def test_after_a_sweep_the_proof_has_the_new_index_and_the_old_shuffle():
@@ -221,7 +223,9 @@ def test_after_a_sweep_the_proof_has_the_new_index_and_the_old_shuffle():
     swarm.play(3).show(states.dropped(swarm.state, 0))
     swarm.play()
     position = Selection(4, 79, 0).committee_position(2)
-    assert swarm.did(1, duties.Accuse)[-1] == duties.Accuse(3, states.identity(3), 2, position)
+    assert swarm.did(1, duties.SendHealthCheck)[-1] == duties.SendHealthCheck(
+        3, states.identity(3), 2, position
+    )
     assert [member.signer for member in members_at(swarm.state, 2)] == [wallet(n) for n in range(4)]
     assert [member.signer for member in members_at(swarm.state, 3)] == [wallet(n) for n in (1, 2, 3)]
 
@@ -232,13 +236,13 @@ def test_a_client_that_was_late_once_is_spared():
     swarm.play().cut = set()
     swarm.play(4)
     assert swarm.applied(1)[0] == [1, 2]
-    assert swarm.did(1, duties.Accuse) == []
+    assert swarm.did(1, duties.SendHealthCheck) == []
 
 
 def test_a_client_without_a_batch_is_vouched_for_and_never_accused():
     swarm = Swarm(states.warmup(4, global_batch_size_start=1, global_batch_size_end=1)).play(4)
     assert sum(len(swarm.did(n, duties.Train)) for n in range(4)) == 4
-    assert not any(swarm.did(n, duties.Accuse) for n in range(4))
+    assert not any(swarm.did(n, duties.SendHealthCheck) for n in range(4))
     witness = swarm.state.coordinator.epoch_state.current_round.witnesses[0]
     assert all(participant_key(wallet(n)) in witness.participant_bloom for n in range(4))
 
@@ -285,7 +289,7 @@ def test_a_witness_that_lands_a_round_late_sends_nobody_after_a_result_that_does
 def test_weights_that_fell_behind_are_saved_only_if_nobody_went_further(holder_dies):
     swarm = Swarm(states.warmup(2, witness_nodes=1)).play(3)
     swarm.cut = {(0, 1)}
-    while not swarm.did(1, duties.AskAround):
+    while not swarm.did(1, duties.QueryMissingResults):
         swarm.play()
     swarm.dead = {0} if holder_dies else set()
     behind = swarm.play(2 * RETAINED_ROUNDS).epochs[1]

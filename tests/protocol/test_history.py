@@ -2,10 +2,10 @@
 
 import pytest
 
-from chain_client.protocol.history import History
+from chain_client.protocol.checkpoint_choice import EpochBoundary
 from chain_client.protocol.model import HubCheckpoint, P2PCheckpoint
+from chain_client.protocol.provenance import CheckpointProvenance
 from chain_client.protocol.state import RunState
-from chain_client.protocol.succession import Boundary
 from tests.protocol import states
 
 RESUMED = states.changed(
@@ -30,10 +30,10 @@ OTHER = {"checkpoint": HubCheckpoint("someone/else")}
     ids=["as Warmup begins", "as training begins", "in a pause", "in a pause that we missed"],
 )
 def test_a_checkpoint_that_changes_while_the_run_goes_on_is_not_the_owners(later, by_a_member):
-    history = History(RESUMED)
+    history = CheckpointProvenance(RESUMED)
     history.observe(later)
     assert (history.choices == 0) is by_a_member
-    assert (Boundary.of(later).origin in history.reported) is by_a_member
+    assert (EpochBoundary.of(later).origin in history.reported) is by_a_member
 
 
 @pytest.mark.parametrize(("kind", "by_a_member"), [(P2PCheckpoint, True), (HubCheckpoint, False)])
@@ -41,7 +41,9 @@ def test_in_a_pause_only_a_p2p_checkpoint_is_a_members(kind, by_a_member):
     paused = states.changed(
         states.entering(RESUMED, RunState.Paused), llm={"checkpoint": P2PCheckpoint("someone/else")}
     )
-    history = History(paused)
+    history = CheckpointProvenance(paused)
     history.observe(later := states.changed(paused, llm={"checkpoint": kind("someone/else")}))
     assert (history.choices == 0) is by_a_member
-    assert history.reported == History(later).reported  # or a restart would change a client's weights
+    assert (
+        history.reported == CheckpointProvenance(later).reported
+    )  # or a restart would change a client's weights

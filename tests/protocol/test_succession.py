@@ -3,16 +3,18 @@ from dataclasses import replace
 import pytest
 
 from chain_client.protocol import model
+from chain_client.protocol.checkpoint_choice import CheckpointId, EpochBoundary, Tally, Vote, origin_of, tally
 from chain_client.protocol.state import RunState
-from chain_client.protocol.succession import Boundary, SnapshotId, Tally, Vote, origin_of, tally
 from tests.protocol import states
 from tests.protocol.states import wallet
 
 ORIGIN = origin_of(states.LLM.checkpoint)
 ROSTER = [wallet(n) for n in range(5)]
-BOUNDARY = Boundary(epochs_done=3, steps_done=30, origin=ORIGIN, after_pause=False, members=tuple(ROSTER[:3]))
-A, B = (SnapshotId(2, 30, 0, ORIGIN, letter * 32) for letter in (b"a", b"b"))
-OLDER = SnapshotId(1, 20, 0, ORIGIN, b"o" * 32)
+BOUNDARY = EpochBoundary(
+    epochs_done=3, steps_done=30, origin=ORIGIN, after_pause=False, members=tuple(ROSTER[:3])
+)
+A, B = (CheckpointId(2, 30, 0, ORIGIN, letter * 32) for letter in (b"a", b"b"))
+OLDER = CheckpointId(1, 20, 0, ORIGIN, b"o" * 32)
 
 
 def count(snapshots, awaited=(), boundary=BOUNDARY):
@@ -72,10 +74,10 @@ def test_the_boundary_is_the_same_from_cooldown_to_the_end_of_the_next_epoch():
     training = states.changed(
         states.entering(waiting, RunState.RoundTrain), epoch={"start_step": 4}, progress={"step": 9}
     )
-    assert Boundary.of(cooling) == Boundary.of(waiting) == Boundary.of(training)
-    assert (Boundary.of(cooling).epochs_done, Boundary.of(cooling).steps_done) == (1, 3)
-    assert Boundary.of(waiting).members == (wallet(0), wallet(2))
-    assert Boundary.of(training).members == ()
+    assert EpochBoundary.of(cooling) == EpochBoundary.of(waiting) == EpochBoundary.of(training)
+    assert (EpochBoundary.of(cooling).epochs_done, EpochBoundary.of(cooling).steps_done) == (1, 3)
+    assert EpochBoundary.of(waiting).members == (wallet(0), wallet(2))
+    assert EpochBoundary.of(training).members == ()
 
 
 @pytest.mark.parametrize(

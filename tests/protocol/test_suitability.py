@@ -3,17 +3,17 @@ from dataclasses import replace
 
 import pytest
 
-from chain_client.protocol import model, suitability
+from chain_client.protocol import model, supported
 from tests.protocol.states import CONFIG, LLM
 from trainer.distro.settings import MAX_CHUNK
 
 
 def keys(config=CONFIG, **llm):
-    return [key.rpartition(".")[2] for key, _ in suitability.objections(config, replace(LLM, **llm))]
+    return [key.rpartition(".")[2] for key, _ in supported.unsupported_settings(config, replace(LLM, **llm))]
 
 
 def test_the_chunk_limit_is_the_optimizers():
-    assert suitability.MAX_CHUNK == MAX_CHUNK
+    assert supported.MAX_CHUNK == MAX_CHUNK
     assert keys(optimizer=replace(LLM.optimizer, compression_chunk=MAX_CHUNK)) == []
 
 

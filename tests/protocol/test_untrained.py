@@ -2,7 +2,7 @@ from chain_client.protocol.assignment import assign
 from chain_client.protocol.bloom import Bloom
 from chain_client.protocol.state import Witness, WitnessProof
 from chain_client.protocol.untrained import untrained_batches
-from chain_client.protocol.votes import participant_key, stamped
+from chain_client.protocol.witness import participant_key, stamped
 from tests.protocol.states import dropped, next_round, wallet, warmup, witnessed
 
 

@@ -11,10 +11,9 @@ from chain_client.protocol import model
 from chain_client.protocol.assignment import assign, batch_size, data_index_for_step, draws, shuffled, split
 from chain_client.protocol.bloom import Bloom, holders
 from chain_client.protocol.committee import Selection, quorum, shuffled_position
-from chain_client.protocol.merkle import merkle_levels, merkle_root
-from chain_client.protocol.schedule import scheduled_rate
+from chain_client.protocol.lr_schedule import scheduled_rate
 from chain_client.protocol.state import Round
-from chain_client.protocol.votes import elect, health_score
+from chain_client.protocol.witness import elect, health_score, merkle_levels, merkle_root
 from tests import conformance
 from tests.protocol import states
 

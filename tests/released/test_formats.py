@@ -11,9 +11,9 @@ from solders.hash import Hash
 from solders.pubkey import Pubkey
 from solders.signature import Signature
 
-from chain_client.node.checkpoints import Checkpoints
+from chain_client.node.checkpoint.store import CheckpointStore
 from chain_client.observe.dashboard.store import SeenRun, Store
-from chain_client.observe.dashboard.trail import Trail
+from chain_client.observe.dashboard.tx_index import TxIndex
 from tests.trainer.parallelism.shapes import LLAMA_1B
 from trainer.corpus.prepared import require_made_for
 from trainer.errors import TrainerError
@@ -26,7 +26,7 @@ def test_a_checkpoint(tmp_path):
     (tmp_path / "run-step30").mkdir()
     (tmp_path / "run-step30/model.safetensors").write_bytes(b"w")
     shutil.copy(SAMPLES / "manifest-1.json", tmp_path / "run-step30/manifest.json")
-    (snapshot,) = Checkpoints(tmp_path, "run", "Account1", "me", keep=3).snapshots()
+    (snapshot,) = CheckpointStore(tmp_path, "run", "Account1", "me", keep=3).snapshots()
     assert (snapshot.id.epoch, snapshot.id.step, snapshot.is_intact()) == (2, 30, True)
 
 
@@ -42,7 +42,7 @@ def test_the_dashboards_history(tmp_path):
         database.executescript((SAMPLES / "dashboard-1.sql").read_text())
     genesis, account, wallet = Hash(bytes([1] * 32)), Pubkey(bytes([2] * 32)), Pubkey(bytes([3] * 32))
     with closing(Store(tmp_path / "history")) as store:
-        trail = Trail(store, genesis, account)
+        trail = TxIndex(store, genesis, account)
         assert store.seen_runs(genesis) == [SeenRun(account, "run", "A run", 8, 22)]
         assert trail.claims() == [(str(wallet), 1700000021, 7, 2.5, 1000, 50, 0.75, '{"PIQA": 0.5}')]
         assert trail.unread(10) == trail.edges() == [Signature(bytes([4] * 64))]

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from chain_client.protocol.succession import Boundary, SnapshotId, Vote, tally
+from chain_client.protocol.checkpoint_choice import CheckpointId, EpochBoundary, Vote, tally
 from tests.simulation.timeline import Signal, Task, retry_pauses
 
 UNTRAINED = b"u" * 32
@@ -31,13 +31,13 @@ class Custody:
             self._vote(max(disk.values(), key=lambda snapshot: (snapshot.epoch, snapshot.step)))
 
     def observe(self, state):
-        if (boundary := Boundary.of(state)).members:
+        if (boundary := EpochBoundary.of(state)).members:
             self._members = {boundary.epochs_done: boundary.members}
 
     def save(self, shift):
         yield self._world.network.work(self._node.number, 0.5)
-        epoch, origin = shift.epoch, Boundary.of(self._node.state).origin
-        snapshot = SnapshotId(epoch.number, epoch.step, epoch.rounds_missed, origin, shift.weights)
+        epoch, origin = shift.epoch, EpochBoundary.of(self._node.state).origin
+        snapshot = CheckpointId(epoch.number, epoch.step, epoch.rounds_missed, origin, shift.weights)
         self.disk[snapshot.step] = snapshot
         self._vote(snapshot)
         self._world.referee.saved(shift, snapshot)
@@ -63,14 +63,14 @@ class Custody:
 
     def final_snapshot(self, state):
         leader = yield from self._elect(self._boundary(state), ())
-        is_final = leader and not Boundary.of(state).loses_training(leader)
+        is_final = leader and not EpochBoundary.of(state).loses_training(leader)
         return leader if is_final and (yield from self._obtain(leader)) else None
 
     def stop_electing(self):
         self._election.is_open = False
 
     def _boundary(self, state):
-        boundary = Boundary.of(state)
+        boundary = EpochBoundary.of(state)
         return replace(boundary, members=self._members.get(boundary.epochs_done, ()))
 
     def _vote(self, snapshot):

@@ -2,10 +2,10 @@
 
 from collections import deque
 
-from chain_client.protocol.attendance import join_is_due, tick_could_hurt, tick_time
+from chain_client.protocol.checkpoint_choice import EpochBoundary
 from chain_client.protocol.epoch import Epoch
+from chain_client.protocol.liveness import join_is_due, tick_could_hurt, tick_time
 from chain_client.protocol.state import RunState
-from chain_client.protocol.succession import Boundary
 from tests.simulation.chain import GENESIS
 from tests.simulation.custody import UNTRAINED, Custody
 from tests.simulation.shift import Shift
@@ -91,7 +91,7 @@ class Node:
             self.serving.append(shift)
         self.custody.observe(state)
         self.state, self.roster = state, [client.id.signer for client in state.clients_state.clients]
-        self.boundary, self._tick_at = Boundary.of(state), tick_time(state, self.me.signer)
+        self.boundary, self._tick_at = EpochBoundary.of(state), tick_time(state, self.me.signer)
         self.changed.notify()
 
     def _keep_ticking(self):

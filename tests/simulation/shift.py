@@ -99,7 +99,7 @@ class Shift:
                     self.exchange.keep(duty.announcement, payload)
                 else:
                     self.epoch.refused(duty.announcement)
-            case duties.AskAround():
+            case duties.QueryMissingResults():
                 self._world.referee.asking_around(self, duty)
                 yield from self.exchange.ask_around(duty.height)
             case duties.Apply():
@@ -110,7 +110,7 @@ class Shift:
                 landed = partial(self._world.referee.witnessed, node, self.epoch.step)
                 delay = self._world.network.witness_delay(node.number)
                 yield from node.post(chain.witness(node.number, self._witness()), landed, delay)
-            case duties.Accuse():
+            case duties.SendHealthCheck():
                 landed = partial(self._world.referee.accused, node, duty)
                 yield from node.post(chain.health_check(node.number, duty), landed)
         self.changed.notify()

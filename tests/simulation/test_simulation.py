@@ -4,10 +4,10 @@ from collections import Counter
 
 import pytest
 
-from chain_client.protocol import ledger
+from chain_client.protocol import round
+from chain_client.protocol.checkpoint_choice import EpochBoundary, tally
 from chain_client.protocol.epoch import Epoch
 from chain_client.protocol.state import ClientsState
-from chain_client.protocol.succession import Boundary, tally
 from tests.simulation import custody
 from tests.simulation.referee import Violation
 from tests.simulation.schedule import Fault, Schedule, Trouble
@@ -45,12 +45,12 @@ def test_a_seed_replays_line_for_line():
 
 MUTATIONS = {
     "a missed result is skipped": (
-        (ledger, "health_score", lambda *_: 0),
+        (round, "health_score", lambda *_: 0),
         (0, scripted(3, (Trouble.PARTITION, 8, 40, (0,)))),
         "applied different results",
     ),
     "a late witness is believed": (
-        (ledger, "is_late", lambda *_: False),
+        (round, "is_late", lambda *_: False),
         (2, scripted(3, (Trouble.LATE_WITNESS, 0, 70, (0, 1)), epoch_time=25)),
         "a result that nobody published",
     ),
@@ -65,7 +65,7 @@ MUTATIONS = {
         "began with different weights",
     ),
     "lost weights go unnoticed": (
-        (Boundary, "loses_training", lambda *_: False),
+        (EpochBoundary, "loses_training", lambda *_: False),
         (0, scripted(2, (Trouble.CRASH, 20, 30, (0, 1)))),
         "lost in silence",
     ),

@@ -2,8 +2,8 @@
 
 import random
 
+from chain_client.protocol.checkpoint_choice import EpochBoundary
 from chain_client.protocol.state import RunState
-from chain_client.protocol.succession import Boundary
 from tests.simulation.chain import Coordinator
 from tests.simulation.memo import remembering
 from tests.simulation.network import Network
@@ -55,7 +55,7 @@ class World:
 
     def _publish(self, version):
         state = self.chain.history[version]
-        self.referee.observe(state, Boundary.of(state))
+        self.referee.observe(state, EpochBoundary.of(state))
         for node in filter(None, self.nodes):
             if node.state:
                 node.start(node.read_chain())

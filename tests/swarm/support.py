@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from solders.keypair import Keypair
 
 from chain_client.swarm.iroh_transport import Binding
-from chain_client.swarm.peers import Network, Peers
+from chain_client.swarm.peers import PeerConfig, Peers
 
 RUN = bytes(range(32))
 LOOPBACK = Binding("127.0.0.1:0", "[::1]:0", relays=False, lookup=False)
@@ -26,7 +26,7 @@ class Listener:
 @asynccontextmanager
 async def listening(answer=echo, *, identity=None, admits=lambda key: True, given=None, run=RUN):
     """With `given` addresses it finds nobody through the local folder."""
-    network = Network(LOOPBACK, use_local_folder=given is None, given=given or {})
+    network = PeerConfig(LOOPBACK, use_local_folder=given is None, given=given or {})
     peers = Peers(identity or Keypair(), run, network, admits, answer)
     async with peers.listening() as record:
         yield Listener(peers, peers.key, record.addresses[0])

@@ -6,29 +6,29 @@ from hypothesis import strategies as st
 from solders.keypair import Keypair
 
 from chain_client.protocol.announcements import Announcement, Kind, ResultClaim
-from chain_client.protocol.succession import SnapshotId, Vote
+from chain_client.protocol.checkpoint_choice import CheckpointId, Vote
 from chain_client.swarm import messages as m
 from chain_client.swarm.transport import PeerError
 
 KEY = Keypair.from_seed(bytes(32))
-NOTARY = m.Notary(KEY, b"r" * 32)
+NOTARY = m.MessageSigner(KEY, b"r" * 32)
 CLAIM = ResultClaim(b"c" * 32, b"d" * 32, 4694)
 RESULT = NOTARY.sign(Announcement(b"w" * 32, 1_700_000_000, 3, Kind.RESULT, b"l" * 32, CLAIM))
-SNAPSHOT = SnapshotId(2, 30, 8, b"o" * 32, b"h" * 32)
-HOLDINGS = m.Holdings(3, SNAPSHOT, (NOTARY.sign(Vote(b"w" * 32, SNAPSHOT)),))
+SNAPSHOT = CheckpointId(2, 30, 8, b"o" * 32, b"h" * 32)
+HOLDINGS = m.CheckpointStatus(3, SNAPSHOT, (NOTARY.sign(Vote(b"w" * 32, SNAPSHOT)),))
 ADDRESS = NOTARY.sign(m.AddressRecord(bytes(KEY.pubkey()), 5, ("127.0.0.1:9", "[::1]:9")))
 SAMPLES = [
     (m.ANNOUNCEMENTS, (RESULT, NOTARY.sign(Announcement(b"w" * 32, 1, 0, Kind.ABSTAIN, None)))),
-    (m.HOLDINGS, HOLDINGS),
+    (m.CHECKPOINT_STATUS, HOLDINGS),
     (m.ADDRESSES, (ADDRESS,)),
     *(
         (m.REQUEST, request)
         for request in [
-            m.GetNews(1, 2),
+            m.PollAnnouncements(1, 2),
             m.GetResults(1, 2),
             m.GetPayload(b"d" * 32),
             HOLDINGS,
-            m.Holdings(0, None, ()),
+            m.CheckpointStatus(0, None, ()),
             m.GetFileList(b"h" * 32),
             m.GetPiece(b"h" * 32, 1, 2),
             m.GetAddresses(ADDRESS),
@@ -75,7 +75,7 @@ def test_a_signature_covers_the_run_the_signer_and_every_field():
     assert NOTARY.verify(RESULT, key)
     assert not NOTARY.verify(RESULT, bytes(Keypair().pubkey()))
     assert not NOTARY.verify(RESULT, b"\2" + bytes(31))  # no point of the curve
-    assert not m.Notary(KEY, b"x" * 32).verify(RESULT, key)
+    assert not m.MessageSigner(KEY, b"x" * 32).verify(RESULT, key)
     for change in [
         {"sender": bytes(32)},
         {"epoch": 1},

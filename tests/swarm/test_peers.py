@@ -11,13 +11,13 @@ from iroh import iroh_ffi
 from solders.keypair import Keypair
 
 from chain_client.errors import UserError
-from chain_client.swarm import iroh_mends, iroh_transport
+from chain_client.swarm import iroh_patches, iroh_transport
 from chain_client.swarm.addresses import AddressBook, local_folder, parse_peer
-from chain_client.swarm.messages import MAX_MESSAGE, AddressRecord, GetNews, Notary
+from chain_client.swarm.messages import MAX_MESSAGE, AddressRecord, MessageSigner, PollAnnouncements
 from chain_client.swarm.transport import PeerError
 from tests.swarm.support import RUN, listening
 
-REQUEST = GetNews(1, 2)
+REQUEST = PollAnnouncements(1, 2)
 
 
 async def eventually(peers, key):
@@ -105,7 +105,7 @@ def test_the_binding_still_has_the_slow_copy_that_we_replace():
     assert (
         "for i, byte in enumerate(value):\n                self.rbuf.data[self.rbuf.len + i] = byte" in source
     )
-    iroh_mends.mend_binding()
+    iroh_patches.patch_binding()
     builder = iroh_ffi._UniffiRustBufferBuilder()
     for part in (b"", b"head", bytes(range(256)) * 9):
         builder.write(part)
@@ -119,15 +119,15 @@ def test_a_garbage_collection_inside_irohs_wake_up_does_not_deadlock():
 
 def test_only_a_peers_own_newest_numeric_address_is_kept():
     identity = Keypair()
-    key, notary = bytes(identity.pubkey()), Notary(identity, RUN)
+    key, notary = bytes(identity.pubkey()), MessageSigner(identity, RUN)
     book, genuine = (
-        AddressBook(Notary(Keypair(), RUN), RUN, {}, None),
+        AddressBook(MessageSigner(Keypair(), RUN), RUN, {}, None),
         AddressRecord(key, 5, ("127.0.0.1:5",)),
     )
     book.learn(notary.sign(genuine))
     book.learn(notary.sign(replace(genuine, issued=4, addresses=("127.0.0.1:4",))))
     book.learn(notary.sign(replace(genuine, issued=6, addresses=("localhost:6",))))
-    book.learn(Notary(Keypair(), RUN).sign(replace(genuine, issued=7, addresses=("127.0.0.1:7",))))
+    book.learn(MessageSigner(Keypair(), RUN).sign(replace(genuine, issued=7, addresses=("127.0.0.1:7",))))
     assert book.find(key) == ["127.0.0.1:5"]
 
 

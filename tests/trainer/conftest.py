@@ -1,7 +1,7 @@
 import pytest
 
 from trainer.models.folder import as_built
-from trainer.parallelism.census import count
+from trainer.parallelism.param_count import count
 
 
 @pytest.fixture

@@ -40,9 +40,9 @@ def _download(name: str) -> Path:
     """The folder of the data set's first Parquet file, with only the files that are trained on."""
     from huggingface_hub import errors, snapshot_download
 
-    from trainer.models.source import tame_library
+    from trainer.models.source import configure_hub
 
-    tame_library()
+    configure_hub()
     try:
         if not (tables := [file for file in _listing(name) if _is_table(file)]):
             raise _no_files(name)

@@ -4,7 +4,7 @@ import re
 
 from httpx import URL
 
-from trainer.data.patience import Unavailable, with_retries
+from trainer.data.retry import DataUnavailable, with_retries
 from trainer.data.token_files import HEADER_BYTES, require_headerless
 from trainer.data.web import Reply, Web, shown
 from trainer.errors import TrainerError
@@ -64,7 +64,7 @@ class RemoteFile:
         length = len(range(wanted.start, min(wanted.stop, size)))
         content = reply.body(length) if length else b""
         if len(content) != length:
-            raise Unavailable(self.name, "a reply's length is not its range's")
+            raise DataUnavailable(self.name, "a reply's length is not its range's")
         return content
 
     def _size_in(self, reply: Reply, wanted: range) -> int:

@@ -11,10 +11,10 @@ from threading import Lock
 import numpy as np
 from numpy.typing import NDArray
 
-from trainer.data import patience
+from trainer.data import retry
 from trainer.data import server_wire as wire
 from trainer.data.hosts import Hosts
-from trainer.data.patience import Unavailable, with_retries
+from trainer.data.retry import DataUnavailable, with_retries
 from trainer.data.samples import ENDLESS, IGNORED, Batch, require_range
 from trainer.data.server_wire import Malformed, Numbers, Refusal
 from trainer.errors import TrainerError
@@ -80,7 +80,7 @@ class ServedSamples:
                 connection.sendall(wire.frame(wire.write_request(first, last)))
                 reply = wire.read_reply(_receive(connection, limit), first, last)
                 if reply is Refusal.NOT_IN_THIS_ROUND:  # its view of the chain may lag ours
-                    raise Unavailable(self._name, "it does not see this client in the epoch")
+                    raise DataUnavailable(self._name, "it does not see this client in the epoch")
             if isinstance(reply, Refusal):
                 raise TrainerError(
                     f"samples {first} to {last} were asked for, but {self._name} does not have them: "
@@ -101,13 +101,13 @@ class ServedSamples:
                     _hang_up(self._open)
                     raise
             except OSError as error:
-                raise Unavailable(self._name, error.strerror or str(error)) from None
+                raise DataUnavailable(self._name, error.strerror or str(error)) from None
             except Malformed as error:
                 raise self._unusable(str(error)) from None
 
     def _connect(self) -> socket.socket:
         def dial(address: str) -> socket.socket:
-            return socket.create_connection((address, self._port), patience.TIMEOUT)
+            return socket.create_connection((address, self._port), retry.TIMEOUT)
 
         self._open.append(connection := self._hosts.connect(self._host, self._port, dial))
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -148,7 +148,7 @@ class ServedSamples:
 
 
 def _receive(connection: socket.socket, limit: int) -> bytes:
-    deadline = time.monotonic() + patience.LONGEST_REPLY
+    deadline = time.monotonic() + retry.LONGEST_REPLY
 
     def exactly(length: int) -> bytes:
         received = bytearray()

@@ -18,9 +18,9 @@ import httpcore
 import httpx
 from httpx import URL
 
-from trainer.data import patience
+from trainer.data import retry
 from trainer.data.hosts import Hosts
-from trainer.data.patience import Unavailable, with_retries
+from trainer.data.retry import DataUnavailable, with_retries
 from trainer.errors import TrainerError
 
 MAX_REDIRECTS = 8
@@ -57,20 +57,20 @@ class Reply:
 
     def body(self, limit: int) -> bytes:
         """It is longer than `limit` if there was more, but the rest is never downloaded."""
-        body, deadline = bytearray(), time.monotonic() + patience.LONGEST_REPLY
+        body, deadline = bytearray(), time.monotonic() + retry.LONGEST_REPLY
         for chunk in self._chunks:
             body += chunk
             if len(body) > limit:
                 break
             if time.monotonic() > deadline:
-                raise Unavailable(self.name, "it arrives too slowly")
+                raise DataUnavailable(self.name, "it arrives too slowly")
         return bytes(body)
 
     def require_success(self) -> None:
         if not 200 <= self.status < 300:
             phrase = next((f" {status.phrase}" for status in HTTPStatus if status == self.status), "")
             if self.status in _PASSING or self.status >= 500:
-                raise Unavailable(self.name, f"HTTP {self.status}{phrase}")
+                raise DataUnavailable(self.name, f"HTTP {self.status}{phrase}")
             raise TrainerError(
                 f"{self.name} gave HTTP {self.status}{phrase}: check that it exists and is public"
             )
@@ -102,11 +102,11 @@ class Web:
                 if reply.url.scheme == "https" != url.scheme:
                     raise TrainerError(f"{name} redirects from https to plain http: serve it securely")
         except (httpcore.TimeoutException, TimeoutError):
-            raise Unavailable(name, "it does not answer") from None
+            raise DataUnavailable(name, "it does not answer") from None
         except (httpcore.NetworkError, OSError) as error:
-            raise Unavailable(name, str(error) or "the connection broke") from None
+            raise DataUnavailable(name, str(error) or "the connection broke") from None
         except httpcore.ProtocolError:  # whose message may quote the reply
-            raise Unavailable(name, "its reply is cut short, or is not HTTP") from None
+            raise DataUnavailable(name, "its reply is cut short, or is not HTTP") from None
         raise TrainerError(f"{name} redirects more than {MAX_REDIRECTS} times: name the file itself")
 
     def document(self, url: URL, limit: int) -> bytes:
@@ -122,7 +122,7 @@ class Web:
     @contextmanager
     def _request(self, url: URL, byte_range: range | None) -> Iterator[httpcore.Response]:
         target = httpcore.URL(scheme=url.raw_scheme, host=url.raw_host, port=url.port, target=url.raw_path)
-        timeouts = {"timeout": dict.fromkeys(("connect", "read", "write"), patience.TIMEOUT)}
+        timeouts = {"timeout": dict.fromkeys(("connect", "read", "write"), retry.TIMEOUT)}
         try:
             pool = self._idle.pop()
         except IndexError:

@@ -23,7 +23,7 @@ from trainer.distro.chunking import Chunking
 from trainer.distro.means import means_times_basis
 from trainer.distro.payload import Result
 from trainer.distro.settings import MAX_RESULTS, DistroSettings, as_float32
-from trainer.distro.strips import Strip, strips, upload
+from trainer.distro.tiles import Strip, strips, upload
 from trainer.distro.transform import cosines, times_each, true_float32
 from trainer.errors import TrainerError
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from trainer.distro.chunking import Chunking
 from trainer.distro.payload import Result
 from trainer.distro.settings import as_float32
-from trainer.distro.strips import Strip, as_bands, is_accelerator, scratch, strip_size, strips, upload
+from trainer.distro.tiles import Strip, as_bands, is_accelerator, scratch, strip_size, strips, upload
 from trainer.distro.topk import top_k
 from trainer.distro.transform import basis, dct, times_each, true_float32
 from trainer.errors import TrainerError

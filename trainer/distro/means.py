@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 from trainer.distro.settings import MAX_RESULTS
-from trainer.distro.strips import is_accelerator, scratch
+from trainer.distro.tiles import is_accelerator, scratch
 
 _SPARSE_SHARE = 16  # the sparse product pays with up to one entry for this many coefficients
 _COUNT_BITS = MAX_RESULTS.bit_length()

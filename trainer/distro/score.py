@@ -13,7 +13,7 @@ from torch import Tensor
 
 from trainer.distro.chunking import Chunking
 from trainer.distro.payload import Result
-from trainer.distro.strips import strips
+from trainer.distro.tiles import strips
 from trainer.distro.transform import dct, true_float32
 
 _SHORTEST_CHUNK = 2.0**-60  # a chunk of zeros, such as unused tokens', stays zero

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from trainer.distro.strips import scratch, upload
+from trainer.distro.tiles import scratch, upload
 
 _precision_lock = threading.RLock()
 

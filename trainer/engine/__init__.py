@@ -1,9 +1,9 @@
 """Training in worker processes, driven from an event loop. The driving process never imports torch."""
 
-from trainer.engine.cluster import Cluster, follow, join_cluster
-from trainer.engine.engine import Engine, Probe, Trained
+from trainer.engine.driver.inference import Score
+from trainer.engine.driver.rendezvous import Cluster, follow, join_cluster
+from trainer.engine.engine import Engine, Probe, StepResult
 from trainer.engine.errors import EngineCrashed, NonFinite, OutOfMemory
-from trainer.engine.inference import Score
 
 __all__ = [
     "Cluster",
@@ -13,7 +13,7 @@ __all__ = [
     "OutOfMemory",
     "Probe",
     "Score",
-    "Trained",
+    "StepResult",
     "follow",
     "join_cluster",
 ]

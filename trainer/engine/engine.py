@@ -14,12 +14,12 @@ from numpy.typing import ArrayLike
 from trainer.data import IGNORED, Batch
 from trainer.distro.payload import PayloadSchema, Result, write_header
 from trainer.distro.settings import DistroSettings, as_float32
-from trainer.engine.crew import Crew
+from trainer.engine.driver.call_queue import CallQueue
+from trainer.engine.driver.crew import Crew
+from trainer.engine.driver.inference import Reading, Score, read
+from trainer.engine.driver.train_step import gradient_of
 from trainer.engine.errors import NonFinite
-from trainer.engine.gradient import gradient_of
-from trainer.engine.inference import Reading, Score, read
-from trainer.engine.turns import Turns
-from trainer.engine.wire import Message
+from trainer.engine.messages import Message
 from trainer.errors import TrainerError
 from trainer.layout import Layout
 from trainer.models.folder import read_companions, read_config
@@ -29,7 +29,7 @@ _PROBE_PASSES = 2  # the first warms the kernels up
 
 
 @dataclass(frozen=True)
-class Trained:
+class StepResult:
     payload: bytes
     loss: float  # mean over the predicted tokens
     tokens: int  # in the batch: samples x seq_len
@@ -69,7 +69,7 @@ class Engine:
         self._companions: dict[str, bytes] = {}
         self._vocabulary = 0
         self._crew = Crew(layout)
-        self._turns = Turns()
+        self._turns = CallQueue()
 
     @property
     def layout(self) -> Layout:
@@ -136,7 +136,7 @@ class Engine:
         lr: float,
         lookahead_lr: float,
         follows_last_result: bool,
-    ) -> Trained | None:
+    ) -> StepResult | None:
         """The batch's result, or None if cancelled. The momentum changes only when there is a result.
 
         `follows_last_result` says that the last result was for the round before, so that it is on its way to
@@ -145,7 +145,7 @@ class Engine:
         write_header(step, trainer_nonce, batch_id)  # what could be refused later is refused before any work
         lr, lookahead_lr = as_float32(lr), as_float32(lookahead_lr)
 
-        async def work(stop: asyncio.Event) -> Trained | None:
+        async def work(stop: asyncio.Event) -> StepResult | None:
             started = time.perf_counter()
             self._check_batch(batch)
             gradient = await gradient_of(self._crew, batch, lookahead_lr, stop)
@@ -165,7 +165,7 @@ class Engine:
             )
             payload = await asyncio.to_thread(self._payload, replies, step, batch_id, trainer_nonce)
             compute_seconds, seconds = gradient.compute_seconds, time.perf_counter() - started
-            return Trained(
+            return StepResult(
                 payload,
                 gradient.loss,
                 batch.input_ids.size,
@@ -252,7 +252,7 @@ class Engine:
     def set_micro_batch(self, samples: int) -> None:
         self._crew.layout = replace(self.layout, micro_batch=samples)
 
-    def set_patience(self, seconds: float) -> None:
+    def set_timeout(self, seconds: float) -> None:
         """Take workers for hung, and crash, once a command that touches no files has taken this long."""
         self._crew.pool.patience = seconds
 

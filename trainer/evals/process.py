@@ -9,14 +9,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
-from trainer.engine import wire
-from trainer.engine.wire import Message
+from trainer.engine import messages
+from trainer.engine.messages import Message
 from trainer.errors import TrainerError
 
 _TAIL_BYTES = 2048
 
 
-class Marker:
+class EvalProcess:
     """Takes one request at a time. The process starts with the first, and again after a crash."""
 
     def __init__(self, consult: Callable[[Message], Awaitable[Any]]) -> None:
@@ -52,8 +52,8 @@ class Marker:
         try:
             process, _ = self._running = self._running or await _start()
             assert process.stdin and process.stdout
-            await wire.send(process.stdin, message)
-            return await wire.receive(process.stdout)
+            await messages.send(process.stdin, message)
+            return await messages.receive(process.stdout)
         except (EOFError, OSError, ValueError) as error:
             cause = await self.close() or getattr(error, "strerror", None) or "perhaps for lack of memory"
             raise TrainerError(f"the process that prepares questions ended ({cause:.300})") from None
@@ -68,7 +68,7 @@ async def _start() -> tuple[asyncio.subprocess.Process, IO[bytes]]:
     }
     output = tempfile.TemporaryFile()  # noqa: SIM115 - closed by Marker.close()
     process = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-P", "-m", "trainer.evals.marker"),
+        *(sys.executable, "-P", "-m", "trainer.evals.worker"),
         stdin=asyncio.subprocess.PIPE,
         stdout=asyncio.subprocess.PIPE,
         stderr=output,

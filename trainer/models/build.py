@@ -29,13 +29,13 @@ _UNTRAINED = {
 }
 
 
-def outline(config: Mapping[str, Any]) -> PreTrainedModel:
+def meta_model(config: Mapping[str, Any]) -> PreTrainedModel:
     """Names and shapes only, so that a config can be checked before any memory is spent on it."""
     with torch.device("meta"):
         return _construct(config, torch.float32)
 
 
-def skeleton(config: Mapping[str, Any], dtype: torch.dtype) -> PreTrainedModel:
+def empty_model(config: Mapping[str, Any], dtype: torch.dtype) -> PreTrainedModel:
     """The model with its parameters on the meta device, and its computed buffers (rotary tables) real."""
 
     def to_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> Any:

@@ -24,7 +24,7 @@ from trainer.models.folder import (
     shard_names,
 )
 from trainer.models.gcs import Place, is_same
-from trainer.models.transfer import Counter, Progress, require_room, unwatched
+from trainer.models.transfer import Counter, Progress, no_progress, require_room
 from trainer.parallelism.table import TABLE_NAME
 
 Generations = dict[str, int]  # by file name
@@ -50,7 +50,7 @@ def fetch_side_file(bucket: str, prefix: str | None, name: str) -> Path | None:
         return _fetch(place, wanted) / name if wanted else None
 
 
-def fetch_model(bucket: str, prefix: str | None, *, progress: Progress = unwatched) -> Path:
+def fetch_model(bucket: str, prefix: str | None, *, progress: Progress = no_progress) -> Path:
     """A folder with the model's config, weights and tokenizer. Blocks."""
     place = Place(bucket, prefix)
     with place.explained("fetch the model in"):
@@ -98,7 +98,7 @@ def _only(files: Generations, names: Collection[str]) -> Generations:
     return {name: files[name] for name in sorted(files) if name in names}
 
 
-def _fetch(place: Place, files: Generations, progress: Progress = unwatched) -> Path:
+def _fetch(place: Place, files: Generations, progress: Progress = no_progress) -> Path:
     """A generation never changes, so neither does the folder that is named for these."""
     cache = platformdirs.user_cache_path("chain-client") / "gcs"
     folder = cache / sha256(json.dumps([place.name, files]).encode()).hexdigest()[:32]

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from trainer.data import IGNORED, Batch
-from trainer.engine.logits import log_probs
+from trainer.engine.worker.loss import log_probs
 from trainer.errors import TrainerError
-from trainer.models.build import allocate, check_length, outline, skeleton
+from trainer.models.build import allocate, check_length, empty_model, meta_model
 from trainer.models.folder import read_config
 from trainer.models.packing import Document, unpack
 from trainer.models.weights import find_weights
@@ -33,7 +33,7 @@ class LocalModel:
         self._device = torch.device(device.id if device else "cpu")
         dtype = torch.bfloat16 if device and device.has_bfloat16 else torch.float32
         config = read_config(folder)
-        shapes = outline(config)
+        shapes = meta_model(config)
         weights = find_weights(folder, shapes)
         if device and (size := shapes.num_parameters() * dtype.itemsize) > device.free_memory:
             raise TrainerError(
@@ -44,7 +44,7 @@ class LocalModel:
         self.seq_len: int = seq_len or (stated if stated and stated > 1 else _SEQ_LEN_IF_UNSTATED)
         self.vocab_size: int = shapes.config.get_text_config().vocab_size
         check_length(shapes, self.seq_len)
-        self._model: Any = skeleton(config, dtype)
+        self._model: Any = empty_model(config, dtype)
         with self._computing():
             allocate(self._model, self._device)
             tensors = self._model.to(self._device).state_dict()

@@ -8,7 +8,7 @@ from pathlib import Path
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, RepoFile, errors
 
 from trainer.errors import TrainerError
-from trainer.models.source import tame_library
+from trainer.models.source import configure_hub
 from trainer.models.transfer import Counter, Progress
 
 _WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
@@ -34,7 +34,7 @@ def upload(repo_id: str, folder: Path, title: str, progress: Progress) -> str:
         # One at a time: for several the library starts threads that would hold up the process's exit.
         for addition, name in zip(additions, sizes, strict=True):
             counter.reach(name, 0)
-            tame_library()
+            configure_hub()
             api.preupload_lfs_files(repo_id, [addition])
             counter.reach(name, sizes[name])
         # The library leaves out files that have not changed, which is right only if nobody commits first.
@@ -58,7 +58,7 @@ def _sizes(api: HfApi, repo_id: str, revision: str | None) -> dict[str, int]:
 
 @contextmanager
 def _explained(repo_id: str) -> Iterator[None]:
-    tame_library()
+    configure_hub()
     try:
         yield
     except Exception as error:  # noqa: BLE001 - the hub's HTTP library, and so its errors, vary by version

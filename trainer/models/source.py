@@ -30,7 +30,7 @@ from trainer.models.folder import (
     read_config,
     shard_names,
 )
-from trainer.models.transfer import Counter, Progress, require_room, unwatched
+from trainer.models.transfer import Counter, Progress, no_progress, require_room
 from trainer.parallelism.table import TABLE_NAME
 from trainer.threads import in_parallel
 
@@ -69,7 +69,7 @@ def fetch_model(
     revision: str | None = None,
     *,
     concurrency: int = CONCURRENT_DOWNLOADS,
-    progress: Progress = unwatched,
+    progress: Progress = no_progress,
 ) -> Path:
     """A folder with the model's config, weights and tokenizer. Blocks."""
     with _explained(repo_id, revision):
@@ -97,7 +97,7 @@ def check_model(repo_id: str, revision: str | None = None) -> None:
         _all_but_weights(repo_id, revision, CONCURRENT_DOWNLOADS)
 
 
-def tame_library() -> None:
+def configure_hub() -> None:
     """No bars, no endless waits, and no warnings, which would show the signed URLs of transfers."""
     disable_progress_bars()
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
@@ -164,7 +164,7 @@ def _explained(repo_id: str, revision: str | None) -> Iterator[None]:
         raise TrainerError(
             f"the revision {revision!r} is not a branch, tag or commit: check the run's checkpoint"
         )
-    tame_library()
+    configure_hub()
     try:
         yield
     except TrainerError:

@@ -10,11 +10,11 @@ from trainer.errors import TrainerError
 Progress = Callable[[int, int], None]  # bytes done, and in all; called in the transfer's threads
 
 
-class Abandoned(BaseException):
+class TransferCancelled(BaseException):
     """A `Progress` raises this to end its transfer. It passes through the libraries' own retries."""
 
 
-def unwatched(done: int, total: int) -> None:
+def no_progress(done: int, total: int) -> None:
     """The `Progress` of a transfer that nobody follows."""
 
 

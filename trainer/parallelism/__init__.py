@@ -4,7 +4,7 @@ job = Job(ModelShape.from_config("model/config.json"), seq_len=2048, samples=64,
 layout = plan(job, discover()).layout
 """
 
-from trainer.parallelism.inventory import discover
+from trainer.parallelism.discovery import discover
 from trainer.parallelism.job import Job, Pins
 from trainer.parallelism.machine import Machine
 from trainer.parallelism.planner import NoPlan, Plan, plan

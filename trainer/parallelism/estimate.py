@@ -4,11 +4,11 @@ from dataclasses import dataclass, replace
 
 from trainer.layout import Layout
 from trainer.parallelism.constants import FITTED
+from trainer.parallelism.cost_profile import Workload, engine_recipe
 from trainer.parallelism.hardware import Hardware
 from trainer.parallelism.job import Job
 from trainer.parallelism.machine import GIB, MIB
 from trainer.parallelism.memory import Memory, peak_memory
-from trainer.parallelism.recipe import Workload, engine_recipe
 from trainer.parallelism.speed import Timing, step_time
 
 # A client's machines are taken to share 100 Gb/s Ethernet, not the fabric of the published runs.

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from trainer.errors import TrainerError
-from trainer.parallelism.catalogue import CARDS, Card, named_card
+from trainer.parallelism.gpu_specs import CARDS, GpuSpec, named_gpu
 
 MIB, GIB = 1 << 20, 1 << 30
 MAX_DEVICES = 64  # in one machine
@@ -84,11 +84,11 @@ def pcie_speed(generation: int, lanes: int) -> float:
     return 0.985e9 * lanes * 2.0 ** (generation - 3)
 
 
-def _parse_cards(text: str) -> list[Card]:
+def _parse_cards(text: str) -> list[GpuSpec]:
     count, name = 1, text.strip()
     if counted := re.fullmatch(r"(\d{1,6})\s*[xX*\N{MULTIPLICATION SIGN}]\s*(.+)", name):
         count, name = int(counted[1]), counted[2]
-    card = named_card(name)
+    card = named_gpu(name)
     if card is None:
         known = ", ".join(card.name for card in CARDS)
         raise TrainerError(f"unknown card {name!r}: write it as in 8xH100 or 4090,3090, from {known}")

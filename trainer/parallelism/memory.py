@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from trainer.parallelism.constants import Constants
-from trainer.parallelism.recipe import Spread, Workload
+from trainer.parallelism.cost_profile import Spread, Workload
 from trainer.parallelism.shape import FeedForward
 
 

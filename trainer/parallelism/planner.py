@@ -5,7 +5,7 @@ from pathlib import Path
 
 from trainer.errors import TrainerError
 from trainer.layout import Layout
-from trainer.parallelism import refusal
+from trainer.parallelism import infeasible
 from trainer.parallelism.estimate import Estimate, amount, describe, duration
 from trainer.parallelism.job import Job, Pins
 from trainer.parallelism.machine import Machine
@@ -68,10 +68,10 @@ def plan(job: Job, machine: Machine, pins: Pins | None = None, table: Path | Non
 def _candidates(job: Job, machine: Machine, pins: Pins, corrections: Corrections) -> list[Estimate]:
     tried = survey(job, machine, pins)
     if not tried:
-        raise NoPlan(refusal.impossible_pins(job, machine, pins))
+        raise NoPlan(infeasible.impossible_pins(job, machine, pins))
     counted = ranked(tried, machine.host_memory)
     if not counted:
-        raise NoPlan(refusal.too_large(job, machine, pins, tried))
+        raise NoPlan(infeasible.too_large(job, machine, pins, tried))
     # An old probe may have run on a loaded machine. It steers the choice, but never refuses a run alone:
     # no new probe would ever replace it.
     corrected = []
@@ -79,7 +79,7 @@ def _candidates(job: Job, machine: Machine, pins: Pins, corrections: Corrections
         corrected = ranked(survey(job, machine, pins, corrections), machine.host_memory)
     best = min(counted[:1] + corrected[:1], key=lambda candidate: candidate.seconds)
     if job.deadline and best.seconds > job.deadline * (CERTAIN_ROUGH_MISS if best.rough else CERTAIN_MISS):
-        raise NoPlan(refusal.too_slow(job, machine, pins, best, job.deadline))
+        raise NoPlan(infeasible.too_slow(job, machine, pins, best, job.deadline))
     return corrected or counted
 
 

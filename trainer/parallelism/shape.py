@@ -10,8 +10,8 @@ from typing import Any
 
 from trainer.errors import TrainerError
 from trainer.files import read_object
-from trainer.parallelism.census import Census, take_census
 from trainer.parallelism.families import FAMILIES, SYNONYMS, Family
+from trainer.parallelism.param_count import Census, take_census
 
 MAX_DIMENSION = 1 << 24
 MAX_LAYERS = 4096

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from trainer.parallelism.constants import Constants
+from trainer.parallelism.cost_profile import Spread, Workload
 from trainer.parallelism.hardware import Hardware
 from trainer.parallelism.memory import layer_activations
-from trainer.parallelism.recipe import Spread, Workload
 
 # Assumed, since the published runs do not tell them apart from the fitted constants.
 LINK_EFFICIENCY = 0.75  # of NVLink's or PCIe's rate

@@ -7,7 +7,7 @@ from typing import Any
 
 from trainer.errors import TrainerError
 from trainer.files import read_object
-from trainer.parallelism.catalogue import find_card, named_card
+from trainer.parallelism.gpu_specs import find_gpu, named_gpu
 from trainer.parallelism.job import Pins
 from trainer.parallelism.machine import Machine
 
@@ -37,7 +37,7 @@ def _entry(table: dict[str, Any], machine: Machine) -> Any:
     # Upstream's rule: the first card's name, with all H200s as one type and all H100s as another.
     kind = next((short for short in ("H200", "H100") if short in first.name.upper()), first.name)
     kinds = _normalised(table, "the file")
-    same_card = (name for name in kinds if (card := named_card(name)) and card == find_card(first.name))
+    same_card = (name for name in kinds if (card := named_gpu(name)) and card == find_gpu(first.name))
     name = kind.lower() if kind.lower() in kinds else next(same_card, None)
     counts = {} if name is None else _normalised(kinds[name], f"its value for {kind}")
     if str(count) not in counts:

@@ -8,8 +8,8 @@ from typing import Annotated
 
 import typer
 
-from chain_client.cli.options import Json
-from chain_client.cli.signals import run_until_signal
+from chain_client.cli.common.options import Json
+from chain_client.cli.common.signals import run_until_signal
 from chain_client.errors import UserError
 
 
@@ -25,19 +25,19 @@ def demo(
     as_json: Json = False,
 ) -> None:
     """Train a tiny model on a local network, with a process for each client. Downloads nothing."""
-    from chain_client.cli.demo import materials, results, stage
+    from chain_client.cli.demo import assets, launcher, results
     from chain_client.cli.demo.dashboard import showing
 
-    async def play(folder: Path, text: materials.Text) -> None:
-        async with stage.local_network() as connection:
-            run = await stage.open_run(connection, folder)
+    async def play(folder: Path, text: assets.Text) -> None:
+        async with launcher.local_network() as connection:
+            run = await launcher.open_run(connection, folder)
             async with showing(run, folder) if dashboard else nullcontext():
-                outcome = await stage.perform(run, folder, clients, steps)
+                outcome = await launcher.perform(run, folder, clients, steps)
                 await asyncio.to_thread(results.show, outcome, text, kept=out is not None, as_json=as_json)
 
     with ExitStack() as stack:
         folder = _empty_folder(out) if out else Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        run_until_signal(play(folder, materials.write(folder, clients, steps)))
+        run_until_signal(play(folder, assets.write(folder, clients, steps)))
 
 
 def _empty_folder(folder: Path) -> Path:

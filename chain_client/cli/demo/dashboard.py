@@ -9,8 +9,8 @@ from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from threading import Thread
 
-from chain_client.chain.coordinator import Run
-from chain_client.cli.output import note
+from chain_client.chain.programs.coordinator.run import Run
+from chain_client.cli.common.output import note
 from chain_client.observe.dashboard.server import serve
 
 

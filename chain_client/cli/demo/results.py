@@ -7,9 +7,9 @@ from dataclasses import asdict
 from statistics import fmean
 from textwrap import wrap
 
-from chain_client.cli.demo.materials import Text
-from chain_client.cli.demo.stage import Outcome
-from chain_client.cli.output import note, report
+from chain_client.cli.common.output import note, report
+from chain_client.cli.demo.assets import Text
+from chain_client.cli.demo.launcher import Outcome
 from chain_client.errors import UserError
 from chain_client.observe.chart import chart
 

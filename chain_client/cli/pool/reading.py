@@ -9,15 +9,15 @@ import typer
 from solders.pubkey import Pubkey
 
 from chain_client.chain.amounts import format_amount
-from chain_client.chain.connection import Connection
-from chain_client.chain.pool import Lender, Pool, list_pools, read_pool
-from chain_client.chain.pool_ranking import MOST_TRANSACTIONS, Ranking, rank
-from chain_client.chain.pool_summary import position, summarise
+from chain_client.chain.programs.mining_pool.depositors import MOST_TRANSACTIONS, Ranking, rank
+from chain_client.chain.programs.mining_pool.state import Lender, Pool, list_pools, read_pool
+from chain_client.chain.programs.mining_pool.summary import position, summarise
+from chain_client.chain.rpc.connection import Connection
 from chain_client.chain.wallet import own_address
-from chain_client.cli.options import Address, Json, WalletPath
-from chain_client.cli.output import aligned, note, report, table
+from chain_client.cli.common.options import Address, Json, WalletPath
+from chain_client.cli.common.output import aligned, note, report, table
+from chain_client.cli.common.session import chain_command
 from chain_client.cli.pool.options import Index
-from chain_client.cli.session import chain_command
 
 
 @chain_command

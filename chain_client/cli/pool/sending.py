@@ -5,13 +5,13 @@ from typing import Annotated
 import typer
 from solders.pubkey import Pubkey
 
-from chain_client.chain import pool_authority, pool_lending
-from chain_client.chain.pool import read_pool
-from chain_client.chain.sender import Sender
-from chain_client.cli.options import Json, key_option
+from chain_client.chain.programs.mining_pool import admin, lender
+from chain_client.chain.programs.mining_pool.state import read_pool
+from chain_client.chain.tx.sender import Sender
+from chain_client.cli.common.confirm import DryRun, Yes, spend
+from chain_client.cli.common.options import Json, key_option
+from chain_client.cli.common.session import chain_command
 from chain_client.cli.pool.options import Index, amount_option
-from chain_client.cli.session import chain_command
-from chain_client.cli.spending import DryRun, Yes, spend
 
 _CAP = amount_option("The most that may ever be deposited, in all.", allow_zero=True)
 _METADATA = typer.Option(metavar="TEXT", help="Up to 400 bytes, which anyone can read.")
@@ -28,7 +28,7 @@ async def deposit(
 ) -> None:
     """Deposit tokens. They cannot be withdrawn, and the pool's authority can take them."""
     pool = await read_pool(sender.connection, index)
-    proposal = await pool_lending.deposit(pool, sender.payer.pubkey(), amount)
+    proposal = await lender.deposit(pool, sender.payer.pubkey(), amount)
     await spend(sender, proposal, yes=yes, dry_run=dry_run, as_json=as_json)
 
 
@@ -43,7 +43,7 @@ async def claim(
 ) -> None:
     """Claim this wallet's share of the rewards."""
     pool = await read_pool(sender.connection, index)
-    proposal = await pool_lending.claim(pool, sender.payer.pubkey(), amount)
+    proposal = await lender.claim(pool, sender.payer.pubkey(), amount)
     await spend(sender, proposal, yes=yes, dry_run=dry_run, as_json=as_json)
 
 
@@ -60,7 +60,7 @@ async def create(
 ) -> None:
     """Create a pool at an unused index, with this wallet as its authority for ever."""
     wallet = sender.payer.pubkey()
-    proposal = await pool_authority.create(sender.connection, wallet, index, mint, cap, metadata)
+    proposal = await admin.create(sender.connection, wallet, index, mint, cap, metadata)
     await spend(sender, proposal, yes=yes, dry_run=dry_run, as_json=as_json)
 
 
@@ -86,7 +86,7 @@ async def update(
     if enable_claiming != (mint is not None):
         raise typer.BadParameter("--enable-claiming and --mint, which names the reward token, go together")
     pool, frozen = await read_pool(sender.connection, index), freeze if freeze or unfreeze else None
-    proposal = await pool_authority.update(
+    proposal = await admin.update(
         pool, sender.payer.pubkey(), cap=cap, frozen=frozen, metadata=metadata, reward_mint=mint
     )
     await spend(sender, proposal, yes=yes, dry_run=dry_run, as_json=as_json)
@@ -103,7 +103,7 @@ async def extract(
 ) -> None:
     """Take deposited tokens out, as the pool's authority."""
     pool = await read_pool(sender.connection, index)
-    proposal = await pool_authority.extract(pool, sender.payer.pubkey(), amount)
+    proposal = await admin.extract(pool, sender.payer.pubkey(), amount)
     await spend(sender, proposal, yes=yes, dry_run=dry_run, as_json=as_json)
 
 
@@ -121,5 +121,5 @@ async def fund(
 ) -> None:
     """Pay rewards in, for the depositors to claim."""
     pool = await read_pool(sender.connection, index)
-    proposal = await pool_authority.fund(pool, sender.payer.pubkey(), amount, mint)
+    proposal = await admin.fund(pool, sender.payer.pubkey(), amount, mint)
     await spend(sender, proposal, yes=yes, dry_run=dry_run, as_json=as_json)

@@ -5,16 +5,16 @@ from typing import Annotated
 import typer
 from solders.pubkey import Pubkey
 
-from chain_client.chain.sender import Sender
+from chain_client.chain.tx.sender import Sender
 from chain_client.chain.wallet import load_wallet
-from chain_client.cli.listing import choose_run
-from chain_client.cli.options import key_option, parse_run_id
-from chain_client.cli.output import warn
-from chain_client.cli.session import Chain, chain_command
-from chain_client.cli.signals import run_until_signal
-from chain_client.cli.train import unhonoured
-from chain_client.cli.train.options import ClientOptions
-from chain_client.cli.train.reporting import ReportOptions
+from chain_client.cli.common.options import key_option, parse_run_id
+from chain_client.cli.common.output import warn
+from chain_client.cli.common.session import Chain, chain_command
+from chain_client.cli.common.signals import run_until_signal
+from chain_client.cli.run.list_runs import choose_run
+from chain_client.cli.train.options import unsupported
+from chain_client.cli.train.options.client import ClientOptions
+from chain_client.cli.train.options.reporting import ReportOptions
 
 # Upstream's other flags are left to `unhonoured`.
 CONTEXT = {"allow_extra_args": True, "ignore_unknown_options": True}
@@ -51,7 +51,7 @@ def train(
     if cluster and not cluster.leads:
         follow(cluster)
         return
-    warnings = unhonoured.warnings_for(context)
+    warnings = unsupported.warnings_for(context)
     connection, payer, identity = chain.connect(), load_wallet(chain.wallet), client.identity()
 
     async def take_part() -> None:
@@ -62,9 +62,9 @@ def train(
             async with connection:
                 settings = await settings.on(connection)
                 chosen = run_id or await choose_run(
-                    connection, payer.pubkey(), settings.authorizer, join_authority, settings.trust
+                    connection, payer.pubkey(), settings.authorizer, join_authority, settings.policy
                 )
-                sender = Sender(connection, payer, chain.fees, routine=True)
+                sender = Sender(connection, payer, chain.fees, idempotent=True)
                 await node.train(sender, chosen, identity or derive_identity(chosen, payer), settings, report)
 
     run_until_signal(take_part())

@@ -8,14 +8,14 @@ from typing import NamedTuple
 from aiohttp import web
 from solders.pubkey import Pubkey
 
-from chain_client.chain.connection import Connection
 from chain_client.chain.errors import RunNotFound
-from chain_client.chain.pool import PoolNotFound
+from chain_client.chain.programs.mining_pool.state import PoolNotFound
+from chain_client.chain.rpc.connection import Connection
 from chain_client.concurrency import Tasks
 from chain_client.errors import UserError
 from chain_client.observe.dashboard.cluster import LOCAL, REMOTE, Cluster
 from chain_client.observe.dashboard.documents import Document
-from chain_client.observe.dashboard.feed import Feed
+from chain_client.observe.dashboard.polling import Feed
 from chain_client.observe.dashboard.pools import Pools
 from chain_client.observe.dashboard.runs import Runs
 from chain_client.observe.dashboard.store import Store

@@ -6,12 +6,12 @@ from collections.abc import Callable
 
 from solders.signature import Signature
 
-from chain_client.chain.errors import RpcRefusal, RpcUnavailable
-from chain_client.chain.transactions import Landed, Listed, read_transaction, signature_page
+from chain_client.chain.errors import RpcRejected, RpcUnavailable
+from chain_client.chain.rpc.history import Landed, Listed, read_transaction, signature_page
 from chain_client.concurrency import background
 from chain_client.errors import UserError
 from chain_client.observe.dashboard.cluster import Cluster
-from chain_client.observe.dashboard.trail import Trail
+from chain_client.observe.dashboard.tx_index import TxIndex
 
 NEWEST_PAGE, OLDER_PAGE = 100, 1000
 LINGER_SECONDS = 90.0  # a browser runs a hidden tab's timers once a minute
@@ -22,7 +22,7 @@ _ASK_AGAIN_SECONDS = 600.0
 class Backfill:
     """`record` is given each transaction that succeeded, and must note it in the trail."""
 
-    def __init__(self, cluster: Cluster, trail: Trail, record: Callable[[Signature, Landed], None]) -> None:
+    def __init__(self, cluster: Cluster, trail: TxIndex, record: Callable[[Signature, Landed], None]) -> None:
         self._cluster, self._trail, self._record = cluster, trail, record
         self._worker: asyncio.Task[None] | None = None
         self._wanted_until = self._newest_due = 0.0
@@ -77,7 +77,7 @@ class Backfill:
     async def _list_before(self, edge: Signature) -> None:
         try:
             page = await self._page(OLDER_PAGE, edge)
-        except RpcRefusal:  # as a node may answer once it has forgotten the edge itself
+        except RpcRejected:  # as a node may answer once it has forgotten the edge itself
             page = []
         if page:
             self._trail.extend(page, edge)

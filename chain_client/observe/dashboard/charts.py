@@ -7,7 +7,7 @@ from itertools import groupby
 from statistics import median, median_low
 from typing import Any
 
-from chain_client.observe.dashboard.trail import Claim
+from chain_client.observe.dashboard.tx_index import Claim
 
 MOST_POINTS = 600
 MOST_EVALS = 16

@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 from solders.hash import Hash
 
 from chain_client.chain.clock import Estimate, Sample, read_timestamp
-from chain_client.chain.connection import LOCAL_NETWORK, Connection
 from chain_client.chain.errors import RpcUnavailable
+from chain_client.chain.rpc.connection import LOCAL_NETWORK, Connection
 from chain_client.concurrency import Tasks
-from chain_client.observe.dashboard.feed import Feed, Pacer
+from chain_client.observe.dashboard.polling import Feed, Pacer
 from chain_client.observe.dashboard.store import Store
 
 T = TypeVar("T")

@@ -5,11 +5,11 @@ from typing import Any
 
 from solders.pubkey import Pubkey
 
-from chain_client.chain.coordinator import Run
-from chain_client.chain.treasurer import Treasury
-from chain_client.protocol.attendance import phase_deadline
+from chain_client.chain.programs.coordinator.run import Run
+from chain_client.chain.programs.treasurer import Treasury
 from chain_client.protocol.committee import Selection
-from chain_client.protocol.model import Checkpoint, GcsRepo, HubRepo, location_of
+from chain_client.protocol.liveness import phase_deadline
+from chain_client.protocol.model import CheckpointLocation, GcsRepo, HubRepo, location_of
 from chain_client.protocol.state import Coordinator, InstanceState
 from chain_client.protocol.untrained import untrained_batches
 
@@ -99,7 +99,7 @@ def _witnessing(coordinator: Coordinator) -> dict[bytes, str]:
     return {clients[index].id.signer: "landed" if index in landed else "awaited" for index in elected}
 
 
-def _checkpoint(checkpoint: Checkpoint) -> Document:
+def _checkpoint(checkpoint: CheckpointLocation) -> Document:
     location = revision = None
     if isinstance(checkpoint, HubRepo):
         location, revision = checkpoint.repo_id, checkpoint.revision

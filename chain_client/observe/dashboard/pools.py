@@ -7,14 +7,14 @@ from typing import Any
 from solders.pubkey import Pubkey
 from solders.signature import Signature
 
-from chain_client.chain.pool import Pool, PoolNotFound, list_pools
-from chain_client.chain.pool_ranking import Ranking, rank
-from chain_client.chain.pool_summary import position, summarise
-from chain_client.chain.transactions import Landed
+from chain_client.chain.programs.mining_pool.depositors import Ranking, rank
+from chain_client.chain.programs.mining_pool.state import Pool, PoolNotFound, list_pools
+from chain_client.chain.programs.mining_pool.summary import position, summarise
+from chain_client.chain.rpc.history import Landed
 from chain_client.observe.dashboard.backfill import Backfill
 from chain_client.observe.dashboard.cluster import Cluster
 from chain_client.observe.dashboard.documents import Document
-from chain_client.observe.dashboard.trail import Trail
+from chain_client.observe.dashboard.tx_index import TxIndex
 
 
 class Pools:
@@ -57,7 +57,7 @@ class _Search:
 
     def __init__(self, cluster: Cluster, pool: Pool) -> None:
         self.pool = pool
-        self._trail = Trail(cluster.store, cluster.genesis, pool.vault.address)
+        self._trail = TxIndex(cluster.store, cluster.genesis, pool.vault.address)
         self._ranked: tuple[object, Ranking] = (None, Ranking([], None))
         self.backfill = Backfill(cluster, self._trail, self._record)
         self.feed = cluster.feed(self._rank, 2 * cluster.pace.run_seconds)

@@ -11,22 +11,22 @@ from functools import lru_cache, partial
 from solders.pubkey import Pubkey
 from solders.signature import Signature
 
-from chain_client.chain.coordinator import Run, instance_address
-from chain_client.chain.directory import all_runs
 from chain_client.chain.errors import RunNotFound
-from chain_client.chain.history import act_in
-from chain_client.chain.readings import Reading
-from chain_client.chain.transactions import Landed
-from chain_client.chain.treasurer import Treasury
+from chain_client.chain.programs.coordinator.history import run_instruction_in
+from chain_client.chain.programs.coordinator.list_runs import all_runs
+from chain_client.chain.programs.coordinator.run import Run, instance_address
+from chain_client.chain.programs.treasurer import Treasury
+from chain_client.chain.rpc.accounts import AccountAtSlot
+from chain_client.chain.rpc.history import Landed
 from chain_client.concurrency import in_daemon_thread
 from chain_client.errors import UserError
 from chain_client.observe.dashboard import charts, documents
 from chain_client.observe.dashboard.backfill import Backfill
 from chain_client.observe.dashboard.cluster import Cluster
 from chain_client.observe.dashboard.documents import CLOSED, UNREADABLE, Document
-from chain_client.observe.dashboard.feed import Feed
+from chain_client.observe.dashboard.polling import Feed
 from chain_client.observe.dashboard.store import SeenRun
-from chain_client.observe.dashboard.trail import Claim, Trail
+from chain_client.observe.dashboard.tx_index import Claim, TxIndex
 from chain_client.protocol.layout import AccountError
 
 _MOST_IDS = 256
@@ -82,7 +82,7 @@ class Runs:
         return sorted(found, key=lambda run: run["run_id"])
 
 
-def _summaries(runs: Sequence[Run], readings: Sequence[Reading]) -> list[Document]:
+def _summaries(runs: Sequence[Run], readings: Sequence[AccountAtSlot]) -> list[Document]:
     found = []
     for run, reading in zip(runs, readings, strict=True):
         try:
@@ -103,7 +103,7 @@ class _Watch:
     def __init__(self, cluster: Cluster, run_id: str) -> None:
         self._cluster, self._run_id = cluster, run_id
         self._found: tuple[Run, Treasury | None] | None = None
-        self._last: tuple[Reading, Document] | None = None
+        self._last: tuple[AccountAtSlot, Document] | None = None
         self.feed = cluster.feed(self._read, cluster.pace.run_seconds)
 
     async def _read(self) -> Document | None:
@@ -140,13 +140,15 @@ class _Watch:
 
 class _History:
     def __init__(self, cluster: Cluster, account: Pubkey) -> None:
-        self._cluster, self._trail = cluster, Trail(cluster.store, cluster.genesis, account)
+        self._cluster, self._trail = cluster, TxIndex(cluster.store, cluster.genesis, account)
         self._drawn: tuple[object, Document] = (None, {})
         self.backfill = Backfill(cluster, self._trail, self._record)
         self.feed = Feed(cluster.tasks, self._describe, lifetime=0.5)
 
     def _record(self, signature: Signature, landed: Landed) -> None:
-        self._trail.record(signature, act_in(landed, self._cluster.connection.programs, self._trail.address))
+        self._trail.record(
+            signature, run_instruction_in(landed, self._cluster.connection.programs, self._trail.address)
+        )
 
     async def _describe(self) -> Document:
         trail, cluster = self._trail, self._cluster

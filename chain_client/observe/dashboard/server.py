@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from chain_client.chain.connection import Connection
+from chain_client.chain.rpc.connection import Connection
 from chain_client.concurrency import background
 from chain_client.errors import UserError
 from chain_client.observe.dashboard.api import Api

@@ -12,9 +12,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoM
 from prometheus_client.registry import Collector
 
 from chain_client.node import events
+from chain_client.observe.client_status import ClientStatus
 from chain_client.observe.metrics.table import METRICS, PREFIX
 from chain_client.observe.observer import Observer
-from chain_client.observe.picture import Picture
 from chain_client.observe.serving import listen, serving
 
 _TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
@@ -22,7 +22,7 @@ _TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
 
 @dataclass(frozen=True)
 class _Families(Collector):
-    picture: Picture
+    picture: ClientStatus
 
     def collect(self) -> Iterator[Metric]:
         if started := self.picture.started:
@@ -37,7 +37,7 @@ class _Families(Collector):
                 yield family
 
 
-def _health(picture: Picture) -> dict[str, object]:
+def _health(picture: ClientStatus) -> dict[str, object]:
     phase, fault = picture.phase, picture.fault(time.monotonic())
     return {
         "healthy": fault is None,

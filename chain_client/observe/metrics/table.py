@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from chain_client.observe.picture import Picture
+from chain_client.observe.client_status import ClientStatus
 from chain_client.protocol.state import RunState
 
 PREFIX = "psyche_"
@@ -18,19 +18,19 @@ _LARGEST_EXPONENT = 709
 class Metric:
     name: str
     help: str
-    read: Callable[[Picture], float | Mapping[str, float] | None]  # None: not measured yet
+    read: Callable[[ClientStatus], float | Mapping[str, float] | None]  # None: not measured yet
     label: str | None = None  # what the keys are, if `read` gives several values
     is_counter: bool = False
     wandb: str | None = None  # its key there; {} stands for the label's value
 
-    def samples(self, picture: Picture) -> list[tuple[dict[str, str], float]]:
+    def samples(self, picture: ClientStatus) -> list[tuple[dict[str, str], float]]:
         value = self.read(picture)
         if isinstance(value, Mapping):
             return [({str(self.label): key}, float(each)) for key, each in value.items()]
         return [] if value is None else [({}, float(value))]
 
 
-def wandb_row(picture: Picture) -> dict[str, float]:
+def wandb_row(picture: ClientStatus) -> dict[str, float]:
     return {
         metric.wandb.format(*(re.sub("[^a-z0-9]", "_", key.lower()) for key in labels.values())): value
         for metric in METRICS
@@ -39,31 +39,33 @@ def wandb_row(picture: Picture) -> dict[str, float]:
     }
 
 
-def _counter(name: str, help: str, read: Callable[[Picture], int | None], wandb: str | None = None) -> Metric:
+def _counter(
+    name: str, help: str, read: Callable[[ClientStatus], int | None], wandb: str | None = None
+) -> Metric:
     return Metric(name, help, read, is_counter=True, wandb=wandb)
 
 
-def _run_state(picture: Picture) -> dict[str, float] | None:
+def _run_state(picture: ClientStatus) -> dict[str, float] | None:
     return {str(state): state == picture.phase.run_state for state in RunState} if picture.phase else None
 
 
-def _role(picture: Picture) -> dict[str, float]:
+def _role(picture: ClientStatus) -> dict[str, float]:
     ours = picture.phase.role if picture.phase and picture.is_training else _ROLES[0]
     return {role: role == ours for role in _ROLES}
 
 
-def _perplexity(picture: Picture) -> float | None:
+def _perplexity(picture: ClientStatus) -> float | None:
     if picture.latest is None:
         return None
     return math.inf if picture.latest.loss > _LARGEST_EXPONENT else math.exp(picture.latest.loss)
 
 
-def _efficiency(picture: Picture) -> float | None:
+def _efficiency(picture: ClientStatus) -> float | None:
     usual = picture.usual_round
     return min((usual.compute + usual.encode) / usual.seconds, 1.0) if usual else None
 
 
-def _transfers(picture: Picture) -> dict[str, float]:
+def _transfers(picture: ClientStatus) -> dict[str, float]:
     return {each.what: each.done_bytes / each.total_bytes for each in picture.transfers(time.monotonic())}
 
 

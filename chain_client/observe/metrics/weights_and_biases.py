@@ -12,10 +12,10 @@ import psutil
 import wandb
 
 from chain_client.node import events
+from chain_client.observe.background_sink import background_sink
+from chain_client.observe.client_status import ClientStatus
 from chain_client.observe.metrics.table import wandb_row
 from chain_client.observe.observer import Observer
-from chain_client.observe.outlet import outlet
-from chain_client.observe.picture import Picture
 
 _STEP = "coordinator/step"
 _FINISH_SECONDS = 4.0
@@ -33,7 +33,9 @@ class Destination:
 @contextmanager
 def exporting(destination: Destination, observer: Observer) -> Iterator[events.Report]:
     try:
-        with outlet("Weights & Biases", partial(_export, destination, observer), observer.warn) as put:
+        with background_sink(
+            "Weights & Biases", partial(_export, destination, observer), observer.warn
+        ) as put:
             yield lambda _: put(observer.picture)
     finally:
         _stop_service()
@@ -50,7 +52,7 @@ def _stop_service() -> None:
                 child.kill()
 
 
-def _export(destination: Destination, observer: Observer, pictures: Iterator[Picture]) -> None:
+def _export(destination: Destination, observer: Observer, pictures: Iterator[ClientStatus]) -> None:
     started = next((picture.started for picture in pictures if picture.started), None)
     if started is None:
         return

@@ -7,8 +7,8 @@ from rich.text import Text
 
 from chain_client.chain.funds import format_sol
 from chain_client.observe.chart import chart
-from chain_client.observe.picture import Picture
-from chain_client.observe.terminal.words import counted, duration, scaled, short, situation, timing
+from chain_client.observe.client_status import ClientStatus
+from chain_client.observe.terminal.format import counted, duration, scaled, short, situation, timing
 from chain_client.text import printable
 
 # Only the terminal's own sixteen colours, so that light and dark themes both work.
@@ -29,7 +29,7 @@ def bar(share: float, width: int, colour: str) -> Text:
     return Text.assemble(("━" * filled, colour), ("─" * (width - filled), "dim"))
 
 
-def heading(picture: Picture, width: int) -> Text:
+def heading(picture: ClientStatus, width: int) -> Text:
     run = Text(printable(picture.started.run_id) if picture.started else "chain-client", "bold")
     name = printable(picture.described.name) if picture.described else ""
     progress = Text()
@@ -43,7 +43,7 @@ def heading(picture: Picture, width: int) -> Text:
     return spread(Text.assemble(run, f"  {name}"), progress, width)
 
 
-def about(picture: Picture) -> list[Text]:
+def about(picture: ClientStatus) -> list[Text]:
     if not (picture.started and picture.described):
         return []
     where = (
@@ -52,7 +52,7 @@ def about(picture: Picture) -> list[Text]:
     return [Text(printable(line), "dim") for line in (picture.described.description, where) if line]
 
 
-def status(picture: Picture, now: float, width: int) -> Text:
+def status(picture: ClientStatus, now: float, width: int) -> Text:
     if picture.fault(now):  # the phase and its clock may be out of date, and our role is in name only
         return Text("● Unhealthy", "bold red")
     colour = "green" if picture.is_training else "yellow"
@@ -67,7 +67,7 @@ def status(picture: Picture, now: float, width: int) -> Text:
     return spread(words, clock, width)
 
 
-def training(picture: Picture) -> list[Text]:
+def training(picture: ClientStatus) -> list[Text]:
     if picture.latest is None:
         return [Text("no batch yet", "dim")]
     speeds = {"here": picture.own_speed, "in all": picture.run_speed}
@@ -81,7 +81,7 @@ def training(picture: Picture) -> list[Text]:
     ]
 
 
-def counting(picture: Picture, now: float) -> list[Text]:
+def counting(picture: ClientStatus, now: float) -> list[Text]:
     lines = [Text("no result judged yet", "dim")]
     if judged := picture.results_counted + picture.results_missed:
         colour = "bold green" if picture.results_counted >= 0.9 * judged else "bold yellow"
@@ -99,7 +99,7 @@ def counting(picture: Picture, now: float) -> list[Text]:
     ]
 
 
-def earnings(picture: Picture) -> list[Text]:
+def earnings(picture: ClientStatus) -> list[Text]:
     points, slashed = (picture.earned.points, picture.earned.slashed) if picture.earned else (0, 0)
     lines = [
         Text.assemble(
@@ -123,7 +123,7 @@ def curve(losses: Mapping[int, float], width: int, height: int) -> list[Text]:
     ]
 
 
-def round_parts(picture: Picture, width: int) -> list[Text]:
+def round_parts(picture: ClientStatus, width: int) -> list[Text]:
     if (usual := picture.usual_round) is None:
         return [Text("no round yet", "dim")]
     return [
@@ -136,7 +136,7 @@ def round_parts(picture: Picture, width: int) -> list[Text]:
     ]
 
 
-def peers(picture: Picture, width: int, height: int) -> list[Text]:
+def peers(picture: ClientStatus, width: int, height: int) -> list[Text]:
     def step_of(wallet: str) -> int:
         return picture.received[wallet].step if wallet in picture.received else 0
 
@@ -152,7 +152,7 @@ def peers(picture: Picture, width: int, height: int) -> list[Text]:
     return list(map(line, wallets)) or [Text("none connected", "dim")]
 
 
-def notes(picture: Picture, now: float, width: int) -> list[Text]:
+def notes(picture: ClientStatus, now: float, width: int) -> list[Text]:
     """The most pressing first."""
     lines = []
     if fault := picture.fault(now):

@@ -18,9 +18,9 @@ from chain_client.node import events
 from chain_client.observe.log import TextLog
 from chain_client.observe.observer import Observer
 from chain_client.observe.terminal.capture import captured
+from chain_client.observe.terminal.format import farewell
 from chain_client.observe.terminal.tty import Tty
 from chain_client.observe.terminal.view import draw
-from chain_client.observe.terminal.words import farewell
 
 _TICK_SECONDS = 0.1
 _FRAME_SECONDS = 1.0

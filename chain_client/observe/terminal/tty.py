@@ -9,7 +9,7 @@ from contextlib import suppress
 from itertools import zip_longest
 from typing import Any
 
-from chain_client.observe.outlet import write_all
+from chain_client.observe.background_sink import write_all
 
 _ALTERNATE_SCREEN = "\x1b[?1049h"
 _BLANK = "\x1b[?25l\x1b[?7l\x1b[2J"  # with no cursor, and no wrapping: a wide row must not move the others

@@ -12,9 +12,9 @@ from rich.padding import Padding
 from rich.panel import Panel
 from rich.text import Text
 
-from chain_client.observe.picture import Picture
+from chain_client.observe.client_status import ClientStatus
 from chain_client.observe.terminal import panels
-from chain_client.observe.terminal.words import scaled, timing
+from chain_client.observe.terminal.format import scaled, timing
 
 _SMALLEST = 72, 22  # for boxes
 _ROOMY_HEIGHT = 30
@@ -25,7 +25,7 @@ _ASCII = dict(zip("╭╮╰╯│─━●·…▁▂▃▄▅▆▇█", "++++
 
 
 def draw(
-    picture: Picture, log: Sequence[str], now: float, size: tuple[int, int], *, is_unicode: bool
+    picture: ClientStatus, log: Sequence[str], now: float, size: tuple[int, int], *, is_unicode: bool
 ) -> list[str]:
     """With escape codes for colour, unless NO_COLOR is set."""
     (width, height), out = size, io.StringIO()
@@ -38,7 +38,7 @@ def draw(
     return text.split("\n")[:height]
 
 
-def _bare(picture: Picture, log: list[str], now: float, width: int, height: int) -> RenderableType:
+def _bare(picture: ClientStatus, log: list[str], now: float, width: int, height: int) -> RenderableType:
     cards = panels.training(picture), panels.counting(picture, now), panels.earnings(picture)
     lines = [
         panels.status(picture, now, width),
@@ -49,7 +49,7 @@ def _bare(picture: Picture, log: list[str], now: float, width: int, height: int)
     return _lines(lines + panels.log(log[max(len(log) + len(lines) - height, 0) :]))
 
 
-def _boxed(picture: Picture, log: list[str], now: float, width: int, height: int) -> RenderableType:
+def _boxed(picture: ClientStatus, log: list[str], now: float, width: int, height: int) -> RenderableType:
     inner = width - 2
     about = panels.about(picture) if height >= _ROOMY_HEIGHT else []
     top = [panels.heading(picture, inner), *about, panels.status(picture, now, inner)]
@@ -78,7 +78,7 @@ def _boxed(picture: Picture, log: list[str], now: float, width: int, height: int
     return screen
 
 
-def _charts(picture: Picture, width: int, height: int) -> Layout:
+def _charts(picture: ClientStatus, width: int, height: int) -> Layout:
     """The first steps' fall flattens the rest, so the latest get a scale of their own if there is room."""
 
     def drawn(title: str, losses: Mapping[int, float], rows: int) -> Layout:
@@ -96,7 +96,7 @@ def _charts(picture: Picture, width: int, height: int) -> Layout:
     return charts
 
 
-def _sidebar(picture: Picture, width: int, height: int) -> Layout:
+def _sidebar(picture: ClientStatus, width: int, height: int) -> Layout:
     sidebar, inner, usual = Layout(size=width), width - _BORDER_COLUMNS, picture.usual_round
     traffic = f" · {scaled(picture.bandwidth, 'B')}/s" if picture.bandwidth else ""
     sidebar.split_column(

@@ -5,8 +5,8 @@ import socket
 import pytest
 from solders.instruction import AccountMeta, Instruction
 
-from chain_client.chain.connection import Connection
-from chain_client.chain.owner import set_rates
+from chain_client.chain.programs.coordinator.admin import set_rates
+from chain_client.chain.rpc.connection import Connection
 from chain_client.errors import UserError
 from chain_client.observe.dashboard.api import ROUTES
 from chain_client.observe.dashboard.server import PAGES, serve

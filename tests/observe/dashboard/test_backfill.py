@@ -5,7 +5,7 @@ import asyncio
 import pytest
 from solders.keypair import Keypair
 
-from chain_client.chain.transactions import signature_page
+from chain_client.chain.rpc.history import signature_page
 from chain_client.observe.dashboard import backfill
 from tests.chain.pools import OpenPool
 from tests.chain.support import refusal, response, result, until
@@ -111,7 +111,7 @@ async def test_requests_do_not_grow_with_viewers(played, relay, tmp_path, pace):
 
 async def test_an_account_that_is_created_again_starts_a_new_history(owner, viewer, monkeypatch):
     key = Keypair()
-    monkeypatch.setattr("chain_client.chain.owner.Keypair", lambda: key)
+    monkeypatch.setattr("chain_client.chain.programs.coordinator.admin.Keypair", lambda: key)
     old = await (await (await Played.create(owner)).begin()).train(9.0, 8.0, 7.0)
     await viewer.history(old, 3)
     await old.close()

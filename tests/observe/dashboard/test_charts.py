@@ -4,7 +4,7 @@ import math
 import pytest
 
 from chain_client.observe.dashboard.charts import MOST_EVALS, MOST_POINTS, charts, signers
-from chain_client.observe.dashboard.trail import Claim
+from chain_client.observe.dashboard.tx_index import Claim
 
 
 def claim(signer, step, loss, speed=1000.0, **evals):

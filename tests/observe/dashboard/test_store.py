@@ -6,10 +6,10 @@ from solders.hash import Hash
 from solders.pubkey import Pubkey
 from solders.signature import Signature
 
-from chain_client.chain.transactions import Listed
+from chain_client.chain.rpc.history import Listed
 from chain_client.errors import UserError
 from chain_client.observe.dashboard.store import VERSION, SeenRun, Store
-from chain_client.observe.dashboard.trail import Trail
+from chain_client.observe.dashboard.tx_index import TxIndex
 
 GENESIS, ADDRESS = Hash.new_unique(), Pubkey.new_unique()
 
@@ -48,7 +48,7 @@ def test_another_database_is_left_alone(file):
 )
 def test_a_damaged_file_gets_one_line(file, damage):
     with closing(Store(file)) as store:
-        Trail(store, GENESIS, ADDRESS).extend(listing(500), None)
+        TxIndex(store, GENESIS, ADDRESS).extend(listing(500), None)
     file.write_bytes(damage(file.read_bytes()))
     with pytest.raises(UserError, match=r"^the history in \S+ is damaged; delete it"):
         Store(file)
@@ -62,17 +62,17 @@ def test_a_place_that_cannot_hold_a_file(file):
 
 def test_clusters_share_nothing_even_at_one_address(file):
     with closing(Store(file)) as store:
-        Trail(store, GENESIS, ADDRESS).extend(listing(3), None)
+        TxIndex(store, GENESIS, ADDRESS).extend(listing(3), None)
         store.remember(GENESIS, SeenRun(ADDRESS, "id", "", 1, 1))
         other = Hash.new_unique()
-        assert (Trail(store, other, ADDRESS).coverage().listed, store.seen_runs(other)) == (0, [])
-        assert (Trail(store, GENESIS, ADDRESS).coverage().listed, len(store.seen_runs(GENESIS))) == (3, 1)
+        assert (TxIndex(store, other, ADDRESS).coverage().listed, store.seen_runs(other)) == (0, [])
+        assert (TxIndex(store, GENESIS, ADDRESS).coverage().listed, len(store.seen_runs(GENESIS))) == (3, 1)
 
 
 def test_an_edge_marks_every_hole_until_a_page_spans_it(file):
     entries = listing(12)
     with closing(Store(file)) as store:
-        trail = Trail(store, GENESIS, ADDRESS)
+        trail = TxIndex(store, GENESIS, ADDRESS)
         trail.extend(entries[8:10], None)
         trail.extend(entries[1:3], None)
         trail.extend(entries[0:2], None)

@@ -12,12 +12,12 @@ import pytest
 
 from tests.web import Answer, redirect
 from tests.web import site as site
-from trainer.data import locations, patience
+from trainer.data import locations, retry
 from trainer.data.hosts import Hosts
 from trainer.data.http import open_http, open_mix
 from trainer.data.locations import Bucket, Numbered
 from trainer.data.mix import Source
-from trainer.data.patience import Unavailable
+from trainer.data.retry import DataUnavailable
 from trainer.errors import TrainerError
 from trainer.threads import CONCURRENCY
 
@@ -145,19 +145,19 @@ def test_an_outage_is_retried_and_then_told_apart_from_a_fault(site, url, outage
     data = opened(url)
     site.requests.clear()
     site.meddle = lambda _, answer: len(site.requests) <= 11 and OUTAGES[outage](answer)
-    refusal(lambda: data.read(1, 1), outage, Unavailable)
+    refusal(lambda: data.read(1, 1), outage, DataUnavailable)
     assert len(site.requests) == 6
     assert data.read(1, 1).input_ids.tolist() == [list(range(10, 20))]
 
 
 def test_pauses_grow(monkeypatch):
     pauses = []
-    monkeypatch.setattr(patience.time, "sleep", pauses.append)
+    monkeypatch.setattr(retry.time, "sleep", pauses.append)
 
     def fail():
-        raise Unavailable("it", "down")
+        raise DataUnavailable("it", "down")
 
-    refusal(lambda: patience.with_retries(fail), "down", Unavailable)
+    refusal(lambda: retry.with_retries(fail), "down", DataUnavailable)
     assert pauses == sorted(pauses)
     assert 3.75 <= sum(pauses) <= 7.5
 
@@ -167,8 +167,8 @@ def test_a_silent_server_and_a_missing_file(site, url, monkeypatch):
     assert len(site.requests) == 1
     over = threading.Event()
     site.meddle = lambda *_: over.wait() and None
-    monkeypatch.setattr(patience, "TIMEOUT", 0.02)
-    refusal(lambda: opened(url), "is unavailable", Unavailable)
+    monkeypatch.setattr(retry, "TIMEOUT", 0.02)
+    refusal(lambda: opened(url), "is unavailable", DataUnavailable)
     over.set()
 
 

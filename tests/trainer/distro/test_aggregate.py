@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tests.trainer.distro import reference, single
-from trainer.distro import strips
+from trainer.distro import tiles
 from trainer.distro.aggregate import BASIS_BITS, _inverse, integer_basis, value_bits
 from trainer.distro.chunking import Chunking
 from trainer.distro.means import _dense, _sparse
@@ -130,7 +130,7 @@ def test_the_most_peers_naming_the_same_coefficients(one_bit):
 def test_order_threads_and_strips_change_no_bit(monkeypatch):
     weights, results, settings = problem((512, 576))
     expected, threads = stepped(weights, results, settings), torch.get_num_threads()
-    monkeypatch.setattr(strips, "CPU_STRIP", 40_000)
+    monkeypatch.setattr(tiles, "CPU_STRIP", 40_000)
     try:
         for count in (1, 3):
             torch.set_num_threads(count)

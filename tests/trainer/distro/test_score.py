@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from tests.trainer.distro import single
-from trainer.distro import strips
+from trainer.distro import tiles
 from trainer.distro.chunking import Chunking
 from trainer.distro.payload import Result
 from trainer.distro.score import count_votes, support
@@ -21,10 +21,10 @@ def result_of(gradient, chunking):
 
 @pytest.mark.parametrize("shape", [(48,), (32, 48), (35, 18), (3, 16, 32)])
 def test_support_is_the_signed_coefficient_of_a_unit_chunk(shape, monkeypatch):
-    monkeypatch.setattr(strips, "CPU_STRIP", 16)
+    monkeypatch.setattr(tiles, "CPU_STRIP", 16)
     chunking, gradient = Chunking.of(shape, DistroSettings(16, 4)), random(*shape)
     results = [result_of(random(*shape, seed=seed), chunking) for seed in (1, 2)]
-    chunks = strips.as_bands(gradient, chunking).transpose(1, 2).numpy()
+    chunks = tiles.as_bands(gradient, chunking).transpose(1, 2).numpy()
     spectra = (cosines(chunking.height) @ chunks @ cosines(chunking.width).T).reshape(chunking.count, -1)
     spectra /= np.linalg.norm(spectra, axis=1, keepdims=True)
     expected = [np.take_along_axis(spectra, one.indices, 1) * np.sign(one.values) for one in results]

@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.trainer.distro import single
 from trainer import Distro
-from trainer.distro import compress, strips, topk
+from trainer.distro import compress, tiles, topk
 from trainer.distro.aggregate import apply_all
 from trainer.distro.chunking import Chunking
 from trainer.distro.settings import DistroSettings
@@ -40,7 +40,7 @@ class Operations(TorchDispatchMode):
 
 
 def as_accelerator(monkeypatch):
-    monkeypatch.setattr(strips, "HOST_TYPES", ())
+    monkeypatch.setattr(tiles, "HOST_TYPES", ())
     monkeypatch.setattr(topk, "WIDE_KEY_TYPES", ("cpu",))
 
 
@@ -67,7 +67,7 @@ def test_tensors_together_step_as_they_do_alone(accelerator, size, top_k, one_bi
 
     if accelerator:
         as_accelerator(monkeypatch)
-    monkeypatch.setattr(strips, "ACCELERATOR_STRIP" if accelerator else "CPU_STRIP", size)
+    monkeypatch.setattr(tiles, "ACCELERATOR_STRIP" if accelerator else "CPU_STRIP", size)
     together, joint_momenta = ({name: t.to(device) for name, t in model(2, seed).items()} for seed in (0, 1))
     chosen = {}
     for number, gradients in enumerate(steps):
@@ -103,7 +103,7 @@ def test_an_accelerator_other_than_cuda_needs_neither_take_nor_topk(monkeypatch)
     for tensor in weights.values():
         tensor.grad = torch.randn_like(tensor)
     expected = Distro(weights, chunk=16, top_k=2).encode(0.1)
-    monkeypatch.setattr(strips, "HOST_TYPES", ())
+    monkeypatch.setattr(tiles, "HOST_TYPES", ())
     with Operations() as operations:
         assert Distro(weights, chunk=16, top_k=2).encode(0.1) == expected
     assert "gather" in operations.names

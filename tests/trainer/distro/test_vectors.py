@@ -13,7 +13,7 @@ from trainer.distro import compress
 from trainer.distro.chunking import Chunking, chunk_length
 from trainer.distro.payload import PayloadSchema, Result, read_payload, write_header
 from trainer.distro.settings import DistroSettings
-from trainer.distro.strips import as_bands
+from trainer.distro.tiles import as_bands
 from trainer.distro.topk import top_k
 from trainer.distro.transform import cosines, dct
 from trainer.distro.wire import Kind, Record, varint

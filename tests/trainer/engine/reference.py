@@ -192,7 +192,7 @@ async def saved(engine, folder):
 def workers(parent=None):
     """In the order started, which is rank order."""
     children = psutil.Process(parent).children(recursive=True)
-    found = [one for one in children if alive(one) and "trainer.engine.worker" in one.cmdline()]
+    found = [one for one in children if alive(one) and "trainer.engine.worker.main" in one.cmdline()]
     return sorted(found, key=lambda one: (one.create_time(), one.pid))
 
 

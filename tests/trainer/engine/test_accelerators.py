@@ -7,8 +7,9 @@ from tests.tiny import random_batch, write_llama
 from tests.trainer.engine import reference
 from tests.trainer.engine.reference import CLIP, LOSSLESS, SEQ_LEN, Expected, saved, train
 from trainer import Distro
-from trainer.engine import Engine, compute
-from trainer.engine.team import Team
+from trainer.engine import Engine
+from trainer.engine.worker import model as compute
+from trainer.engine.worker.process_groups import ProcessGroups
 from trainer.layout import Layout
 from trainer.models.folder import read_config
 
@@ -39,10 +40,10 @@ MPS = pytest.param(
 
 
 def test_bfloat16_micro_batches_add_up_in_float32(tmp_path):
-    team = Team(Layout(("cpu",)), 0, None)
+    team = ProcessGroups(Layout(("cpu",)), 0, None)
     team.dtype = torch.bfloat16
     folder, batch = write_llama(tmp_path, layers=1, tied=True), random_batch(1, 8)
-    copy = compute.ComputeCopy(read_config(folder), {}, team)
+    copy = compute.ShardedModel(read_config(folder), {}, team)
     model = reference.load(folder)
     reference.backward(model, batch, clip=float("inf"))
     for name, parameter in model.named_parameters():

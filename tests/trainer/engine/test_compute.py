@@ -5,10 +5,10 @@ import torch
 
 from tests.tiny import write_llama
 from tests.trainer.engine import reference
-from trainer.engine.compute import ComputeCopy
-from trainer.engine.team import Team
+from trainer.engine.worker.model import ShardedModel
+from trainer.engine.worker.process_groups import ProcessGroups
 from trainer.layout import Layout
-from trainer.models.build import outline
+from trainer.models.build import meta_model
 from trainer.models.folder import read_config
 from trainer.models.weights import find_weights
 
@@ -16,9 +16,9 @@ TOKENS = torch.arange(24).view(2, 12)
 
 
 def copy_of(folder, dtype):
-    config, team = read_config(folder), Team(Layout(("cpu",)), 0, None)
-    team.dtype, weights = dtype, find_weights(folder, outline(config))
-    compute = ComputeCopy(config, {name: source.read() for name, source in weights.buffers.items()}, team)
+    config, team = read_config(folder), ProcessGroups(Layout(("cpu",)), 0, None)
+    team.dtype, weights = dtype, find_weights(folder, meta_model(config))
+    compute = ShardedModel(config, {name: source.read() for name, source in weights.buffers.items()}, team)
     for name, source in weights.parameters.items():
         compute.assign(name, source.read())
     return compute

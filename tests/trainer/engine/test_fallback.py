@@ -9,8 +9,8 @@ import torch
 from trainer.distro import compress
 from trainer.distro.settings import DistroSettings
 from trainer.engine import OutOfMemory
-from trainer.engine.fallback import leaner
-from trainer.engine.state import State
+from trainer.engine.driver.train_step import leaner
+from trainer.engine.worker.optimizer import OptimizerShard
 from trainer.layout import Layout
 
 
@@ -28,7 +28,9 @@ def test_a_card_gives_up_the_cheapest_first():
 def test_gradients_on_the_host_are_not_uploaded_all_at_once(monkeypatch):
     monkeypatch.setattr(compress, "encode_all", encode_all := Mock(return_value={}))
     device = torch.device("meta")
-    State({"w": (8, 8)}, ["w"], DistroSettings(), device, device).encode({"w": torch.ones(8, 8)}, 1.0, False)
+    OptimizerShard({"w": (8, 8)}, ["w"], DistroSettings(), device, device).encode(
+        {"w": torch.ones(8, 8)}, 1.0, False
+    )
     momenta, gradients, _ = encode_all.call_args.args
     assert momenta["w"].is_meta
     assert gradients["w"].is_cpu

@@ -252,10 +252,10 @@ async def test_a_slow_disk_leaves_the_loop_free_and_is_not_taken_for_a_hang(arra
     engine = await arranged("shards", llama)
     wanted = await saved(engine, tmp_path / "quick")
     os.mkfifo(pipe := tmp_path / "model.safetensors")  # writing waits until we read
-    engine.set_patience(0.1)
+    engine.set_timeout(0.1)
     saving = asyncio.create_task(engine.save(tmp_path))
     assert not (await asyncio.wait([saving], timeout=1.5))[0]
-    engine.set_patience(math.inf)
+    engine.set_timeout(math.inf)
     written = await asyncio.to_thread(pipe.read_bytes)
     await saving
     assert hashlib.sha256(written).hexdigest() == wanted[pipe.name]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from trainer.data import IGNORED, Batch
-from trainer.engine.passes import divide
+from trainer.engine.driver.microbatch import divide
 from trainer.errors import TrainerError
 from trainer.models.packing import unpack
 

@@ -19,7 +19,7 @@ from tests.trainer.engine import reference
 from tests.trainer.engine.reference import CLIP, LOSSLESS, SEQ_LEN, Expected, alive, train, until
 from trainer import Distro
 from trainer.engine import Engine, EngineCrashed, join_cluster
-from trainer.engine.process import worker_environment
+from trainer.engine.driver.process import worker_environment
 from trainer.errors import TrainerError
 from trainer.layout import Layout
 
@@ -66,7 +66,7 @@ async def test_a_hung_worker_ends_the_engine_and_a_suspended_client_does_not(tmp
     async with Engine(Layout(("cpu",)), LOSSLESS, CLIP, SEQ_LEN, threads=1) as engine:
         await engine.load(write_llama(tmp_path))
         (worker,) = reference.workers()
-        engine.set_patience(2)
+        engine.set_timeout(2)
         worker.suspend()
         call = asyncio.create_task(engine.reset_momentum())
         await asyncio.sleep(0.1)
@@ -183,7 +183,7 @@ def test_workers_meet_on_the_interface_that_leads_to_the_first_machine(monkeypat
     addresses = {"lo": "127.0.0.1", "eth0": "192.0.2.1", "eth1": "192.0.2.2"}
     table = {name: [SimpleNamespace(address=address)] for name, address in addresses.items()}
     monkeypatch.setattr(psutil, "net_if_addrs", lambda: table)
-    monkeypatch.setattr("trainer.engine.process._address_towards", {"first": "192.0.2.2"}.get)
+    monkeypatch.setattr("trainer.engine.driver.process._address_towards", {"first": "192.0.2.2"}.get)
     assert interfaces("first") == ("eth1", "ib0")
     monkeypatch.delenv("NCCL_SOCKET_IFNAME")
     assert interfaces("first") == ("eth1", "=eth1")

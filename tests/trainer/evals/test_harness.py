@@ -10,9 +10,9 @@ from tests.tiny import write_llama
 from tests.trainer.evals.support import Direct, make_questions, write_model
 from trainer.errors import TrainerError
 from trainer.evals import download_tasks, parse_tasks
-from trainer.evals.marking import mark
-from trainer.evals.process import Marker
+from trainer.evals.process import EvalProcess
 from trainer.evals.questions import MultipleChoice
+from trainer.evals.scoring import mark
 from trainer.evals.tasks import NAMED
 from trainer.evals.text import Tokenizer
 
@@ -144,7 +144,7 @@ async def test_a_training_clients_marker_loads_a_named_task(tmp_path, monkeypatc
 
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     stand_in("allenai/ai2_arc", ["ARC-Easy"], [{"question": "Sky?", **LETTERED}])
-    marker, asked = Marker(consult), []
+    marker, asked = EvalProcess(consult), []
     fields = {"folder": str(write_llama(tmp_path / "model")), "seq_len": 64, "seed": 0, "limit": None}
     try:
         result = await marker.request("mark", task=asdict(NAMED["arc_easy"]), document=0, **fields)

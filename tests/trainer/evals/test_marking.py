@@ -9,8 +9,8 @@ import tokenizers
 from tests.tiny import write_llama
 from tests.trainer.evals.support import END, START, write_model
 from trainer.errors import TrainerError
-from trainer.evals.marking import mark
 from trainer.evals.questions import MultipleChoice, OpenQuestion
+from trainer.evals.scoring import mark
 from trainer.evals.text import Tokenizer
 
 

@@ -11,7 +11,7 @@ from safetensors.numpy import load_file, save_file
 from tests.tiny import random_batch, write_llama
 from tests.trainer.engine import reference
 from trainer.errors import TrainerError
-from trainer.models.build import check_length, outline
+from trainer.models.build import check_length, meta_model
 from trainer.models.deepseek import reconcile
 from trainer.models.folder import CONFIG, INDEX, WEIGHTS, list_tensors, read_config
 from trainer.models.generate import mean_loss, sample_tokens
@@ -31,7 +31,7 @@ def edit_config(folder, **changes):
 
 def refusal(folder):
     with pytest.raises(TrainerError) as raised:
-        find_weights(folder, outline(read_config(folder)))
+        find_weights(folder, meta_model(read_config(folder)))
     assert str(raised.value).isprintable()
     return str(raised.value)
 
@@ -125,7 +125,10 @@ def test_what_torchtitan_saves_is_explained(llama):
 
 
 def assert_reads_as_transformers_does(folder):
-    weights, wanted = find_weights(folder, outline(read_config(folder))), reference.load(folder).state_dict()
+    weights, wanted = (
+        find_weights(folder, meta_model(read_config(folder))),
+        reference.load(folder).state_dict(),
+    )
     for name, source in (weights.parameters | weights.buffers).items():
         assert source.read().equal(wanted[name]), name
     return weights
@@ -151,7 +154,7 @@ def test_a_published_deepseek_loads_without_its_code(tmp_path):
 def test_a_deepseek_that_names_no_experts_has_none(experts):
     sizes = {"vocab_size": 99, "hidden_size": 128, "intermediate_size": 8, "num_attention_heads": 128}
     config = {"model_type": "deepseek_v3", "num_hidden_layers": 5, **sizes, **experts}
-    model = outline(reconcile(config))
+    model = meta_model(reconcile(config))
     assert not any("experts" in name for name in model.state_dict())
     assert model.num_parameters() == ModelShape.from_config(config).parameters
     assert reconcile(reconcile(config)) == reconcile(config)
@@ -183,9 +186,9 @@ def test_families_that_are_published_under_other_names(tmp_path, family, options
 
 
 def test_only_learned_positions_limit_the_length(llama):
-    check_length(outline(read_config(llama)), 100_000)
+    check_length(meta_model(read_config(llama)), 100_000)
     with pytest.raises(TrainerError, match="has 16 positions, not 17"):
-        check_length(outline({"model_type": "gpt2", "n_layer": 1, "n_positions": 16}), 17)
+        check_length(meta_model({"model_type": "gpt2", "n_layer": 1, "n_positions": 16}), 17)
 
 
 def test_the_bytes_of_a_checkpoint(tmp_path):

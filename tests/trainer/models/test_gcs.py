@@ -17,7 +17,7 @@ from trainer.models import gcs_download, gcs_upload
 from trainer.models.folder import list_tensors
 from trainer.models.gcs import CREDENTIALS
 from trainer.models.gcs_download import fetch_config, fetch_model, fetch_side_file
-from trainer.models.transfer import unwatched
+from trainer.models.transfer import no_progress
 
 pytest.importorskip("google.cloud.storage")
 
@@ -73,7 +73,7 @@ def contents(folder):
     return {file.name: file.read_bytes() for file in folder.iterdir()}
 
 
-def upload(folder, progress=unwatched):
+def upload(folder, progress=no_progress):
     gcs_upload.upload("models", "run", folder, {"epoch": 1, "step": 9, "run_id": "run"}, progress)
 
 

@@ -9,7 +9,7 @@ from tests.standins.hub import READ_TOKEN, TOKEN, Hub
 from tests.standins.server import CUT, DAMAGE
 from trainer.errors import TrainerError
 from trainer.models import hub_upload, source
-from trainer.models.transfer import unwatched
+from trainer.models.transfer import no_progress
 
 REPO = "owner/model"
 SHARDS = {f"model-0000{n}-of-00002.safetensors": random.Random(n).randbytes(100_000) for n in (1, 2)}
@@ -30,7 +30,7 @@ def upload(tmp_path):
     (tmp_path / "model").mkdir()
     for name, data in MODEL.items():
         (tmp_path / "model" / name).write_bytes(data)
-    return lambda progress=unwatched: hub_upload.upload(REPO, tmp_path / "model", "step 9", progress)
+    return lambda progress=no_progress: hub_upload.upload(REPO, tmp_path / "model", "step 9", progress)
 
 
 def test_one_commit_replaces_the_weights_and_keeps_the_card(hub, upload):

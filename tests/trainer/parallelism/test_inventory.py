@@ -7,7 +7,7 @@ import pynvml
 import pytest
 
 from trainer.errors import TrainerError
-from trainer.parallelism import discover, inventory
+from trainer.parallelism import discover, discovery
 from trainer.parallelism.torch_devices import CudaCard, TorchDevices, ask_torch, has_kernels
 
 GIB = 1 << 30
@@ -58,7 +58,7 @@ def install(monkeypatch):
         by_uuid = {gpu.uuid: gpu for gpu in gpus}
         listed = [by_uuid[uuid] for uuid in (by_uuid if cuda is None else cuda)]
         cards = [CudaCard(gpu.uuid, gpu.name, 80 * GIB, 8, 9, 128, gpu.has_kernels) for gpu in listed]
-        monkeypatch.setattr(inventory, "ask_torch", lambda: TorchDevices(cards, no_cuda))
+        monkeypatch.setattr(discovery, "ask_torch", lambda: TorchDevices(cards, no_cuda))
 
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     return install
@@ -143,8 +143,8 @@ def test_cards_that_torch_cannot_use_are_not_passed_over_in_silence(install):
 
 def test_mps_shares_the_hosts_memory(install, monkeypatch):
     install([])
-    monkeypatch.setattr(inventory.platform, "system", lambda: "Darwin")
-    monkeypatch.setattr(inventory, "ask_torch", lambda: TorchDevices(mps_memory=1 << 50))
+    monkeypatch.setattr(discovery.platform, "system", lambda: "Darwin")
+    monkeypatch.setattr(discovery, "ask_torch", lambda: TorchDevices(mps_memory=1 << 50))
     machine = discover()
     assert [(device.id, device.free_memory) for device in machine.devices] == [("mps", machine.host_memory)]
 

@@ -2,7 +2,7 @@ import pytest
 
 from trainer.errors import TrainerError
 from trainer.parallelism import Machine
-from trainer.parallelism.catalogue import CARDS, find_card
+from trainer.parallelism.gpu_specs import CARDS, find_gpu
 
 
 @pytest.mark.parametrize(
@@ -52,7 +52,7 @@ def test_a_variant_that_is_not_listed_is_not_taken_for_another(text):
     ],
 )
 def test_knows_cards_by_the_drivers_names(driver_name, entry):
-    card = find_card(driver_name)
+    card = find_gpu(driver_name)
     assert (card and card.name) == entry
 
 

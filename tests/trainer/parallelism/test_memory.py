@@ -9,15 +9,15 @@ import transformers
 from tests.tiny import write_llama
 from trainer.distro.settings import DistroSettings
 from trainer.engine import Engine
-from trainer.engine.tensor_parallel import plan_splits
+from trainer.engine.worker.tensor_parallel import plan_splits
 from trainer.layout import Layout
 from trainer.parallelism import Job, ModelShape, discover
 from trainer.parallelism.constants import FITTED
+from trainer.parallelism.cost_profile import Workload, engine_recipe
 from trainer.parallelism.estimate import estimate
 from trainer.parallelism.families import FAMILIES
 from trainer.parallelism.hardware import Hardware
 from trainer.parallelism.memory import peak_memory
-from trainer.parallelism.recipe import Workload, engine_recipe
 
 # In each, another part dominates.
 CPU_SHAPES = {

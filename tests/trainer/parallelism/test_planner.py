@@ -12,8 +12,8 @@ from tests.trainer.parallelism.shapes import CONFIG_8B, LLAMA_1B, LLAMA_8B, LLAM
 from trainer.errors import TrainerError
 from trainer.layout import Layout
 from trainer.parallelism import Job, Machine, ModelShape, NoPlan, Pins, discover, plan
-from trainer.parallelism.catalogue import CARDS
 from trainer.parallelism.estimate import estimate as estimate_of
+from trainer.parallelism.gpu_specs import CARDS
 from trainer.parallelism.hardware import Hardware
 from trainer.parallelism.speed import PAGEABLE_COPY
 

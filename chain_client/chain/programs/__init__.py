@@ -1,0 +1,1 @@
+"""The on-chain programs' accounts and instructions."""

@@ -1,0 +1,1 @@
+"""The coordinator program, which holds a run's state."""

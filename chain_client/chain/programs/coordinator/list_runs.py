@@ -1,0 +1,73 @@
+"""Finding a cluster's runs, and those that a wallet could join."""
+
+from contextlib import suppress
+
+from solders.pubkey import Pubkey
+
+from chain_client.chain.programs.authorizer import NotAuthorized, find_authorization
+from chain_client.chain.programs.coordinator.run import INSTANCE_SIZE, Run, instance_address
+from chain_client.chain.rpc.connection import Connection
+from chain_client.errors import UserError
+from chain_client.idl.program import DecodeError
+from chain_client.protocol.liveness import roster_is_full
+from chain_client.protocol.state import InstanceState, RunState
+
+
+async def joinable_runs(
+    connection: Connection, wallet: Pubkey, grantee: Pubkey | None, join_authority: Pubkey | None
+) -> list[tuple[Run, InstanceState]]:
+    """Those under way that admit the wallet: first the ones that wait for members, and then by id."""
+    runs = [run for run in await all_runs(connection) if join_authority in (None, run.join_authority)]
+    readings = await connection.read_many([run.account_address for run in runs], compressed=True)
+    under_way = []
+    for run, reading in zip(runs, readings, strict=True):
+        # A stranger's unreadable run must not hide the others.
+        with suppress(UserError):
+            if (
+                reading.account
+                and not (state := run.decode(reading.account).state).coordinator.run_state.halted
+            ):
+                under_way.append((run, state))
+    admitting = set()
+    for authority in {run.join_authority for run, _ in under_way}:
+        with suppress(NotAuthorized):
+            await find_authorization(connection, authority, wallet, grantee)
+            admitting.add(authority)
+    return sorted(
+        ((run, state) for run, state in under_way if run.join_authority in admitting),
+        key=lambda found: (found[1].coordinator.run_state is not RunState.WaitingForMembers, found[0].run_id),
+    )
+
+
+async def require_joinable(run: Run, state: InstanceState, user: Pubkey, grantee: Pubkey | None) -> Pubkey:
+    """The authorization that `user` would join with. Raises `NotAuthorized` with what stands in its way."""
+    authorization = await find_authorization(run.connection, run.join_authority, user, grantee)
+    _require_a_place(state, user)
+    return authorization
+
+
+def _require_a_place(state: InstanceState, user: Pubkey) -> None:
+    run_id, run_state = state.coordinator.run_id, state.coordinator.run_state
+    if run_state is RunState.Finished:
+        reason = f"run {run_id!r} has finished; choose another"
+    elif not run_state.halted and state.coordinator.epoch_state.index_of(bytes(user)) is not None:
+        reason = f"{user} is already a client of run {run_id!r}; give each machine a wallet of its own"
+    elif state.clients_state.clients and roster_is_full(state, bytes(user)):
+        reason = f"run {run_id!r} has no place left; use a wallet that has joined it before"
+    else:
+        return
+    raise NotAuthorized(reason)
+
+
+async def all_runs(connection: Connection) -> list[Run]:
+    program, runs = connection.programs.coordinator, []
+    reply = await connection.rpc.get_program_accounts(
+        program.address, encoding="base64", filters=[INSTANCE_SIZE]
+    )
+    for found in reply.value:
+        with suppress(DecodeError, UserError):
+            fields = program.decode_account("CoordinatorInstance", found.account.data)
+            if found.pubkey == instance_address(fields["run_id"], program):
+                keys = fields["coordinator_account"], fields["main_authority"], fields["join_authority"]
+                runs.append(Run(connection, fields["run_id"], found.pubkey, *keys))
+    return runs

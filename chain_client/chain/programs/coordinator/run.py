@@ -1,0 +1,202 @@
+"""The coordinator program: finding a run, following it, and building its instructions."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import dataclass, field
+from typing import Any
+
+from solders.account import Account
+from solders.instruction import Instruction
+from solders.pubkey import Pubkey
+
+from chain_client.chain.errors import RunNotFound
+from chain_client.chain.programs.coordinator.metadata import encode_metadata
+from chain_client.chain.rpc.connection import Connection
+from chain_client.chain.rpc.subscription import watch
+from chain_client.errors import UserError
+from chain_client.idl.program import DecodeError, Program, load
+from chain_client.protocol.committee import Committee
+from chain_client.protocol.layout import AccountError, decode_coordinator
+from chain_client.protocol.model import CheckpointLocation, Model
+from chain_client.protocol.state import (
+    CoordinatorAccount,
+    CoordinatorConfig,
+    CoordinatorProgress,
+    NodeIdentity,
+    RunMetadata,
+    Witness,
+    WitnessMetadata,
+)
+from chain_client.protocol.variant import to_plain
+
+PROGRAM = load("coordinator")
+INSTANCE_SIZE = 173
+RUN_ID_BYTES = 32
+# One RPC node behind a load balancer may be too far behind to have the account. All of them will not be.
+_ABSENCES_TO_BELIEVE = 10
+# The account ends with the client version and the nonce, which counts every other change.
+_TELLTALE_BYTES = 128
+
+
+def check_text(what: str, text: str, limit: int) -> None:
+    """Refuse text that the chain would cut or could not hold."""
+    try:
+        size = len(text.encode())
+    except UnicodeEncodeError:
+        raise UserError(f"{what} is not valid UTF-8; retype it") from None
+    if size > limit:
+        raise UserError(f"{what} has {size} bytes, and the chain holds {limit}; shorten it")
+    if "\0" in text:
+        raise UserError(f"{what} has a zero byte, where the chain would end it; remove it")
+
+
+def instance_address(run_id: str, program: Program = PROGRAM) -> Pubkey:
+    check_text("the run id", run_id, RUN_ID_BYTES)
+    return Pubkey.find_program_address([b"coordinator", run_id.encode()], program.address)[0]
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run's fixed facts. `find`, `read` and `follow` use the connection; the rest build instructions."""
+
+    connection: Connection = field(repr=False, compare=False)
+    run_id: str
+    instance_address: Pubkey
+    account_address: Pubkey
+    main_authority: Pubkey
+    join_authority: Pubkey
+
+    @classmethod
+    async def find(cls, connection: Connection, run_id: str) -> "Run":
+        """Also reads the run's account, so that one which we cannot decode is refused here."""
+        program = connection.programs.coordinator
+        address = instance_address(run_id, program)
+        instance = (await connection.read(address)).account
+        if instance is None or instance.owner != program.address:
+            raise RunNotFound(
+                f"there is no run {run_id!r} at {connection.endpoint}; check --run-id and --rpc, "
+                "or make it with `chain-client create-run`"
+            )
+        try:
+            fields = program.decode_account("CoordinatorInstance", instance.data)
+        except DecodeError as error:
+            raise AccountError(f"run {run_id!r} cannot be read: {error}; check --rpc") from None
+        authorities = fields["main_authority"], fields["join_authority"]
+        run = cls(connection, run_id, address, fields["coordinator_account"], *authorities)
+        await run.read()
+        return run
+
+    @property
+    def program(self) -> Program:
+        return self.connection.programs.coordinator
+
+    async def read(self) -> CoordinatorAccount:
+        account = (await self.connection.read(self.account_address, compressed=True)).account
+        if account is None:
+            raise self._closed()
+        return self.decode(account)
+
+    async def follow(self) -> AsyncGenerator[CoordinatorAccount, None]:
+        """The current state, then each newer one seen. States can be skipped, but never repeat or go back.
+
+        It waits through outages, and raises `RunNotFound` once the run is closed. Close the iterator, with
+        `contextlib.aclosing`, to close its socket.
+        """
+        nonce, slot, data, absences = -1, -1, b"", 0
+        async with aclosing(watch(self.connection, self.account_address, _TELLTALE_BYTES)) as readings:
+            async for reading in readings:
+                if reading.account is None:
+                    absences += 1
+                    if reading.slot >= slot >= 0 or absences >= _ABSENCES_TO_BELIEVE:
+                        raise self._closed()
+                    continue
+                absences = 0
+                if reading.account.data == data:
+                    slot = max(slot, reading.slot)
+                    continue
+                state = self.decode(reading.account)
+                # A new client version leaves the nonce as it was, so the slot breaks ties.
+                if (state.nonce, reading.slot) >= (nonce, slot):
+                    nonce, slot, data = state.nonce, reading.slot, reading.account.data
+                    yield state
+
+    def decode(self, account: Account) -> CoordinatorAccount:
+        if account.owner != self.program.address:
+            raise AccountError(
+                f"the account of run {self.run_id!r} belongs to {account.owner}, not to the coordinator "
+                "program; check --rpc"
+            )
+        return decode_coordinator(account.data)
+
+    def _closed(self) -> RunNotFound:
+        return RunNotFound(
+            f"run {self.run_id!r} is gone from {self.connection.endpoint}: its owner closed it, "
+            "or the network was reset; choose another run"
+        )
+
+    # Instructions for clients
+
+    def join(self, identity: NodeIdentity, authorization: Pubkey) -> Instruction:
+        accounts = {"user": Pubkey(identity.signer), "authorization": authorization}
+        return self._build("join_run", accounts, params={"client_id": to_plain(identity)})
+
+    def tick(self, user: Pubkey) -> Instruction:
+        return self._build("tick", {"user": user})
+
+    def witness(self, user: Pubkey, witness: Witness, metadata: WitnessMetadata) -> Instruction:
+        return self._build("witness", {"user": user}, **to_plain(witness), metadata=encode_metadata(metadata))
+
+    def warmup_witness(self, user: Pubkey, witness: Witness) -> Instruction:
+        return self._build("warmup_witness", {"user": user}, **to_plain(witness))
+
+    def health_check(
+        self, user: Pubkey, identity: NodeIdentity, committee: Committee, position: int, index: int
+    ) -> Instruction:
+        proof = {"committee": committee.name, "position": position, "index": index}
+        return self._build("health_check", {"user": user}, id=to_plain(identity), **proof)
+
+    def checkpoint(self, user: Pubkey, repo: CheckpointLocation) -> Instruction:
+        return self._build("checkpoint", {"user": user}, repo=to_plain(repo))
+
+    # Instructions for the owner. All but `init` are signed by the main authority.
+
+    def init(self, payer: Pubkey, client_version: str) -> Instruction:
+        params = {
+            "main_authority": self.main_authority,
+            "join_authority": self.join_authority,
+            "run_id": self.run_id,
+            "client_version": client_version,
+        }
+        return self._build("init_coordinator", {"payer": payer}, params=params)
+
+    def free(self, spill: Pubkey) -> Instruction:
+        return self._build("free_coordinator", {"spill": spill}, params={})
+
+    def update(
+        self,
+        *,
+        metadata: RunMetadata | None = None,
+        config: CoordinatorConfig | None = None,
+        model: Model | None = None,
+        progress: CoordinatorProgress | None = None,
+    ) -> Instruction:
+        parts = {"metadata": metadata, "config": config, "model": model, "progress": progress}
+        return self._build("update", {}, **{name: to_plain(part) for name, part in parts.items()})
+
+    def update_client_version(self, version: str) -> Instruction:
+        return self._build("update_client_version", {}, new_version=version)
+
+    def set_future_epoch_rates(self, earning: int | None, slashing: int | None) -> Instruction:
+        rates = {"epoch_earning_rate_total_shared": earning, "epoch_slashing_rate_per_client": slashing}
+        return self._build("set_future_epoch_rates", {}, **rates)
+
+    def set_paused(self, paused: bool) -> Instruction:
+        return self._build("set_paused", {}, paused=paused)
+
+    def _build(self, name: str, accounts: dict[str, Pubkey], /, **arguments: Any) -> Instruction:
+        own = {
+            "authority": self.main_authority,
+            "coordinator_instance": self.instance_address,
+            "coordinator_account": self.account_address,
+        }
+        return self.program.instruction(name, own | accounts, **arguments)

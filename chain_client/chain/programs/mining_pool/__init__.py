@@ -1,0 +1,1 @@
+"""The mining pool program, which takes deposits and shares out rewards."""

@@ -1,0 +1,155 @@
+"""What a depositor does: deposit and claim. Each is checked here, where a refusal can give the figures."""
+
+from solders.pubkey import Pubkey
+
+from chain_client.chain.amounts import Amount
+from chain_client.chain.programs.mining_pool.state import LENDER_SIZE, Lender, Pool
+from chain_client.chain.programs.token import TokenAccount, TokenShortage, read_token_account
+from chain_client.chain.tx.prepared import PreparedTx
+from chain_client.errors import UserError
+
+
+async def deposit(pool: Pool, wallet: Pubkey, amount: Amount) -> PreparedTx:
+    mint = pool.vault.mint
+    units = mint.units(amount)
+    require_unfrozen(pool, f"the deposit of {mint.format(units)}")
+    _require_room(pool, units)
+    pool.vault.require_usable("the deposit")
+    source = await read_token_account(pool.connection, wallet, mint)
+    source.require_units(units, "the deposit")
+    lender = await pool.lender(wallet)
+    accounts = {"payer": wallet, "user": wallet, "lender": pool.lender_address(wallet)}
+    opening = [] if lender.exists else [pool.instruction("lender_create", accounts)]
+    accounts["user_collateral"] = source.address
+    return PreparedTx(
+        f"deposit {mint.format(units)} in pool {pool.index}",
+        [*opening, pool.instruction("lender_deposit", accounts, collateral_amount=units)],
+        mint,
+        units,
+        cautions=_risks(pool, lender),
+        new_accounts=[] if lender.exists else [LENDER_SIZE],
+        facts=identify(pool, wallet),
+    )
+
+
+async def claim(pool: Pool, wallet: Pubkey, amount: Amount | None = None) -> PreparedTx:
+    """Without an amount, all that the wallet can claim now. Nothing is no failure: scripts use a timer."""
+    if (vault := pool.reward_vault) is None:
+        reason = (
+            f"pool {pool.index} pays no rewards yet, so nothing is owed; "
+            f"wait for its authority, {pool.authority}, to enable claiming"
+        )
+        if amount is not None:
+            raise UserError(reason)
+        nothing = {"mint": None, "amount": "0", "base_units": 0}
+        return PreparedTx(f"claim nothing: {reason}", [], facts=identify(pool, wallet) | nothing)
+    mint, lender = vault.mint, await pool.lender(wallet)
+    if amount is None and not pool.owed(lender):
+        reason = _settled(pool, vault, lender) if lender.deposited else _no_deposit(pool, lender)
+        return PreparedTx(f"claim nothing: {reason}", [], mint, facts=identify(pool, wallet))
+    units = pool.claimable(lender) if amount is None else mint.units(amount)
+    _require_claimable(pool, vault, lender, units)
+    destination = await read_token_account(pool.connection, wallet, mint)
+    destination.require_usable(f"the claim of {mint.format(units)}")
+    accounts = {
+        "user": wallet,
+        "user_redeemable": destination.address,
+        "pool_redeemable": vault.address,
+        "redeemable_mint": mint.address,
+        "lender": pool.lender_address(wallet),
+    }
+    left = pool.owed(lender) - units
+    remainder = f", leaving {mint.format(left)} owed" if left else ""
+    return PreparedTx(
+        f"claim {mint.format(units)} from pool {pool.index}{remainder}",
+        [*destination.create(wallet), pool.instruction("lender_claim", accounts, redeemable_amount=units)],
+        mint,
+        units,
+        new_accounts=destination.new_accounts,
+        facts=identify(pool, wallet),
+    )
+
+
+def identify(pool: Pool, wallet: Pubkey) -> dict[str, object]:
+    return {"pool": pool.index, "address": pool.address, "wallet": wallet}
+
+
+def require_unfrozen(pool: Pool, what: str) -> None:
+    if pool.frozen:
+        raise UserError(
+            f"pool {pool.index} is frozen, which stops {what}; only its authority, {pool.authority}, "
+            f"can lift that, with `chain-client pool update --pool {pool.index} --unfreeze`"
+        )
+
+
+def _require_room(pool: Pool, units: int) -> None:
+    if units <= pool.room:
+        return
+    shown = pool.vault.mint.format
+    raise_cap = f"ask its authority, {pool.authority}, to raise the cap"
+    if pool.room:
+        state, remedy = f"has room for only {shown(pool.room)}", f"deposit that or less, or {raise_cap}"
+    else:
+        state, remedy = "is full" if pool.cap else "is closed", raise_cap
+    raise UserError(
+        f"pool {pool.index} {state}, with {shown(pool.deposited)} deposited against a cap of "
+        f"{shown(pool.cap)}, so it cannot take {shown(units)}; {remedy}"
+    )
+
+
+def _require_claimable(pool: Pool, vault: TokenAccount, lender: Lender, units: int) -> None:
+    shown, owed = vault.mint.format, pool.owed(lender)
+    if not lender.deposited:
+        raise UserError(_no_deposit(pool, lender))
+    require_unfrozen(pool, f"claims: {shown(owed)} owed, and {shown(vault.units)} in its reward vault")
+    vault.require_usable(f"the claim of {shown(units or owed)}")
+    wait = f"wait for more rewards, which anyone can pay in with `chain-client pool fund --pool {pool.index}`"
+    if not owed:
+        raise UserError(f"{_settled(pool, vault, lender)}; {wait}")
+    if not 0 < units <= pool.claimable(lender):
+        remedy = f"leave out the amount to claim {shown(pool.claimable(lender))}" if vault.units else wait
+        raise (TokenShortage if units <= owed else UserError)(
+            f"pool {pool.index} cannot pay {shown(units or owed)}: it owes this wallet {shown(owed)}, "
+            f"and its reward vault holds {shown(vault.units)}; {remedy}"
+        )
+
+
+def _no_deposit(pool: Pool, lender: Lender) -> str:
+    return (
+        f"the wallet {lender.wallet} has no deposit in pool {pool.index}, so nothing is owed to it; "
+        "check --pool and -w"
+    )
+
+
+def _settled(pool: Pool, vault: TokenAccount, lender: Lender) -> str:
+    shown = vault.mint.format
+    return (
+        f"pool {pool.index} owes this wallet nothing now; of {shown(pool.rewards)} paid in, it has claimed "
+        f"{shown(lender.claimed)}, and the reward vault holds {shown(vault.units)}"
+    )
+
+
+def _risks(pool: Pool, lender: Lender) -> list[str]:
+    risks = [
+        "A deposit cannot be withdrawn, ever.",
+        f"The pool's authority, {pool.authority}, can take all of it at any time. Nothing makes it pay "
+        "rewards, and it can freeze claims for ever.",
+        "Every later deposit shrinks your share, and the authority can raise the cap.",
+    ]
+    if (vault := pool.reward_vault) is None:
+        risks.append(
+            "Claiming is not enabled: the authority has not chosen a reward token, and never has to."
+        )
+    elif pool.claimed:
+        risks.append(
+            f"Depositors have already claimed {vault.mint.format(pool.claimed)}, so the reward vault may not "
+            "cover your share until more is paid in."
+        )
+    if pool.has_one_vault:
+        risks.append(
+            "This pool pays rewards in the token that it collects, from one vault. Other depositors can "
+            "claim part of your deposit as their reward, and the authority can take your rewards."
+        )
+    if not lender.exists:
+        risks.append("The rent of the account that records your deposit is never returned.")
+    return [*risks, "Training needs no deposit, and a deposit admits you to no run."]

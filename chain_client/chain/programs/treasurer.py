@@ -1,0 +1,242 @@
+"""The treasurer program, which owns a run for its owner and pays one base unit of a token for each point."""
+
+from dataclasses import dataclass
+from hashlib import sha256
+from typing import Any
+
+from solders.instruction import Instruction
+from solders.pubkey import Pubkey
+
+from chain_client.chain.amounts import Amount
+from chain_client.chain.programs.coordinator.run import Run
+from chain_client.chain.programs.ids import decode_owned
+from chain_client.chain.programs.token import (
+    Mint,
+    TokenAccount,
+    TokenShortage,
+    associated_address,
+    read_mint,
+    read_token_account,
+)
+from chain_client.chain.tx.prepared import PreparedTx
+from chain_client.errors import UserError
+from chain_client.idl.program import Program
+from chain_client.protocol.model import Model
+from chain_client.protocol.state import CoordinatorConfig, CoordinatorProgress, RunMetadata, RunState
+from chain_client.protocol.variant import to_plain
+
+RUN_SIZE = 200
+PARTICIPANT_SIZE = 32
+_UNCHANGED = dict.fromkeys(
+    (
+        *("metadata", "config", "model", "progress", "paused", "client_version"),
+        *("epoch_earning_rate_total_shared", "epoch_slashing_rate_per_client"),
+    )
+)
+
+
+@dataclass(frozen=True)
+class Rewards:
+    """One wallet's standing, in base units, which are also points."""
+
+    earned: int
+    claimed: int
+    vault: TokenAccount
+    registered: bool  # whether the account that records its claims exists
+
+    @property
+    def owed(self) -> int:
+        return max(self.earned - self.claimed, 0)
+
+    @property
+    def claimable(self) -> int:
+        return 0 if self.vault.frozen else min(self.owed, self.vault.units)
+
+
+def default_index(run_id: str) -> int:
+    return int.from_bytes(sha256(run_id.encode()).digest()[:8], "little")
+
+
+def treasury_address(program: Program, index: int) -> Pubkey:
+    return Pubkey.find_program_address([b"Run", index.to_bytes(8, "little")], program.address)[0]
+
+
+@dataclass(frozen=True)
+class Treasury:
+    """A run's account at the treasurer. Its instructions for the owner are named as `Run`'s are."""
+
+    run: Run
+    index: int
+    main_authority: Pubkey
+    mint: Mint
+    total_claimed: int = 0  # when it was found
+
+    @classmethod
+    async def find(cls, run: Run, index: int | None = None) -> "Treasury | None":
+        """It is found as the run's main authority, so `index` only has to agree."""
+        found = None
+        if not run.main_authority.is_on_curve() and (fields := await _read(run, run.main_authority, "Run")):
+            # Anyone can name another run's treasury as the authority of their own run.
+            ours = (run.instance_address, run.account_address)
+            if (fields["coordinator_instance"], fields["coordinator_account"]) == ours:
+                mint = await read_mint(run.connection, fields["collateral_mint"])
+                claimed = fields["total_claimed_earned_points"]
+                found = cls(run, fields["index"], fields["main_authority"], mint, claimed)
+        if index is not None and (found is None or found.index != index):
+            has = f"the treasurer index {found.index}, not {index}" if found else "no treasurer"
+            raise UserError(
+                f"run {run.run_id!r} has {has}; drop --treasurer-index, and unset TREASURER_INDEX"
+            )
+        return found
+
+    @classmethod
+    async def require(cls, run: Run, index: int | None = None) -> "Treasury":
+        if found := await cls.find(run, index):
+            return found
+        raise UserError(
+            f"run {run.run_id!r} has no treasurer, so its points are not paid in tokens; check --run-id and "
+            "--treasurer-program-id (only `create-run --treasurer-collateral-mint` makes a run that pays)"
+        )
+
+    @property
+    def address(self) -> Pubkey:
+        return self.run.main_authority
+
+    async def vault(self) -> TokenAccount:
+        return await read_token_account(self.run.connection, self.address, self.mint)
+
+    async def rewards(self, user: Pubkey) -> Rewards:
+        participant = await _read(self.run, self._participant(user), "Participant")
+        entry = (await self.run.read()).state.clients_state.find(bytes(user))
+        claimed = participant["claimed_earned_points"] if participant else 0
+        return Rewards(entry.earned if entry else 0, claimed, await self.vault(), participant is not None)
+
+    async def top_up(self, wallet: Pubkey, amount: Amount) -> PreparedTx:
+        """Moves `amount`, in whole tokens, from the wallet to the vault."""
+        units, vault = self.mint.units(amount), await self.vault()
+        source = await read_token_account(self.run.connection, wallet, self.mint)
+        source.require_units(units, "the top-up", allow_delegate=True)
+        vault.require_usable("the top-up")
+        await self._require_a_claimant(units, vault)
+        cautions = ["A top-up cannot be taken back: tokens leave the vault only when a client claims them."]
+        if wallet != self.main_authority:
+            cautions.append(f"The run's owner, {self.main_authority}, sets the rates and can pay itself.")
+        return PreparedTx(
+            f"add {self.mint.format(units)} to the rewards of run {self.run.run_id!r}",
+            [source.transfer(units, vault)],
+            self.mint,
+            units,
+            cautions,
+            facts={"run_id": self.run.run_id, "vault": vault.address},
+        )
+
+    async def claim(self, user: Pubkey) -> PreparedTx:
+        """Takes all that the wallet is owed, or as much of it as the vault holds."""
+        rewards, run_id, tokens = await self.rewards(user), self.run.run_id, self.mint.format
+        if not rewards.owed:
+            # Not a failure: scripts claim on a timer.
+            return PreparedTx(
+                f"claim nothing: the wallet {user} has earned {tokens(rewards.earned)} in run {run_id!r} and "
+                f"claimed {tokens(rewards.claimed)}; points come at each epoch's end",
+                [],
+                self.mint,
+                facts={"run_id": run_id, "still_owed_base_units": 0},
+            )
+        rewards.vault.require_usable(f"the claim of {tokens(rewards.owed)}")
+        remedy = f"ask the run's owner, {self.main_authority}, to run `chain-client treasurer-top-up-rewards`"
+        if not (units := rewards.claimable):
+            raise TokenShortage(
+                f"the wallet is owed {tokens(rewards.owed)}, and the vault of run {run_id!r} holds 0; "
+                f"the points stay claimable, so {remedy}"
+            )
+        holding = await read_token_account(self.run.connection, user, self.mint)
+        holding.require_usable(f"the claim of {tokens(units)}")
+        action = f"claim {tokens(units)} from run {run_id!r}"
+        if units < rewards.owed:
+            action += (
+                f", which is all that its vault holds of the {tokens(rewards.owed)} owed; for the rest, "
+            )
+            action += remedy
+        accounts = {"payer": user, "user": user, "participant": self._participant(user)}
+        accounts["user_collateral"] = holding.address
+        registration = [] if rewards.registered else [self._build("participant_create", accounts, {})]
+        claim = self._build("participant_claim", accounts, {"claim_earned_points": units})
+        return PreparedTx(
+            action,
+            [*holding.create(user), *registration, claim],
+            self.mint,
+            units,
+            new_accounts=(*holding.new_accounts, *[PARTICIPANT_SIZE] * len(registration)),
+            facts={"run_id": run_id, "still_owed_base_units": rewards.owed - units},
+        )
+
+    async def _require_a_claimant(self, units: int, vault: TokenAccount) -> None:
+        """A finished run gives no more points, and only a claim takes tokens out of the vault."""
+        state, tokens = (await self.run.read()).state, self.mint.format
+        owed = max(sum(client.earned for client in state.clients_state.clients) - self.total_claimed, 0)
+        if state.coordinator.run_state is RunState.Finished and units > (short := max(owed - vault.units, 0)):
+            raise UserError(
+                f"run {self.run.run_id!r} has finished, its clients are owed {tokens(owed)} and its vault "
+                f"holds {tokens(vault.units)}, so this would lock {tokens(units - short)} for ever; "
+                + (f"add at most {tokens(short)}" if short else "it needs no top-up")
+            )
+
+    # Instructions for the owner
+
+    def init(self, payer: Pubkey, client_version: str) -> Instruction:
+        params = {
+            "index": self.index,
+            "run_id": self.run.run_id,
+            "client_version": client_version,
+            "main_authority": self.main_authority,
+            "join_authority": self.run.join_authority,
+        }
+        return self._build("run_create", {"payer": payer}, params)
+
+    def update(
+        self,
+        *,
+        metadata: RunMetadata | None = None,
+        config: CoordinatorConfig | None = None,
+        model: Model | None = None,
+        progress: CoordinatorProgress | None = None,
+    ) -> Instruction:
+        parts = {"metadata": metadata, "config": config, "model": model, "progress": progress}
+        return self._update(**{name: to_plain(part) for name, part in parts.items()})
+
+    def update_client_version(self, version: str) -> Instruction:
+        return self._update(client_version=version)
+
+    def set_future_epoch_rates(self, earning: int | None, slashing: int | None) -> Instruction:
+        return self._update(epoch_earning_rate_total_shared=earning, epoch_slashing_rate_per_client=slashing)
+
+    def set_paused(self, paused: bool) -> Instruction:
+        return self._update(paused=paused)
+
+    def _update(self, **changes: Any) -> Instruction:
+        return self._build("run_update", {}, _UNCHANGED | changes)
+
+    def _participant(self, user: Pubkey) -> Pubkey:
+        seeds = [b"Participant", bytes(self.address), bytes(user)]
+        return Pubkey.find_program_address(seeds, self.run.connection.programs.treasurer.address)[0]
+
+    def _build(self, name: str, accounts: dict[str, Pubkey], params: dict[str, Any]) -> Instruction:
+        own = {
+            "authority": self.main_authority,
+            "run": self.address,
+            "run_collateral": associated_address(self.address, self.mint.address),
+            "collateral_mint": self.mint.address,
+            "coordinator_instance": self.run.instance_address,
+            "coordinator_account": self.run.account_address,
+            "coordinator_program": self.run.program.address,
+        }
+        return self.run.connection.programs.treasurer.instruction(name, own | accounts, params=params)
+
+
+async def _read(run: Run, address: Pubkey, kind: str) -> Any:
+    """None unless the treasurer keeps such an account there."""
+    account = (await run.connection.read(address)).account
+    try:
+        return decode_owned(run.connection.programs.treasurer, kind, account)
+    except UserError:  # a run's authority can be any address, so also an account of another kind
+        return None

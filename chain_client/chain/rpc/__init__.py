@@ -1,0 +1,1 @@
+"""Solana's JSON-RPC: requests, failover between endpoints, and subscriptions."""

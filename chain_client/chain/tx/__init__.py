@@ -1,0 +1,1 @@
+"""Transactions: fees, signing, sending and confirmation."""

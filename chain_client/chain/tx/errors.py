@@ -1,0 +1,97 @@
+"""Turning a failed transaction's error, in the RPC's JSON form, into ours."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from solders.instruction import Instruction
+from solders.pubkey import Pubkey
+
+from chain_client.chain.errors import ProgramError
+from chain_client.chain.funds import too_poor
+from chain_client.chain.programs.ids import Programs
+from chain_client.chain.tx import native_errors
+from chain_client.errors import UserError
+from chain_client.text import printable
+
+# Written by the runtime. A program's own lines start with "Program log:", so it cannot forge one.
+_FAILED = re.compile(r"Program ([1-9A-HJ-NP-Za-km-z]{32,44}) failed: (.*)")
+_OUT_OF_UNITS = ("ComputationalBudgetExceeded", "exceeded CUs", "Computational budget", "exceeded maximum")
+_FIRST_ANCHOR_CODE, _FIRST_OWN_CODE = 100, 6000
+
+
+def decode_tx_error(
+    error: Any, logs: Sequence[str], instructions: Sequence[Instruction], payer: Pubkey, programs: Programs
+) -> UserError:
+    match error:
+        case "AccountNotFound" | "InsufficientFundsForFee" | {"InsufficientFundsForRent": _}:
+            return too_poor(payer, "has too little SOL to pay for a transaction")
+        case "ProgramAccountNotFound" | "InvalidProgramForExecution":
+            ids = dict.fromkeys(i.program_id for i in instructions if programs.find(i.program_id))
+            return ProgramError(
+                f"{' or '.join(map(str, ids)) or 'a program'} is not deployed on this cluster; "
+                "check --rpc and the program ids"
+            )
+        case {"InstructionError": [int(index), cause]} if 0 <= index < len(instructions):
+            return _explain_instruction(cause, logs, instructions[index], payer, programs)
+        case {"InstructionError": [_, "ComputationalBudgetExceeded"]}:
+            return _out_of_units("the transaction")
+    return ProgramError(f"the cluster rejected the transaction: {printable(str(error), 200)}")
+
+
+def _explain_instruction(
+    cause: Any, logs: Sequence[str], instruction: Instruction, payer: Pubkey, programs: Programs
+) -> UserError:
+    called = programs.find(instruction.program_id)
+    action = (called and called.instruction_name(instruction.data)) or "the transaction"
+    # The innermost program fails first.
+    failed = next(filter(None, map(_FAILED.fullmatch, logs)), None)
+    code = cause.get("Custom") if isinstance(cause, dict) else None
+    if not isinstance(code, int):
+        detail = f"{cause}: {failed[2]}" if failed else str(cause)
+        if any(words in detail for words in _OUT_OF_UNITS):
+            return _out_of_units(action)
+        return ProgramError(f"{action} aborted: {printable(detail, 200)}")
+
+    address = _address(failed[1]) if failed else None
+    address = address or _likely_source(instruction, action, code, programs)
+    if (address, code) == (native_errors.SYSTEM, native_errors.NOT_ENOUGH_LAMPORTS):
+        return too_poor(payer, "has too little SOL to pay for a new account")
+    if program := programs.find(address):
+        title, known = program.title, program.error(code)
+    else:
+        title, known = native_errors.describe(address, code)
+    if known is None:
+        return ProgramError(
+            f"{action} was refused by {title} for a reason that this client does not know (its error "
+            f"{code}); check the program ids, and look for a newer chain-client",
+            None,
+            code,
+            address,
+        )
+    name, message = known
+    by = "" if program is not None and address == instruction.program_id else f" by {title}"
+    return ProgramError(f"{action} was refused{by} ({name}): {message}", name, code, address)
+
+
+def _likely_source(instruction: Instruction, action: str, code: int, programs: Programs) -> Pubkey:
+    """Without logs, go by which programs the instruction calls."""
+    passed = {meta.pubkey for meta in instruction.accounts}
+    if code < _FIRST_ANCHOR_CODE:
+        callees = (native_errors.SYSTEM, native_errors.TOKEN)
+        return next((callee for callee in callees if callee in passed), instruction.program_id)
+    if code >= _FIRST_OWN_CODE and action == "run_update":
+        return programs.coordinator.address
+    return instruction.program_id
+
+
+def _address(text: str) -> Pubkey | None:
+    try:
+        return Pubkey.from_string(text)
+    except ValueError:
+        return None
+
+
+def _out_of_units(action: str) -> ProgramError:
+    message = f"{action} ran out of compute units; raise --compute-unit-limit"
+    return ProgramError(message, "ComputationalBudgetExceeded")

@@ -1,0 +1,170 @@
+"""The options that every chain command shares, and the connection or sender that they describe.
+
+    @chain_command
+    async def tick(sender: Sender, run_id: RunId, as_json: Json = False) -> None: ...
+
+The first parameter's type says what the command needs, and so which options it gets:
+
+- `Connection`: the endpoints and program ids.
+- `Sender`: those, the wallet and the fees. The cluster and the payer are named before the command starts.
+- `Cluster` or `Chain`: the options of the first or the second, with nothing opened. This is no coroutine.
+"""
+
+import asyncio
+import inspect
+import threading
+from collections.abc import Awaitable, Callable, Coroutine
+from dataclasses import dataclass
+from functools import partial
+from typing import Annotated, Any, TypeVar
+
+import typer
+from solders.pubkey import Pubkey
+from solders.signature import Signature
+
+from chain_client.chain.errors import FailedAfterLanding, OutcomeUnknown
+from chain_client.chain.programs.ids import Programs
+from chain_client.chain.rpc.connection import Connection
+from chain_client.chain.rpc.endpoint import Endpoint, unquoted
+from chain_client.chain.tx.fees import DEFAULT_CAP, MOST_COMPUTE_UNITS, Fees
+from chain_client.chain.tx.sender import Sender
+from chain_client.chain.wallet import load_wallet
+from chain_client.cli.common.options import (
+    DEFAULT_RPC,
+    OptionGroup,
+    Rpc,
+    WalletPath,
+    WsRpc,
+    parse_key,
+    signed_as,
+    with_groups,
+)
+from chain_client.cli.common.output import note
+from chain_client.cli.common.signals import run_until_signal
+from chain_client.errors import UserError
+
+T = TypeVar("T")
+
+
+def _fallback(variable: str, help: str) -> Any:
+    return typer.Option(envvar=variable, metavar="URL", help=help, rich_help_panel="Cluster")
+
+
+def _program(name: str) -> Any:
+    help = f"The {name}'s address, if not Psyche's."
+    return typer.Option(parser=parse_key, metavar="KEY", help=help, rich_help_panel="Programs")
+
+
+def _fee(metavar: str, help: str, least: int = 0, most: int = 2**64 - 1) -> Any:
+    def parse(text: str | int) -> int:
+        if not (str(text).isascii() and str(text).isdecimal() and len(str(text)) <= 20):
+            raise typer.BadParameter("give a whole number, in digits alone")
+        if not least <= int(text) <= most:
+            raise typer.BadParameter(f"give a number from {least} to {most}")
+        return int(text)
+
+    return typer.Option(parser=parse, metavar=metavar, help=help, rich_help_panel="Fees")
+
+
+@dataclass(frozen=True, repr=False)
+class Cluster(OptionGroup):
+    rpc: Rpc = DEFAULT_RPC
+    ws_rpc: WsRpc = None
+    rpc_2: Annotated[str | None, _fallback("RPC_2", "Stands in while --rpc fails.")] = None
+    ws_rpc_2: Annotated[str | None, _fallback("WS_RPC_2", "Its WebSocket, if not at the next port.")] = None
+    rpc_3: Annotated[str | None, _fallback("RPC_3", "Stands in while both fail.")] = None
+    ws_rpc_3: Annotated[str | None, _fallback("WS_RPC_3", "Its WebSocket, if not at the next port.")] = None
+    coordinator_program_id: Annotated[Pubkey | None, _program("coordinator")] = None
+    authorizer_program_id: Annotated[Pubkey | None, _program("authorizer")] = None
+    treasurer_program_id: Annotated[Pubkey | None, _program("treasurer")] = None
+    mining_pool_program_id: Annotated[Pubkey | None, _program("mining pool")] = None
+
+    def connect(self) -> Connection:
+        programs = Programs(
+            coordinator=self.coordinator_program_id,
+            authorizer=self.authorizer_program_id,
+            treasurer=self.treasurer_program_id,
+            mining_pool=self.mining_pool_program_id,
+        )
+        endpoints = [Endpoint.parse(self.rpc, self.ws_rpc)]
+        for suffix, rpc, ws_rpc in (("-2", self.rpc_2, self.ws_rpc_2), ("-3", self.rpc_3, self.ws_rpc_3)):
+            if rpc := unquoted(rpc or ""):
+                endpoints.append(Endpoint.parse(rpc, ws_rpc, suffix))
+            elif unquoted(ws_rpc or ""):
+                raise UserError(f"--ws-rpc{suffix} is of no use alone; give --rpc{suffix} too, or neither")
+        return Connection(*endpoints, programs=programs)
+
+
+@dataclass(frozen=True, repr=False)
+class Chain(Cluster):
+    wallet: WalletPath = None
+    priority_fee: Annotated[
+        int | None, _fee("MICROLAMPORTS", "For each compute unit. Follows recent fees if not given.")
+    ] = None
+    max_priority_fee: Annotated[int, _fee("LAMPORTS", "The most for one transaction.")] = DEFAULT_CAP
+    compute_unit_limit: Annotated[
+        int | None,
+        _fee("UNITS", "For a transaction. 200,000 an instruction if not given.", 1, MOST_COMPUTE_UNITS),
+    ] = None
+
+    @property
+    def fees(self) -> Fees:
+        return Fees(self.priority_fee, self.max_priority_fee, self.compute_unit_limit)
+
+
+def chain_command(command: Callable[..., Any]) -> Callable[..., None]:
+    first, *own = inspect.signature(command).parameters.values()
+    group = Cluster if first.annotation in (Connection, Cluster) else Chain
+
+    def run(chosen: Cluster, **options: Any) -> None:
+        action = partial(command, **options)
+        if first.annotation is Connection:
+            _run(_connected(chosen, action))
+        elif first.annotation is Sender and isinstance(chosen, Chain):
+            _spend(chosen, action)
+        else:
+            action(chosen)
+
+    shared = inspect.Parameter("chosen", inspect.Parameter.KEYWORD_ONLY, annotation=group)
+    return with_groups(signed_as(run, command, [*own, shared]))
+
+
+async def _connected(cluster: Cluster, action: Callable[[Connection], Awaitable[None]]) -> None:
+    async with cluster.connect() as connection:
+        await action(connection)
+
+
+def _spend(chain: Chain, action: Callable[[Sender], Awaitable[None]]) -> None:
+    """However the command ends, the user learns of any transaction that has landed or still may."""
+    payer = load_wallet(chain.wallet)
+    sender = Sender(chain.connect(), payer, chain.fees, announce=_note_sent)
+
+    async def announced() -> None:
+        async with sender.connection as connection:
+            note(f"Using {await connection.cluster_name()} at {connection.endpoint}; {payer.pubkey()} pays.")
+            await action(sender)
+
+    try:
+        _run(announced())
+    except BaseException as error:
+        stopped = isinstance(error, typer.Exit | KeyboardInterrupt)
+        if sender.last_landed and not (stopped or sender.unsettled):
+            cause = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
+            raise FailedAfterLanding(sender.last_landed, cause) from error
+        if sender.last_landed:
+            note(f"Before this command stopped, transaction {sender.last_landed} had landed.")
+        if sender.unsettled and not isinstance(error, OutcomeUnknown):
+            raise OutcomeUnknown(sender.unsettled.pop(), "the command was interrupted") from None
+        raise
+
+
+def _note_sent(signature: Signature) -> None:
+    note(f"Sent {signature}; waiting for its confirmation.")
+
+
+def _run(work: Coroutine[Any, Any, None]) -> None:
+    """Only the main thread receives signals."""
+    if threading.current_thread() is threading.main_thread():
+        run_until_signal(work)
+    else:
+        asyncio.run(work)

@@ -1,0 +1,1 @@
+"""The commands that work on a model or its data, without a chain."""

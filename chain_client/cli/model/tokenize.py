@@ -1,0 +1,163 @@
+"""The `tokenize` command."""
+
+import os
+import re
+import signal
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich import progress
+from rich.console import Console
+
+from chain_client.cli.common.options import Json
+from chain_client.cli.common.output import aligned, note, report, warn
+from chain_client.errors import UserError
+from trainer.parallelism import ModelShape
+
+if TYPE_CHECKING:
+    from trainer.corpus.prepared import Part, Prepared
+
+MAX_SEQ_LEN = 1 << 20
+_SECONDS_BETWEEN_LINES = 10
+
+Model = Annotated[
+    str, typer.Option("--model", metavar="MODEL", help="A name on the Hugging Face hub, or a folder.")
+]
+Revision = Annotated[str | None, typer.Option(help="The model's branch, tag or commit on the hub.")]
+
+
+def parse_share(text: str) -> float:
+    number = re.fullmatch(r"(\d*\.?\d+(?:e-\d)?) *(%?)", text.strip())
+    if not number or not (share := float(number[1]) / (100 if number[2] else 1)) <= 0.5:
+        raise typer.BadParameter("give a share of at most a half, such as 0.01 or 1%")
+    return share
+
+
+def tokenize(
+    inputs: Annotated[
+        list[Path], typer.Argument(help="Text, JSONL or Parquet files, or folders of them.", readable=False)
+    ],
+    model: Model,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.", readable=False)],
+    held_out: Annotated[
+        float | None,
+        typer.Option(parser=parse_share, metavar="SHARE", help="Keep this much for evaluation, such as 1%."),
+    ] = None,
+    field: Annotated[str | None, typer.Option(metavar="KEY", help="Where a record has its text.")] = None,
+    seq_len: Annotated[
+        int | None,
+        typer.Option(min=2, max=MAX_SEQ_LEN, metavar="N", help="Tokens in a row of examples (2048)."),
+    ] = None,
+    shuffle: Annotated[bool, typer.Option(help="Mix the documents, the same way each time.")] = True,
+    tokenizer: Annotated[
+        str | None,
+        typer.Option(metavar="MODEL", help="Take the tokenizer and chat template from another model."),
+    ] = None,
+    revision: Revision = None,
+    as_json: Json = False,
+) -> None:
+    """Turn text into token files, or conversations into packed rows, for a run to train on."""
+    from trainer.corpus.pipeline import Options, prepare
+    from trainer.corpus.sources import find_sources
+    from trainer.corpus.tokenizer import Tokenizer
+
+    sources, left_out = find_sources(inputs)
+    if left_out:
+        others = f" and {len(left_out) - 1:,} more" if left_out[1:] else ""
+        warn(f"left out {str(left_out[0])!r}{others}, of no known format; name a file to have it read")
+    folder = _tokenizer_folder(model, revision)
+    vocab_size = ModelShape.from_config(folder).vocab_size
+    chosen = Tokenizer(_tokenizer_folder(tokenizer) if tokenizer else folder, tokenizer or model, vocab_size)
+    with _unwinding_on_signals(), _progress(sum(source.size for source in sources)) as show:
+        prepared = prepare(sources, chosen, out, Options(field, held_out or 0.0, seq_len, shuffle), show)
+    if prepared.too_long:
+        warn(
+            f"left out {prepared.too_long:,} of the examples for having over {prepared.seq_len:,} tokens; "
+            "raise --seq-len to keep them"
+        )
+    report(as_json, {"out": out.absolute(), **asdict(prepared)}, _lines(prepared, out))
+
+
+def model_folder(model: str, revision: str | None) -> Path | None:
+    """None for a name on the hub."""
+    if os.path.isdir(model):  # noqa: PTH112 - Path's own raises for a name that is too long
+        if revision is not None:
+            raise UserError(f"{model!r} is a folder, which has no revisions: leave out --revision")
+        return Path(os.path.abspath(model))  # noqa: PTH100 - links stay, as they can make a path short enough
+    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model) or os.path.exists(model):  # noqa: PTH110
+        raise UserError(f"{model!r} is no folder: give a model's folder, or a hub name like owner/model")
+    return None
+
+
+def _tokenizer_folder(model: str, revision: str | None = None) -> Path:
+    from trainer.corpus.tokenizer import fetch_tokenizer
+
+    return model_folder(model, revision) or fetch_tokenizer(model, revision)
+
+
+@contextmanager
+def _unwinding_on_signals() -> Iterator[None]:
+    """So that the unfinished output is removed, as it is on Ctrl-C."""
+
+    def stop(number: int, _: object) -> None:
+        raise SystemExit(128 + number)
+
+    # Under nohup the hang-up is ignored, and stays so.
+    fatal = [each for each in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(each) == signal.SIG_DFL]
+    for number in fatal:
+        signal.signal(number, stop)
+    try:
+        yield
+    finally:
+        for number in fatal:
+            signal.signal(number, signal.SIG_DFL)
+
+
+@contextmanager
+def _progress(total: int) -> Iterator[Callable[[int, int], None]]:
+    """A bar on a terminal, and a line now and then elsewhere."""
+    console = Console(stderr=True)
+    pause = 0.1 if console.is_terminal else _SECONDS_BETWEEN_LINES
+    due = time.monotonic() + pause
+    bar = progress.Progress(
+        progress.SpinnerColumn(),
+        *progress.Progress.get_default_columns(),
+        console=console,
+        transient=True,
+        disable=not console.is_terminal,
+    )
+    task = bar.add_task("Tokenizing", total=total)
+
+    def show(done: int, tokens: int) -> None:
+        nonlocal due
+        if (now := time.monotonic()) < due:
+            return
+        due = now + pause
+        bar.update(task, completed=done, description=f"{tokens:,} tokens")
+        if not console.is_terminal:
+            note(f"Tokenizing: {done / max(total, 1):.0%} read, {tokens:,} tokens so far")
+
+    with bar:
+        yield show
+
+
+def _lines(prepared: "Prepared", out: Path) -> list[str]:
+    from trainer.corpus.prepared import HELD_OUT, TRAIN
+
+    def shown(part: "Part", name: str) -> str:
+        rows = f" in {part.rows:,} rows of {prepared.seq_len:,}" if part.rows else ""
+        return f"{part.tokens:,} tokens{rows}: {out / name}"
+
+    empty = f", and {prepared.empty:,} left out with nothing to learn" if prepared.empty else ""
+    return aligned(
+        {
+            "Documents" if prepared.seq_len is None else "Examples": f"{prepared.documents:,}{empty}",
+            "Training": shown(prepared.train, TRAIN),
+            "Held out": prepared.held_out and shown(prepared.held_out, HELD_OUT),
+        }
+    )

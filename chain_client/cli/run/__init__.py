@@ -1,0 +1,1 @@
+"""The commands that create, inspect and manage a run."""

@@ -1,0 +1,255 @@
+"""The `init-run` command."""
+
+import math
+import os
+import re
+import tempfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from solders.keypair import Keypair
+
+from chain_client.cli.common.options import Json, OptionGroup, with_groups
+from chain_client.cli.common.output import aligned, report, warn
+from chain_client.cli.model.tokenize import MAX_SEQ_LEN, Model, Revision, model_folder
+from chain_client.errors import UserError
+from chain_client.protocol.model import (
+    DataLocation,
+    DontShuffle,
+    GcpFiles,
+    HttpData,
+    HttpLocation,
+    HubRepo,
+    LocalData,
+    NumberedFiles,
+    PreprocessedData,
+    SingleUrl,
+    TokenSize,
+    WeightedHttpData,
+)
+from chain_client.protocol.state import MAX_CLIENTS
+from chain_client.protocol.variant import to_plain
+from chain_client.runfile.findings import RunFileError
+from chain_client.runfile.reader import RunFile, read_run_file
+from chain_client.runfile.template import Draft, render, tuning_rate
+from trainer import parallelism
+from trainer.errors import TrainerError
+from trainer.files import read_object
+from trainer.parallelism import Job, Machine, ModelShape
+
+SEQ_LEN, SAMPLES_PER_CLIENT = 2048, 8
+LEAST_ROUND, UNPLANNED_ROUND, ROUND_MARGIN = 120, 600, 4
+_MOST_STEPS, _MOST_BATCH = 2**32 - 2, 2**16 - 1
+
+
+def _count(help: str, most: int, least: int = 1) -> Any:
+    return typer.Option(help=help, min=least, max=most, metavar="N")
+
+
+@dataclass(frozen=True)
+class Sizes(OptionGroup):
+    clients: Annotated[int, _count("Clients that an epoch waits for.", MAX_CLIENTS)] = 2
+    batch: Annotated[int | None, _count("Samples in a step, in all (8 a client).", _MOST_BATCH)] = None
+    seq_len: Annotated[int | None, _count("Tokens in a sample (the data's, or 2048).", MAX_SEQ_LEN, 2)] = None
+    steps: Annotated[int | None, _count("Steps to train (one pass over the data).", _MOST_STEPS)] = None
+    learning_rate: Annotated[
+        float | None, typer.Option(metavar="RATE", help="The peak rate (one that suits a trained model).")
+    ] = None
+    gpus: Annotated[
+        str | None, typer.Option(help="The slowest client's machine, such as 1x4090 (this machine).")
+    ] = None
+    round_time: Annotated[int | None, _count("Seconds that a step may take (planned).", 10**6)] = None
+
+
+@with_groups
+def init_run(
+    model: Model,
+    data: Annotated[
+        str,
+        typer.Option(
+            "--data", metavar="DATA", help="A folder from `tokenize`, a URL, or a data set on the hub."
+        ),
+    ],
+    sizes: Sizes,
+    revision: Revision = None,
+    out: Annotated[Path, typer.Option(metavar="FILE", help="A new file.", readable=False)] = Path("run.toml"),
+    as_json: Json = False,
+) -> None:
+    """Write a commented run file for a model and a data set. Downloads no weights."""
+    if os.path.lexists(out):
+        raise UserError(f"{out} already exists: remove it, or choose another --out")
+    checkpoint, config = _model(model, revision)
+    draft = _draft(checkpoint, config, data, sizes)
+    text = render(draft)
+    run = _checked(text)
+    try:
+        with out.open("x", encoding="utf-8") as file:
+            file.write(text)
+    except OSError as error:
+        raise UserError(f"cannot write {out} ({error.strerror}): choose another --out") from None
+    for warning in run.warnings:
+        warn(warning)
+    values = {"config": to_plain(run.config), "model": to_plain(run.model)}
+    report(as_json, {"out": out.absolute(), "samples": draft.samples, **values}, _lines(draft, out))
+
+
+def _model(model: str, revision: str | None) -> tuple[HubRepo, Path]:
+    """With its config.json. What a client would refuse in the files at hand is refused now."""
+    from trainer.models.folder import CONFIG, list_tensors, read_config
+    from trainer.models.source import fetch_config
+
+    if folder := model_folder(model, revision):
+        read_config(folder)
+        list_tensors(folder)
+        return HubRepo(str(folder)), folder / CONFIG
+    folder = fetch_config(model, revision).parent
+    read_config(folder)
+    return HubRepo(model, folder.name), folder / CONFIG  # the hub's cache names the folder for its commit
+
+
+def _draft(checkpoint: HubRepo, config: Path, data: str, sizes: Sizes) -> Draft:
+    shape = ModelShape.from_config(config)
+    batch = sizes.batch or sizes.clients * SAMPLES_PER_CLIENT
+    if batch < sizes.clients:
+        raise UserError(f"a batch of {batch} leaves some of {sizes.clients} clients no sample: raise --batch")
+    rate = tuning_rate(shape.hidden_size) if sizes.learning_rate is None else sizes.learning_rate
+    if not 0 < rate <= 1:
+        raise UserError(f"a learning rate of {rate} cannot train: give one above 0 and at most 1")
+    location, row_length = _location(data, shape.vocab_size)
+    seq_len = _seq_len(sizes.seq_len, row_length, read_object(config))
+    round_time, basis = _round_time(Job(shape, seq_len, math.ceil(batch / sizes.clients)), sizes)
+    draft = Draft(
+        checkpoint=checkpoint,
+        family=shape.family,
+        parameters=shape.parameters,
+        hidden_size=shape.hidden_size,
+        data=location,
+        samples=batch,
+        seq_len=seq_len,
+        clients=sizes.clients,
+        batch=batch,
+        steps=1,
+        learning_rate=rate,
+        round_time=round_time,
+        round_basis=basis,
+    )
+    samples = _count_samples(_checked(render(draft)), shape.vocab_size)
+    covered = min(samples // batch, _MOST_STEPS)
+    steps = sizes.steps or covered
+    # Rows of Parquet start again after the last. Token files do not.
+    if not covered or (steps > covered and not row_length):
+        raise UserError(
+            f"the data has {samples:,} samples of {seq_len:,} tokens, enough for {covered:,} steps of "
+            f"{batch:,}: add data, or lower --steps, --batch or --seq-len"
+        )
+    return replace(draft, samples=samples, steps=steps)
+
+
+def _location(data: str, vocab_size: int) -> tuple[DataLocation, int | None]:
+    """With the length of its rows, if it is Parquet."""
+    from trainer.corpus.prepared import TRAIN, require_made_for
+    from trainer.data import token_bytes
+    from trainer.data.parquet import row_length
+
+    if re.match(r"(?i)https?://[^?#]*\.json($|\?)", data):
+        return WeightedHttpData(data), None
+    if re.match(r"(?i)(https?|gs)://", data):
+        size = TokenSize.TwoBytes if token_bytes(vocab_size) == 2 else TokenSize.FourBytes
+        return HttpData(_files_at(data), size, DontShuffle()), None
+    if os.path.isdir(data):  # noqa: PTH112 - Path's own raises for a name that is too long
+        folder = Path(os.path.abspath(data))  # noqa: PTH100 - links stay
+        folder = folder / TRAIN if (folder / TRAIN).is_dir() else folder
+        require_made_for(folder, vocab_size)
+        if any(folder.glob("*.parquet")):
+            return PreprocessedData(str(folder)), row_length(folder)
+        return LocalData(str(folder)), None
+    if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", data) and not os.path.lexists(Path(data).parent):
+        return PreprocessedData(data), row_length(data)
+    raise UserError(
+        f"{data!r} is no folder: give one that `tokenize` wrote, a URL, or a hub data set like owner/name"
+    )
+
+
+def _files_at(url: str) -> HttpLocation:
+    from trainer.data.token_files import SUFFIXES
+
+    scheme, _, place = url.partition("://")
+    if scheme.lower() == "gs":
+        bucket, _, prefix = place.partition("/")
+        return GcpFiles(bucket, prefix)
+    if not place.partition("?")[0].lower().endswith(SUFFIXES):  # text can pass for tokens of two bytes
+        raise UserError("the URL names no .ds, .bin or .npy file: give that of one which `tokenize` wrote")
+    if not (numbers := re.search(r"\{(\d{1,9})\.\.(\d{1,9})\}", url)):
+        if "{" in url:
+            raise UserError("numbered files need their range: write it as in https://host/{000..127}.ds")
+        return SingleUrl(url)
+    first, last = int(numbers[1]), int(numbers[2])
+    if last < first:
+        raise UserError(f"the range {numbers[0]} is empty: put the lower number first")
+    return NumberedFiles(url.replace(numbers[0], "{}"), first, len(numbers[1]), last - first + 1)
+
+
+def _seq_len(asked: int | None, row_length: int | None, config: dict[str, Any]) -> int:
+    context = config.get("max_position_embeddings") or config.get("n_positions")
+    context = context if isinstance(context, int) and context > 1 else MAX_SEQ_LEN
+    if asked and row_length and asked != row_length:
+        raise UserError(f"the data's rows have {row_length:,} tokens: leave out --seq-len, or tokenize again")
+    seq_len = row_length or asked or min(SEQ_LEN, context)
+    if seq_len > context:
+        warn(f"samples of {seq_len:,} tokens are longer than the {context:,} that the model was made for")
+    return seq_len
+
+
+def _round_time(job: Job, sizes: Sizes) -> tuple[int, str]:
+    """With where the figure comes from."""
+    if sizes.round_time and sizes.gpus:
+        raise UserError("--gpus is only for planning the time that --round-time sets: give only one")
+    if sizes.round_time:
+        return sizes.round_time, "a slower client is dropped"
+    try:
+        machine = Machine.from_text(sizes.gpus) if sizes.gpus else parallelism.discover()
+        seconds = parallelism.plan(job, machine).seconds
+    except TrainerError:
+        if sizes.gpus:
+            raise
+        return UNPLANNED_ROUND, "a guess: `chain-client plan --gpus` estimates a step"
+    basis = f"a step is estimated at {seconds:.3g} s on {machine}"
+    return max(LEAST_ROUND, math.ceil(ROUND_MARGIN * seconds)), basis
+
+
+def _count_samples(run: RunFile, vocab_size: int) -> int:
+    """Opens the data as a client will, and reads a sample, which shows up another model's tokens."""
+    from chain_client.node.access import AccessPolicy
+    from chain_client.node.training.dataset import open_samples
+
+    policy = AccessPolicy(local_chain=True)  # the user named the place, not a stranger
+    samples = open_samples(run.model.LLM, vocab_size, policy, Keypair())
+    samples.read(0, 0)
+    return len(samples)
+
+
+def _checked(text: str) -> RunFile:
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "run.toml")
+        file.write_bytes(text.encode(errors="surrogateescape"))
+        try:
+            return read_run_file(file)
+        except RunFileError as error:
+            faults = "; ".join(map(str, error.faults))
+            raise UserError(f"{faults} (a folder can be given by a shorter link to it)") from None
+
+
+def _lines(draft: Draft, out: Path) -> list[str]:
+    repo, used = draft.checkpoint, draft.steps * draft.batch
+    return aligned(
+        {
+            "Model": f"{repo.repo_id} at {repo.revision}" if repo.revision else repo.repo_id,
+            "Data": f"{draft.samples:,} samples of {draft.seq_len:,} tokens",
+            "Steps": f"{draft.steps:,} of {draft.batch:,} samples, {used / draft.samples:.0%} of the data",
+            "Learning rate": f"{draft.learning_rate:g}",
+            "Round": f"at most {draft.round_time:,} s; {draft.round_basis}",
+            "Run file": out,
+        }
+    )

@@ -1,0 +1,133 @@
+"""The `list-runs` command, and how `train` chooses a run when it is given none."""
+
+import os
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from solders.pubkey import Pubkey
+
+from chain_client.chain.clock import read_timestamp
+from chain_client.chain.programs.coordinator.list_runs import joinable_runs
+from chain_client.chain.rpc.connection import Connection
+from chain_client.chain.rpc.endpoint import unquoted
+from chain_client.chain.wallet import load_wallet
+from chain_client.cli.common.env_file import EnvFile
+from chain_client.cli.common.options import Json, WalletPath, key_option, parse_key
+from chain_client.cli.common.output import note, report, table
+from chain_client.cli.common.session import chain_command
+from chain_client.errors import UserError
+from chain_client.protocol.liveness import roster_is_full
+from chain_client.protocol.model import LocalData
+from chain_client.protocol.state import InstanceState, RunState
+from chain_client.protocol.supported import unsupported_settings
+from chain_client.protocol.version import is_compatible
+from chain_client.text import printable
+
+if TYPE_CHECKING:
+    from chain_client.node.access import AccessPolicy
+
+_HEADINGS = ("Run id", "State", "Clients", "Epoch time", "Time left", "This client")
+
+
+@chain_command
+async def list_runs(
+    connection: Connection,
+    env_file: EnvFile = None,
+    join_authority: Annotated[
+        Pubkey | None, key_option("Only the runs of this join authority.", "--join-authority", "--authorizer")
+    ] = None,
+    wallet: WalletPath = None,
+    as_json: Json = False,
+) -> None:
+    """List the runs under way that your wallet may join. A delegate sets AUTHORIZER to its master key."""
+    user = load_wallet(wallet).pubkey()
+    found = await joinable_runs(connection, user, _master_key(), join_authority)
+    now = await read_timestamp(connection)
+    entries = [{**_entry(state, user, now), "join_authority": run.join_authority} for run, state in found]
+    lines = table([_HEADINGS, *map(_row, entries)])
+    report(as_json, {"runs": entries}, lines if entries else [f"No run under way admits {user}."])
+
+
+async def choose_run(
+    connection: Connection,
+    user: Pubkey,
+    grantee: Pubkey | None,
+    join_authority: Pubkey | None,
+    policy: "AccessPolicy",
+) -> str:
+    passed_over = []
+    for run, state in await joinable_runs(connection, user, grantee, join_authority):
+        if obstacle := _obstacle(state, user) or _missing_data(state, policy):
+            passed_over.append(f"{run.run_id!r}: {obstacle}")
+            continue
+        note(f"Chose run {run.run_id!r}, whose join authority is {run.join_authority}.")
+        return run.run_id
+    why = (
+        f"that this client can train ({'; '.join(passed_over[:3])})" if passed_over else f"that admits {user}"
+    )
+    raise UserError(
+        f"there is no run under way at {connection.endpoint} {why}; see `chain-client list-runs`, "
+        "or wait for a paused run by naming it with --run-id"
+    )
+
+
+def _master_key() -> Pubkey | None:
+    """It has no flag, because Psyche's `list-runs --authorizer` names the join authority."""
+    text = unquoted(os.environ.get("AUTHORIZER", ""))
+    try:
+        return parse_key(text) if text else None
+    except typer.BadParameter as error:
+        raise typer.BadParameter(error.message, param_hint="the variable AUTHORIZER") from None
+
+
+def _obstacle(state: InstanceState, user: Pubkey) -> str | None:
+    if not is_compatible(state.client_version):
+        return f"it is for client version {state.client_version!r}"
+    if found := unsupported_settings(state.coordinator.config, state.coordinator.llm, checkpoint=False):
+        return " ".join(found[0])
+    return "it has no place left" if roster_is_full(state, bytes(user)) else None
+
+
+def _missing_data(state: InstanceState, policy: "AccessPolicy") -> str | None:
+    if not isinstance(location := state.coordinator.llm.data_location, LocalData):
+        return None
+    try:
+        present = os.path.exists(policy.folder(location.path, "data"))  # noqa: PTH110 (pathlib's can raise)
+    except UserError:
+        return f"its data is the local path {location.path!r}, which --allow-path does not cover"
+    return None if present else f"its data, {location.path!r}, is not on this machine"
+
+
+def _entry(state: InstanceState, user: Pubkey, now: int) -> dict[str, Any]:
+    coordinator, epoch = state.coordinator, state.coordinator.epoch_state
+    waiting = coordinator.run_state is RunState.WaitingForMembers
+    timed = not waiting and epoch.start_timestamp
+    return {
+        "run_id": coordinator.run_id,
+        "state": coordinator.run_state,
+        "clients": len(state.clients_state.pending if waiting else epoch.clients),
+        "clients_needed": coordinator.config.init_min_clients,
+        "epoch_seconds": coordinator.config.epoch_time,
+        "seconds_left": epoch.start_timestamp + coordinator.config.epoch_time - now if timed else None,
+        "client_version": state.client_version,
+        "obstacle": _obstacle(state, user),
+    }
+
+
+def _row(entry: dict[str, Any]) -> tuple[str, ...]:
+    waiting, left = entry["state"] is RunState.WaitingForMembers, entry["seconds_left"]
+    return (
+        printable(entry["run_id"]),
+        entry["state"],
+        f"{entry['clients']}/{entry['clients_needed']} waiting"
+        if waiting
+        else f"{entry['clients']} training",
+        _duration(entry["epoch_seconds"]),
+        "-" if left is None else "overrun" if left < 0 else _duration(left),
+        f"cannot train it: {entry['obstacle']}" if entry["obstacle"] else "can train it",
+    )
+
+
+def _duration(seconds: int) -> str:
+    minutes, seconds = divmod(seconds, 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"

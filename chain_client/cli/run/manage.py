@@ -1,0 +1,187 @@
+"""The commands of a run's owner."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from solders.pubkey import Pubkey
+
+from chain_client.chain.funds import format_sol
+from chain_client.chain.programs import authorizer
+from chain_client.chain.programs.coordinator import admin
+from chain_client.chain.programs.coordinator.run import Run
+from chain_client.chain.programs.coordinator.update import Changes, plan_update
+from chain_client.chain.tx.sender import Sender
+from chain_client.cli.common.confirm import DryRun, spend
+from chain_client.cli.common.options import Json, RunId, TreasurerIndex, key_option
+from chain_client.cli.common.output import aligned, note, report, warn
+from chain_client.cli.common.session import chain_command
+from chain_client.cli.run.check import checked_run_file
+from chain_client.protocol.state import RunState
+from chain_client.protocol.version import CLIENT_VERSION, is_compatible
+
+_MOST_U64 = 2**64 - 1
+
+ConfigPath = Annotated[
+    Path | None, typer.Option(envvar="CONFIG_PATH", readable=False, help="A run file, in TOML.")
+]
+
+
+@chain_command
+async def create_run(
+    sender: Sender,
+    run_id: RunId,
+    config_path: ConfigPath = None,
+    open_to_all: Annotated[
+        bool,
+        typer.Option("--open", help="Let anyone join this and every other run that the wallet admits to."),
+    ] = False,
+    start: Annotated[bool, typer.Option("--start", help="Start waiting for members at once.")] = False,
+    client_version: Annotated[
+        str,
+        typer.Option("--client-version", "-c", envvar="CLIENT_VERSION", help="The client that may train."),
+    ] = CLIENT_VERSION,
+    join_authority: Annotated[Pubkey | None, key_option("Who admits clients, if not the wallet.")] = None,
+    treasurer_collateral_mint: Annotated[
+        Pubkey | None,
+        key_option(
+            "Pay clients in this token. Such a run can never be closed.", envvar="TREASURER_COLLATERAL_MINT"
+        ),
+    ] = None,
+    treasurer_index: TreasurerIndex = None,
+    as_json: Json = False,
+) -> None:
+    """Create a run. It locks about 0.83 SOL of rent."""
+    file = checked_run_file(config_path) if config_path else None
+    _warn_of_another_client(client_version)
+    admitter = join_authority or sender.payer.pubkey()
+    standing = await authorizer.read_authorization(sender.connection, admitter, authorizer.EVERYONE)
+    created = await admin.create_run(
+        sender,
+        run_id,
+        file.config if file else None,
+        file.model if file else None,
+        open_to_all=open_to_all,
+        start=start,
+        client_version=client_version,
+        join_authority=join_authority,
+        mint=treasurer_collateral_mint,
+        treasurer_index=treasurer_index,
+    )
+    was_open = bool(standing and standing.active)
+    if was_open and not open_to_all:
+        warn(f"anyone may join, even without --open: {admitter} has opened all its runs")
+    state = RunState.WaitingForMembers if start else RunState.Uninitialized
+    _report_creation(created, state, was_open or open_to_all, as_json)
+    if created.treasury:
+        note("It pays nothing before `chain-client set-future-epoch-rates` and `treasurer-top-up-rewards`.")
+    if not file:
+        note("Next: `chain-client update-config --config-path FILE`, then `set-paused --resume`.")
+    elif not start:
+        note("Next: start it with `chain-client set-paused --resume`.")
+
+
+@chain_command
+async def update_config(
+    sender: Sender,
+    run_id: RunId,
+    config_path: ConfigPath = None,
+    restart_from_step: Annotated[
+        int | None, typer.Option(envvar="RESTART_FROM_STEP", help="Go on from this step and its samples.")
+    ] = None,
+    switch_to_hub: Annotated[
+        bool, typer.Option("--switch-to-hub", envvar="SWITCH_TO_HUB", help="Turn a P2P checkpoint into Hub.")
+    ] = False,
+    client_version: Annotated[
+        str | None, typer.Option(envvar="CLIENT_VERSION", help="The client that may train.")
+    ] = None,
+    name: Annotated[str | None, typer.Option(help="Up to 64 bytes.")] = None,
+    description: Annotated[str | None, typer.Option(help="Up to 280 bytes.")] = None,
+    num_parameters: Annotated[int | None, typer.Option(min=0, max=_MOST_U64, metavar="N")] = None,
+    vocab_size: Annotated[int | None, typer.Option(min=0, max=_MOST_U64, metavar="N")] = None,
+    treasurer_index: TreasurerIndex = None,
+    as_json: Json = False,
+) -> None:
+    """Change a run. All but its name, description and sizes need it paused or not yet started."""
+    file = checked_run_file(config_path) if config_path else None
+    changes = Changes(
+        config=file.config if file else None,
+        model=file.model if file else None,
+        switch_to_hub=switch_to_hub,
+        restart_from_step=restart_from_step,
+        client_version=client_version,
+        name=name,
+        description=description,
+        num_parameters=num_parameters,
+        vocab_size=vocab_size,
+    )
+    _warn_of_another_client(client_version)
+    run = await Run.find(sender.connection, run_id)
+    controls = await admin.controls_of(run, sender.payer.pubkey(), treasurer_index)
+    signatures = []
+    for part, instructions in plan_update(controls, (await run.read()).state, changes).items():
+        signatures.append(await sender.send(instructions))
+        # Said at once, so that a failure of the next transaction cannot hide this one.
+        note(f"Changed the {part} in transaction {signatures[-1]}.")
+    report(as_json, {"run_id": run_id, "signatures": signatures}, [f"Updated run {run_id!r}."])
+
+
+@chain_command
+async def set_paused(
+    sender: Sender,
+    run_id: RunId,
+    resume: Annotated[
+        bool, typer.Option("--resume", envvar="RESUME", help="Start or resume instead.")
+    ] = False,
+    treasurer_index: TreasurerIndex = None,
+    as_json: Json = False,
+) -> None:
+    """Pause a run, or start or resume it. A pause in mid-epoch cancels that epoch's rewards."""
+    run = await Run.find(sender.connection, run_id)
+    signature = await admin.set_paused(sender, run, not resume, treasurer_index)
+    coordinator = (await run.read()).state.coordinator
+    state, pending = coordinator.run_state, coordinator.pending_pause
+    outcome = "will pause after this round and its cooldown" if pending else f"is {state}"
+    document = {"run_id": run_id, "state": state, "pending_pause": pending, "signature": signature}
+    report(as_json, document, [f"Run {run_id!r} {outcome}."])
+
+
+@chain_command
+async def close_run(sender: Sender, run_id: RunId, dry_run: DryRun = False, as_json: Json = False) -> None:
+    """Delete a halted run, and take back its rent."""
+    proposal = await admin.closing(await Run.find(sender.connection, run_id), sender.payer.pubkey())
+    await spend(sender, proposal, yes=True, dry_run=dry_run, as_json=as_json)
+
+
+def _report_creation(created: admin.CreatedRun, state: RunState, is_open: bool, as_json: bool) -> None:
+    run, treasury = created.run, created.treasury
+    document = {
+        "run_id": run.run_id,
+        "state": state,
+        "open": is_open,
+        "coordinator_instance": run.instance_address,
+        "coordinator_account": run.account_address,
+        "main_authority": run.main_authority,
+        "join_authority": run.join_authority,
+        "treasurer_index": treasury and treasury.index,
+        "collateral_mint": treasury and treasury.mint.address,
+        "rent_lamports": created.rent,
+        "signatures": created.signatures,
+    }
+    invited = "wallets admitted with `chain-client join-authorization-create`"
+    rows = {
+        "State": state,
+        "Open to": "anyone" if is_open else invited,
+        "Instance": run.instance_address,
+        "Account": run.account_address,
+        "Treasury": treasury and f"{treasury.address}, index {treasury.index}",
+        "Pays in": treasury and treasury.mint.address,
+        "Rent locked": format_sol(created.rent) + (", for good" if treasury else ""),
+        "Transactions": " ".join(map(str, created.signatures)),
+    }
+    report(as_json, document, [f"Created run {run.run_id!r}.", *aligned(rows)])
+
+
+def _warn_of_another_client(version: str | None) -> None:
+    if version is not None and not is_compatible(version):
+        warn(f"this client is {CLIENT_VERSION}, and will not train a run made for {version!r}")

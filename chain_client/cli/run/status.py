@@ -1,0 +1,203 @@
+"""The `status` command."""
+
+from contextlib import aclosing, suppress
+from typing import Annotated, Any
+
+import typer
+from solders.pubkey import Pubkey
+
+from chain_client.chain.errors import RpcUnavailable
+from chain_client.chain.funds import format_sol
+from chain_client.chain.programs.authorizer import NotAuthorized, find_authorization
+from chain_client.chain.programs.coordinator.run import Run
+from chain_client.chain.programs.treasurer import Treasury
+from chain_client.chain.rpc.connection import Connection
+from chain_client.chain.wallet import own_address
+from chain_client.cli.common.options import Authorizer, Json, RunId, WalletPath
+from chain_client.cli.common.output import aligned, report
+from chain_client.cli.common.session import chain_command
+from chain_client.protocol.model import LLM, describe_checkpoint
+from chain_client.protocol.state import InstanceState, RunState
+from chain_client.protocol.untrained import untrained_batches
+from chain_client.protocol.variant import to_plain
+from chain_client.protocol.version import CLIENT_VERSION, is_compatible
+
+Report = dict[str, Any]
+
+
+@chain_command
+async def status(
+    connection: Connection,
+    run_id: RunId,
+    watch: Annotated[
+        bool, typer.Option("--watch", help="Print a line at each change, until it finishes.")
+    ] = False,
+    grantee: Authorizer = None,
+    wallet: WalletPath = None,
+    as_json: Json = False,
+) -> None:
+    """Show a run, and your wallet's place in it if you have one."""
+    user, run = own_address(wallet), await Run.find(connection, run_id)
+    state, treasury = (await run.read()).state, await Treasury.find(run)
+    shown = _report(run, state, background := await _background(run, treasury, user, grantee))
+    report(as_json, shown, _summary(shown, state.coordinator.llm, treasury))
+    if not watch or shown["state"] is RunState.Finished:
+        return
+    async with aclosing(run.follow()) as accounts:
+        async for account in accounts:
+            # Points are paid when an epoch ends.
+            if account.state.coordinator.progress.epoch != shown["epoch"]:
+                with suppress(RpcUnavailable):
+                    background = await _background(run, treasury, user, grantee)
+            before, shown = shown, _report(run, account.state, background)
+            if _headline(shown) != _headline(before) or (as_json and shown != before):
+                report(as_json, shown, [_headline(shown)])
+            if shown["state"] is RunState.Finished:
+                return
+
+
+async def _background(
+    run: Run, treasury: Treasury | None, user: Pubkey | None, grantee: Pubkey | None
+) -> Report:
+    """What the run's account does not tell. Amounts are in base units."""
+    found: Report = {"treasury": None, "wallet": None}
+    if treasury:
+        found["treasury"] = {
+            "address": treasury.address,
+            "main_authority": treasury.main_authority,
+            "mint": treasury.mint.address,
+            "decimals": treasury.mint.decimals,
+            "vault": (await treasury.vault()).units,
+        }
+    if user:
+        authorization = None
+        with suppress(NotAuthorized):
+            authorization = await find_authorization(run.connection, run.join_authority, user, grantee)
+        rewards = await treasury.rewards(user) if treasury else None
+        found["wallet"] = {
+            "address": user,
+            "lamports": await run.connection.balance(user),
+            "authorization": authorization,
+            "claimed": rewards and rewards.claimed,
+            "claimable": rewards and rewards.claimable,
+        }
+    return found
+
+
+def _report(run: Run, state: InstanceState, background: Report) -> Report:
+    coordinator, epoch = state.coordinator, state.coordinator.epoch_state
+    members, standing = epoch.clients if coordinator.run_state.has_members else (), background["wallet"]
+    return {
+        "run_id": run.run_id,
+        "coordinator_instance": run.instance_address,
+        "coordinator_account": run.account_address,
+        "main_authority": run.main_authority,
+        "join_authority": run.join_authority,
+        "client_version": state.client_version,
+        "metadata": to_plain(state.metadata),
+        "state": coordinator.run_state,
+        "since": coordinator.run_state_start_unix_timestamp,
+        "pending_pause": coordinator.pending_pause,
+        "epoch": coordinator.progress.epoch,
+        "step": coordinator.progress.step,
+        "clients": [{"address": Pubkey(c.id.signer), "state": c.state} for c in members],
+        "joined_for_next_epoch": len(state.clients_state.pending),
+        "ever_joined": len(state.clients_state.clients),
+        "config": to_plain(coordinator.config),
+        "model": to_plain(coordinator.model),
+        "earning_rate": state.clients_state.future_epoch_rates.earning_rate_total_shared,
+        "treasury": background["treasury"],
+        "untrained_batches": [
+            {"step": batch.step, **batch.samples._asdict(), "owner": Pubkey(batch.owner)}
+            for batch in untrained_batches(state)
+        ],
+        "wallet": standing and standing | _place(state, bytes(standing["address"])),
+    }
+
+
+def _place(state: InstanceState, signer: bytes) -> Report:
+    epoch, roster = state.coordinator.epoch_state, state.clients_state
+    entry = roster.find(signer)
+    listed = (c.state for c in (*epoch.clients, *epoch.exited_clients) if c.id.signer == signer)
+    return {
+        "epoch_state": next(listed, None) if state.coordinator.run_state.has_members else None,
+        "joined_for_next_epoch": entry in roster.pending,
+        "earned": entry.earned if entry else 0,
+        "slashed": entry.slashed if entry else 0,
+    }
+
+
+def _summary(shown: Report, llm: LLM, treasury: Treasury | None) -> list[str]:
+    version, wallet = shown["client_version"], shown["wallet"]
+    rows = {
+        "Run": shown["run_id"],
+        "Name": shown["metadata"]["name"] or None,
+        "Description": shown["metadata"]["description"] or None,
+        "State": _progress(shown),
+        "Clients": f"{_clients(shown)}; {shown['ever_joined']} ever joined",
+        "Model": _model(llm),
+        "Client version": version
+        if is_compatible(version)
+        else f"{version} (this client is {CLIENT_VERSION})",
+        "Owner": treasury.main_authority if treasury else shown["main_authority"],
+        "Join authority": shown["join_authority"],
+        "Account": shown["coordinator_account"],
+    }
+    if treasury:
+        rate, vault = map(treasury.mint.format, (shown["earning_rate"], shown["treasury"]["vault"]))
+        rows["Rewards"] = f"{rate} an epoch, shared; the vault holds {vault} of {treasury.mint.address}"
+    if wallet:
+        rows["Wallet"] = f"{wallet['address']}, {format_sol(wallet['lamports'])}"
+        rows["Your place"] = _wallet_place(shown)
+    if wallet and treasury:
+        rows["Your rewards"] = _wallet_rewards(wallet, treasury)
+    return aligned(rows) + [
+        f"Untrained in step {batch['step']}: samples {batch['first']} to {batch['last']}, of {batch['owner']}"
+        for batch in shown["untrained_batches"]
+    ]
+
+
+def _wallet_rewards(wallet: Report, treasury: Treasury) -> str:
+    tokens, unpaid = treasury.mint.format, wallet["earned"] - wallet["claimed"] - wallet["claimable"]
+    short = f", and {tokens(unpaid)} more once the vault can pay" if unpaid > 0 else ""
+    return f"{tokens(wallet['claimed'])} claimed, {tokens(wallet['claimable'])} claimable now{short}"
+
+
+def _headline(shown: Report) -> str:
+    place = f"; you: {_wallet_place(shown)}" if shown["wallet"] else ""
+    untrained = (
+        f"; untrained batches: {len(shown['untrained_batches'])}" if shown["untrained_batches"] else ""
+    )
+    return f"{_progress(shown)}; clients: {_clients(shown)}{untrained}{place}"
+
+
+def _progress(shown: Report) -> str:
+    if shown["state"] is RunState.Uninitialized:
+        return f"{shown['state']} (not started)"
+    pausing = " (pausing)" if shown["pending_pause"] else ""
+    last = shown["config"]["total_steps"] - 1  # the run finishes as the chain's count reaches total_steps
+    steps = f"step {min(shown['step'], last)} of {last}"
+    return f"{shown['state']}{pausing}, epoch {shown['epoch']}, {steps}"
+
+
+def _clients(shown: Report) -> str:
+    if shown["state"] is RunState.WaitingForMembers:
+        return f"{shown['joined_for_next_epoch']} waiting, {shown['config']['init_min_clients']} needed"
+    return f"{len(shown['clients'])} in the epoch"
+
+
+def _model(llm: LLM) -> str:
+    if not llm.max_seq_len:
+        return "not configured"
+    return f"{llm.architecture} from {describe_checkpoint(llm.checkpoint)}, {llm.max_seq_len} tokens a sample"
+
+
+def _wallet_place(shown: Report) -> str:
+    wallet = shown["wallet"]
+    if wallet["epoch_state"]:
+        place = f"{wallet['epoch_state']} in this epoch"
+    elif wallet["joined_for_next_epoch"] and not shown["state"].halted:
+        place = "joined for the next epoch"
+    else:
+        place = "not joined" if wallet["authorization"] else "not authorised to join"
+    return f"{place}, {wallet['earned']} points earned"

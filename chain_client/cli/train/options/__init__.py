@@ -1,0 +1,1 @@
+"""The options of `train` and `doctor`, in groups."""

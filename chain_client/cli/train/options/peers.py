@@ -1,0 +1,112 @@
+"""The flags that say how a client meets its peers."""
+
+import os
+import socket
+from dataclasses import dataclass
+from enum import StrEnum
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from solders.keypair import Keypair
+
+from chain_client.cli.common.options import OptionGroup, panel
+from chain_client.cli.common.output import warn
+from chain_client.errors import UserError
+
+if TYPE_CHECKING:
+    from chain_client.swarm.peers import PeerConfig
+
+
+class Relay(StrEnum):
+    psyche = "psyche"
+    n0 = "n0"
+    disabled = "disabled"
+
+
+class Discovery(StrEnum):
+    n0 = "n0"
+    local = "local"
+
+
+_option = panel("Peers")
+
+
+@dataclass(frozen=True)
+class FindingOptions(OptionGroup):
+    peer: Annotated[
+        list[str] | None, _option("A peer's address. Repeatable.", None, metavar="ID@HOST:PORT")
+    ] = None
+    iroh_relay: Annotated[
+        Relay | None,
+        _option(
+            "Relays, for peers behind NAT. n0, unless the RPC is on loopback.",
+            "IROH_RELAY",
+            case_sensitive=False,
+        ),
+    ] = None
+    iroh_discovery: Annotated[
+        Discovery | None,
+        _option(
+            "Where addresses are looked up. n0, unless the RPC is on loopback.",
+            "IROH_DISCOVERY",
+            case_sensitive=False,
+        ),
+    ] = None
+
+    def network(self, local_chain: bool, port: int = 0, interface: str | None = None) -> "PeerConfig":
+        """With a loopback RPC, nothing leaves this machine unless a flag asks for it."""
+        from chain_client.swarm.addresses import parse_peer
+        from chain_client.swarm.iroh_transport import Binding
+        from chain_client.swarm.peers import PeerConfig
+
+        if self.iroh_relay is Relay.psyche:
+            warn("Psyche's own relays run another version of iroh, so n0's are used")
+        relays = not local_chain if self.iroh_relay is None else self.iroh_relay is not Relay.disabled
+        lookup = not local_chain if self.iroh_discovery is None else self.iroh_discovery is Discovery.n0
+        given = dict(map(parse_peer, self.peer or ()))
+        reaches_out = relays or lookup or any(not a.startswith(("127.", "[::1]")) for a in given.values())
+        if interface:
+            ipv4, ipv6 = _address_of(interface), "[::1]"
+        else:
+            ipv4, ipv6 = ("0.0.0.0", "[::]") if reaches_out or not local_chain else ("127.0.0.1", "[::1]")
+        return PeerConfig(Binding(f"{ipv4}:{port}", f"{ipv6}:0", relays, lookup), not lookup, given)
+
+
+@dataclass(frozen=True)
+class PeerOptions(FindingOptions):
+    """For a client, which others must be able to find too."""
+
+    bind_p2p_port: Annotated[int, _option("UDP port; 0 is any.", "BIND_P2P_PORT", min=0, max=65535)] = 0
+    bind_p2p_interface: Annotated[
+        str | None, _option("Listen on this interface alone.", "BIND_P2P_INTERFACE")
+    ] = None
+    identity_secret_key_path: Annotated[
+        Path | None,
+        _option(
+            "A peer key of 32 raw bytes. Derived from the wallet if not given.",
+            "IDENTITY_SECRET_KEY_PATH",
+            "--identity-secret-key-path",
+            "-i",
+        ),
+    ] = None
+    max_concurrent_parameter_requests: Annotated[
+        int,
+        _option("Pieces of a model to fetch at once.", "MAX_CONCURRENT_PARAMETER_REQUESTS", min=1, max=64),
+    ] = 8
+
+    def identity(self) -> Keypair | None:
+        from chain_client.swarm.identity import given_identity
+
+        return given_identity(self.identity_secret_key_path, os.environ.get("RAW_IDENTITY_SECRET_KEY"))
+
+
+def _address_of(interface: str) -> str:
+    import psutil
+
+    interfaces = psutil.net_if_addrs()
+    for name, addresses in interfaces.items():
+        for address in addresses:
+            if fnmatch(name, interface) and address.family == socket.AF_INET:
+                return address.address
+    raise UserError(f"no interface {interface!r} has an IPv4 address; choose from {', '.join(interfaces)}")

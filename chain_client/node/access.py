@@ -1,0 +1,59 @@
+"""On-chain strings are a stranger's. This decides when one may name a local folder or a private host."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from chain_client.errors import UserError
+from chain_client.protocol.model import HubRepo
+from trainer.data.hosts import Hosts
+
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+
+
+@dataclass(frozen=True)
+class AccessPolicy:
+    local_chain: bool  # the network is on this machine, so the run is its own
+    allowed_paths: tuple[Path, ...] = ()
+    allowed_hosts: tuple[str, ...] = ()
+
+    @property
+    def hosts(self) -> Hosts:
+        return Hosts(self.local_chain, self.allowed_hosts)
+
+    def folder(self, text: str, what: str) -> Path:
+        if path := self._permitted(text):
+            return path
+        raise UserError(
+            f"the run's {what} is the local path {text!r}, and a public run may not read this machine's "
+            "files; if you meant it to, pass --allow-path with that folder"
+        )
+
+    def model_folder(self, repo: HubRepo) -> Path | None:
+        """The folder that a checkpoint names, or None if it names a model on the hub."""
+        if repo.revision and _HUB_NAME.fullmatch(repo.repo_id):
+            return None
+        return self.folder_unless_on_hub(repo.repo_id, "model")
+
+    def folder_unless_on_hub(self, text: str, what: str) -> Path | None:
+        """`owner/name` is a folder only if there is one of that name, and the run may read it."""
+        if _HUB_NAME.fullmatch(text):
+            path = self._permitted(text)
+            return path if path and _is_folder(path) else None
+        path = self.folder(text, what)
+        if not _is_folder(path):
+            raise UserError(f"the run's {what} {text!r} is no folder here; copy the {what} to {path}")
+        return path
+
+    def _permitted(self, text: str) -> Path | None:
+        try:
+            path = Path(text).resolve()  # through links and "..", so that neither can lead out
+        except (OSError, RuntimeError):
+            return None
+        allowed = any(path.is_relative_to(root.resolve()) for root in self.allowed_paths)
+        return path if self.local_chain or allowed else None
+
+
+def _is_folder(path: Path) -> bool:
+    return os.path.isdir(path)  # noqa: PTH112 - Path's own raises where we may not look

@@ -1,0 +1,1 @@
+"""Checkpoints between epochs: saving, voting, downloading, serving and uploading them."""

@@ -1,0 +1,1 @@
+"""The node's transactions: ticks, joins and witnesses, and the balance that pays for them."""

@@ -1,0 +1,87 @@
+"""What a witness reports: figures measured over the last few rounds, scores and sample text."""
+
+import math
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from chain_client.protocol.state import WitnessMetadata
+
+_WINDOW_ROUNDS = 8
+
+
+@dataclass
+class _Interval:
+    began: float
+    tokens: int = 0
+    downloaded: int = 0
+    training_seconds: float = 0.0
+
+
+@dataclass(frozen=True)
+class _Piece:
+    prompt_index: int = 0
+    tokens: tuple[int, ...] = ()
+
+
+class WitnessMetrics:
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._intervals = deque([_Interval(clock())], maxlen=_WINDOW_ROUNDS)
+        self._loss = math.inf  # upstream's mark for "none yet"
+        self._scores: dict[str, float | None] = {}
+        self._pieces: deque[_Piece] = deque()
+        self._offer = -1, _Piece()  # a step, and the text that its witness carries
+
+    @property
+    def holds_text(self) -> bool:
+        return bool(self._pieces)
+
+    def begin_round(self, height: int) -> None:
+        if height == 0:
+            self._intervals.clear()
+        self._intervals.append(_Interval(self._clock()))
+
+    def trained(self, loss: float, seconds: float) -> None:
+        self._loss = loss
+        self._intervals[-1].training_seconds += seconds
+
+    def held_result(self, tokens: int) -> None:
+        """Anyone's: the speed that a witness reports is the whole run's, as upstream's is."""
+        self._intervals[-1].tokens += tokens
+
+    def downloaded(self, size: int) -> None:
+        self._intervals[-1].downloaded += size
+
+    def begin_model(self, tasks: Iterable[str]) -> None:
+        """Forget another model's scores and text. Scores are reported in the order of `tasks`."""
+        self._scores = dict.fromkeys(tasks)
+        self._pieces.clear()
+        self._offer = -1, _Piece()
+
+    def scored(self, task: str, score: float) -> None:
+        self._scores[task] = score
+
+    def wrote(self, prompt_index: int, tokens: Sequence[int]) -> None:
+        self._pieces.append(_Piece(prompt_index, tuple(tokens)))
+
+    def witnessed(self, step: int) -> None:
+        """Readers join the pieces, so each is offered until a witness lands with it, and no longer."""
+        if self._offer[0] == step and self._offer[1].tokens:
+            self._offer = step, _Piece(self._pieces.popleft().prompt_index)
+
+    def metadata(self, step: int) -> WitnessMetadata:
+        if self._offer[0] != step:
+            self._offer = step, self._pieces[0] if self._pieces else _Piece(self._offer[1].prompt_index)
+        seconds = max(self._clock() - self._intervals[0].began, 1e-6)
+        return WitnessMetadata(
+            step=step,
+            tokens_per_sec=sum(interval.tokens for interval in self._intervals) / seconds,
+            bandwidth_per_sec=sum(interval.downloaded for interval in self._intervals) / seconds,
+            loss=self._loss,
+            efficiency=min(sum(interval.training_seconds for interval in self._intervals) / seconds, 1.0),
+            evals=tuple((task, score) for task, score in self._scores.items() if score is not None),
+            prompt_results=self._offer[1].tokens,
+            prompt_index=self._offer[1].prompt_index,
+        )

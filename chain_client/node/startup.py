@@ -1,0 +1,103 @@
+"""What can be known to stop a client, found out before it downloads or spends anything."""
+
+import fcntl
+from collections.abc import Iterator
+from contextlib import aclosing, contextmanager
+from dataclasses import dataclass
+
+from solders.pubkey import Pubkey
+
+from chain_client.chain.funds import require_funds
+from chain_client.chain.programs.authorizer import find_authorization
+from chain_client.chain.programs.coordinator.run import Run
+from chain_client.chain.programs.treasurer import Treasury
+from chain_client.chain.rpc.connection import Connection
+from chain_client.chain.tx.sender import Sender
+from chain_client.errors import UserError
+from chain_client.node import events
+from chain_client.node.training import run_config
+from chain_client.protocol.liveness import roster_is_full
+from chain_client.protocol.state import InstanceState, RunState
+from chain_client.swarm.addresses import local_folder
+
+_OPENING_TRANSACTIONS = 20  # a join and a few rounds: with less, the wallet would be dropped at once
+
+
+@dataclass(frozen=True)
+class JoinContext:
+    run: Run
+    state: InstanceState
+    owner: Pubkey
+    authorization: Pubkey
+    balance: int
+
+
+async def check_can_join(
+    sender: Sender, run_id: str, authorizer: Pubkey | None, report: events.Report
+) -> JoinContext:
+    """Waits for a run that its owner has yet to start."""
+    connection, wallet = sender.connection, sender.payer.pubkey()
+    run = await Run.find(connection, run_id)
+    state = (await run.read()).state
+    run_config.require_our_version(state)
+    if state.coordinator.run_state is RunState.Finished:
+        if state.clients_state.find(bytes(wallet)) is None:
+            raise UserError(f"run {run_id!r} has finished, and {wallet} took no part; choose another run")
+        # All that is left is to fetch the model, which takes no transaction.
+        return JoinContext(
+            run, state, await owner_of(run), Pubkey.default(), await connection.balance(wallet)
+        )
+
+    balance = await require_opening_funds(connection, wallet, await sender.fee([run.tick(wallet)]))
+    authorization = await find_authorization(connection, run.join_authority, wallet, authorizer)
+    if state.coordinator.run_state is RunState.Uninitialized:
+        report(events.Notice(f"waiting for the owner to start run {run_id!r} with `set-paused --resume`"))
+        state = await _once_started(run)
+        run_config.require_our_version(state)
+    run_config.require_trainable(state)
+    require_place(state, wallet)
+    return JoinContext(run, state, await owner_of(run), authorization, balance)
+
+
+async def require_opening_funds(connection: Connection, wallet: Pubkey, fee: int) -> int:
+    """Returns the balance. `fee` is for one transaction."""
+    return await require_funds(connection, wallet, _OPENING_TRANSACTIONS * fee, "training")
+
+
+def require_place(state: InstanceState, wallet: Pubkey) -> None:
+    if roster_is_full(state, bytes(wallet)):
+        raise UserError(
+            f"run {state.coordinator.run_id!r} has no place left: {len(state.clients_state.clients)} wallets "
+            "have joined it; use one of them, or ask its owner to raise global_batch_size_end (256 at most)"
+        )
+
+
+async def owner_of(run: Run) -> Pubkey:
+    """The wallet behind the run, which with a treasurer is not the coordinator's authority."""
+    treasury = await Treasury.find(run)
+    return treasury.main_authority if treasury else run.main_authority
+
+
+async def _once_started(run: Run) -> InstanceState:
+    async with aclosing(run.follow()) as accounts:
+        while (state := (await anext(accounts)).state).coordinator.run_state is RunState.Uninitialized:
+            pass
+    return state
+
+
+@contextmanager
+def instance_lock(run: Pubkey, wallet: Pubkey) -> Iterator[None]:
+    """On this machine. The system lifts the lock however the process ends."""
+    path = local_folder() / f"{run}-{wallet}.lock"
+    with path.open("w") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(
+                f"another client on this machine is in this run with the wallet {wallet}; stop it, or "
+                "give this one its own wallet with `chain-client keygen` and -w"
+            ) from None
+        try:
+            yield
+        finally:
+            path.unlink(missing_ok=True)

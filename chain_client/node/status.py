@@ -1,0 +1,85 @@
+"""The run as the node last saw it."""
+
+from collections.abc import Collection
+
+from solders.pubkey import Pubkey
+
+from chain_client.chain.clock import ChainClock
+from chain_client.concurrency import Signal
+from chain_client.node import events
+from chain_client.protocol.assignment import batch_size
+from chain_client.protocol.committee import Selection
+from chain_client.protocol.liveness import phase_deadline
+from chain_client.protocol.model import describe_checkpoint
+from chain_client.protocol.state import InstanceState
+
+
+class RunStateCache:
+    def __init__(self, state: InstanceState) -> None:
+        self.changed = Signal()
+        self.update(state)
+
+    def update(self, state: InstanceState) -> None:
+        self.state = state
+        # Peer keys by wallet, in roster order.
+        self.roster = {client.id.signer: client.id.p2p_identity for client in state.clients_state.clients}
+        self.changed.notify()
+
+
+class StatusReporter:
+    def __init__(self, me: bytes, clock: ChainClock, report: events.Report) -> None:
+        self._me, self._clock, self._report = me, clock, report
+        self._told: dict[type, events.Event] = {}
+
+    def observe(self, state: InstanceState, connected: Collection[bytes]) -> None:
+        """`connected` holds peer keys."""
+        checkpoint = describe_checkpoint(state.coordinator.llm.checkpoint)
+        self._tell(events.Described(state.metadata.name, state.metadata.description, checkpoint))
+        self._tell(self._phase(state))
+        roster = state.clients_state
+        if mine := roster.find(self._me):
+            self._tell(events.Earned(mine.earned, mine.slashed))
+        wallets = (str(Pubkey(c.id.signer)) for c in roster.clients if c.id.p2p_identity in connected)
+        self._tell(events.PeersChanged(tuple(wallets)))
+
+    def _tell(self, event: events.Event) -> None:
+        if self._told.get(type(event)) != event:
+            self._told[type(event)] = event
+            self._report(event)
+
+    def _phase(self, state: InstanceState) -> events.PhaseChanged:
+        coordinator, deadline = state.coordinator, phase_deadline(state)
+        config, seq_len = coordinator.config, coordinator.llm.max_seq_len
+        samples = max(
+            coordinator.progress.epoch_start_data_index, coordinator.epoch_state.current_round.data_index
+        )
+
+        def seconds_from(chain_time: float) -> float | None:
+            return None if deadline is None else max(deadline - chain_time, 0) / self._clock.rate
+
+        return events.PhaseChanged(
+            run_state=coordinator.run_state,
+            epoch=coordinator.progress.epoch,
+            step=coordinator.progress.step,
+            clients=len(coordinator.epoch_state.clients),
+            pending=len(state.clients_state.pending),
+            needed=config.init_min_clients,
+            total_steps=config.total_steps,
+            role=self._role(state),
+            total_tokens=samples * seq_len,
+            batch_tokens=batch_size(config, samples * seq_len) * seq_len,
+            seconds_left=seconds_from(self._clock.now()),
+            seconds_in_all=seconds_from(coordinator.run_state_start_unix_timestamp),
+        )
+
+    def _role(self, state: InstanceState) -> str:
+        coordinator, epoch = state.coordinator, state.coordinator.epoch_state
+        index = epoch.index_of(self._me)
+        if index is None or not coordinator.run_state.in_epoch:
+            return (
+                "joined" if any(c.id.signer == self._me for c in state.clients_state.pending) else "outside"
+            )
+        if not coordinator.run_state.in_round:
+            return "member"
+        selection = Selection.of(coordinator.config, epoch.current_round)
+        return "witness" if selection.witness_proof(index).witness else "trainer"

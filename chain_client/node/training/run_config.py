@@ -1,0 +1,55 @@
+"""A run's on-chain description, in the trainer's terms."""
+
+from pathlib import Path
+
+from chain_client.errors import UserError, VersionMismatch
+from chain_client.protocol.liveness import expected_share
+from chain_client.protocol.model import LLM, DistroOptimizer
+from chain_client.protocol.state import InstanceState
+from chain_client.protocol.supported import unsupported_settings
+from chain_client.protocol.version import CLIENT_VERSION, is_compatible
+from trainer.distro.settings import DistroSettings
+from trainer.parallelism import Job, ModelShape
+
+
+def require_our_version(state: InstanceState) -> None:
+    if not is_compatible(state.client_version):
+        raise VersionMismatch(
+            f"run {state.coordinator.run_id!r} is for client version {state.client_version!r}, and this is "
+            f"{CLIENT_VERSION}; use the client that it names, or choose another run"
+        )
+
+
+def require_trainable(state: InstanceState) -> None:
+    coordinator = state.coordinator
+    # Any member can overwrite the checkpoint, so it is judged only when it is needed.
+    found = [
+        f"{key} {fault}"
+        for key, fault in unsupported_settings(coordinator.config, coordinator.llm, checkpoint=False)
+    ]
+    if found:
+        raise UserError(
+            f"this client cannot train run {coordinator.run_id!r} until its owner changes it: "
+            + "; ".join(found)
+        )
+
+
+def job_for(state: InstanceState, me: bytes, config: Path) -> Job:
+    """`me` is this wallet's key, or any other for a client that has yet to join."""
+    coordinator = state.coordinator
+    shape, deadline = ModelShape.from_config(config), coordinator.config.max_round_train_time
+    return Job(shape, coordinator.llm.max_seq_len, expected_share(state, me), deadline)
+
+
+def optimizer_of(llm: LLM) -> tuple[DistroSettings, float | None]:
+    """With the norm at which gradients are clipped."""
+    chosen = llm.optimizer
+    assert isinstance(chosen, DistroOptimizer)
+    settings = DistroSettings(
+        chunk=chosen.compression_chunk,
+        top_k=chosen.compression_topk,
+        one_bit=chosen.quantize_1bit,
+        decay=chosen.compression_decay,
+        weight_decay=chosen.weight_decay or 0.0,
+    )
+    return settings, chosen.clip_grad_norm

@@ -1,0 +1,142 @@
+"""What one client knows of one round: who owed what, who said what, and which results it holds."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import reduce
+from operator import or_
+
+from chain_client.protocol.announcements import Announcement, Kind
+from chain_client.protocol.assignment import BatchId, assign
+from chain_client.protocol.bloom import holders
+from chain_client.protocol.committee import Selection
+from chain_client.protocol.state import MAX_WITNESSES, InstanceState, NodeIdentity, Round, Witness
+from chain_client.protocol.witness import elect, health_score, is_late, participant_key
+
+
+def members_at(state: InstanceState, height: int) -> tuple[NodeIdentity, ...]:
+    """The epoch list as it stood in a round, before later sweeps shifted its indices.
+
+    The chain does not record the old positions, but the list was in roster order, which never changes.
+    """
+    epoch = state.coordinator.epoch_state
+    since_left = [client for client in epoch.exited_clients if client.exited_height >= height]
+    present = {client.id.signer: client.id for client in (*epoch.clients, *since_left)}
+    return tuple(present[c.id.signer] for c in state.clients_state.clients if c.id.signer in present)
+
+
+@dataclass
+class RoundState:
+    height: int
+    step: int
+    members: tuple[NodeIdentity, ...]
+    batches: dict[bytes, BatchId]  # by wallet, in sample order
+    selection: Selection
+    elected: bool  # whether we are one of its witnesses
+    witnesses: tuple[Witness, ...] = ()  # they attest the round before
+
+    candidates: dict[bytes, dict[bytes, Announcement]] = field(default_factory=dict)  # by wallet, commitment
+    held: dict[Announcement, int] = field(default_factory=dict)  # checked results, with their trainer nonces
+    refused: set[Announcement] = field(default_factory=set)
+    copies: set[Announcement] = field(default_factory=set)  # held, in case they are elected, but not attested
+    delivered: set[bytes] = field(default_factory=set)
+    abstained: set[bytes] = field(default_factory=set)
+    finished: set[bytes] = field(default_factory=set)
+    lineages: dict[bytes, bytes | None] = field(default_factory=dict)  # None from one without weights
+    verdicts: dict[bytes, bytes | None] = field(default_factory=dict)  # the commitment that counts, if any
+
+    @classmethod
+    def open(cls, state: InstanceState, round: Round, me: bytes) -> "RoundState":
+        coordinator, epoch = state.coordinator, state.coordinator.epoch_state
+        step, members = epoch.start_step + round.height, members_at(state, round.height)
+        draining = epoch.last_step != 0 and step >= epoch.last_step - 2
+        batches = {} if draining else {members[i].signer: b for i, b in assign(coordinator, round).items()}
+        selection = Selection.of(coordinator.config, round)
+        elected = any(m.signer == me and selection.witness_proof(i).witness for i, m in enumerate(members))
+        return cls(round.height, step, members, batches, selection, elected)
+
+    def record(self, announcement: Announcement) -> None:
+        sender, claim = announcement.sender, announcement.result
+        self.lineages[sender] = self.lineages.get(sender) or announcement.lineage
+        if announcement.kind is Kind.FINISHED:
+            self.finished.add(sender)
+        elif announcement.kind is Kind.ABSTAIN:
+            self.abstained.add(sender)
+        elif claim and sender in self.batches:
+            known = self.candidates.setdefault(sender, {})
+            rival = known.get(claim.commitment)
+            # One that shares a commitment may replace a payload that we could not get.
+            if rival not in self.held and (rival or len(known) <= MAX_WITNESSES):
+                known[claim.commitment] = announcement
+
+    def hold(self, announcement: Announcement, trainer_nonce: int) -> None:
+        assert announcement.result
+        known = self.candidates.setdefault(announcement.sender, {})
+        if known.get(announcement.result.commitment) not in self.held:
+            known[announcement.result.commitment] = announcement
+        self.held[announcement] = trainer_nonce
+        self.delivered.add(announcement.sender)
+
+    def refuse(self, announcement: Announcement) -> None:
+        self.refused.add(announcement)
+        self.abstained.add(announcement.sender)
+
+    @property
+    def timely_witnesses(self) -> list[Witness]:
+        """A late one would vouch for authors whose results of the round before may not exist."""
+        return [witness for witness in self.witnesses if not is_late(witness.broadcast_bloom, self.step)]
+
+    def has_witness(self, member: bytes) -> bool:
+        indices = (witness.proof.index for witness in self.witnesses)
+        return any(index < len(self.members) and self.members[index].signer == member for index in indices)
+
+    def awaits(self, member: bytes) -> bool:
+        return member in self.batches and member not in self.delivered and member not in self.abstained
+
+    def wanted(self) -> list[Announcement]:
+        """The results to download: one from each author, until the witnesses name the one that counts."""
+        wanted = []
+        for author, known in self.candidates.items():
+            if author in self.verdicts:
+                wanted += [known[commitment]] if (commitment := self.verdicts[author]) else []
+            elif author not in self.delivered:
+                wanted.append(next(iter(known.values())))
+        return [result for result in wanted if result not in self.held and result not in self.refused]
+
+    def attestation(self) -> tuple[list[bytes], list[bytes]]:
+        """The items for a witness's participant filter and for its broadcast filter."""
+        first: dict[bytes, bytes] = {}
+        for result in self.held:
+            assert result.result
+            if result not in self.copies:
+                first.setdefault(result.sender, result.result.commitment)
+        idle = self.finished - self.batches.keys()  # with no batch, they would look absent
+        return [participant_key(signer) for signer in (*first, *sorted(idle))], sorted(first.values())
+
+    def judge(self, witnesses: Sequence[Witness], quorum: int) -> list[Announcement] | None:
+        """The results that count, by the next round's final witnesses. None while we lack one of them."""
+        undecided = self.batches.keys() - self.verdicts.keys()
+        commitments = [commitment for author in undecided for commitment in self.candidates.get(author, ())]
+        held_by = dict(
+            zip(commitments, holders([w.broadcast_bloom for w in witnesses], commitments), strict=True)
+        )
+        for author in undecided:
+            self._judge_batch(author, witnesses, held_by, quorum)
+        if len(self.verdicts) < len(self.batches):
+            return None
+        winners = [self.candidates[a][commitment] for a in self.batches if (commitment := self.verdicts[a])]
+        return winners if all(winner in self.held for winner in winners) else None
+
+    def _judge_batch(
+        self, author: bytes, witnesses: Sequence[Witness], held_by: Mapping[bytes, int], quorum: int
+    ) -> None:
+        known = sorted(self.candidates.get(author, ()))  # by hash, so that arrival order cannot matter
+        voters = reduce(or_, (held_by[commitment] for commitment in known), 0)
+        silent = [w.participant_bloom for place, w in enumerate(witnesses) if not voters >> place & 1]
+        # A witness that vouches for the author, yet for nothing we know, holds a result that we missed.
+        if len(silent) < quorum or health_score(silent, author) < quorum:
+            winner = elect([held_by[commitment] for commitment in known], quorum)
+            self.verdicts[author] = None if winner is None else known[winner]
+        elif len(known) > MAX_WITNESSES:  # the author's decoys have left no room for the one that counts
+            first, *rest = self.candidates[author]
+            kept = (first, *(commitment for commitment in rest if held_by[commitment]))
+            self.candidates[author] = {commitment: self.candidates[author][commitment] for commitment in kept}

@@ -1,0 +1,1 @@
+"""The engine's side in each worker process, one for each device."""

@@ -1,0 +1,118 @@
+"""A worker's place among the others, and every exchange between them but FSDP's and tensor parallelism's."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from trainer.layout import Layout
+
+_TIMEOUT = timedelta(hours=1)  # deaths are noticed by the parent; this only has to outlast a slow neighbour
+_NEVER_SENT = 1 << 20  # a message tag
+
+
+class ProcessGroups:
+    """A lone worker has no process groups, and its exchanges do nothing."""
+
+    def __init__(self, layout: Layout, rank: int, store: Any) -> None:
+        self.layout, self.rank, self.size = layout, rank, layout.workers
+        self.device = torch.device(layout.devices[rank % len(layout.devices)])
+        self.data_rank, self.tensor_rank = divmod(rank, layout.tensor)
+        self.shard_rank = self.data_rank % layout.shards
+        self.shard_group: dist.ProcessGroup | None = None
+        self.tensor_group: dist.ProcessGroup | None = None
+        self._device_group: dist.ProcessGroup | None = None
+        self._groups: list[dist.ProcessGroup] = []
+        if self.device.type == "cuda":
+            self.device = torch.device("cuda", self.device.index or 0)
+            torch.cuda.set_device(self.device)
+            # cuDNN's attention compiles anew for each shape, and documents and idle work come in all of them.
+            torch.backends.cuda.enable_cudnn_sdp(False)
+        if self.size > 1:
+            self._form_groups(store)
+        native = self.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        self.dtype = torch.float32 if self.anyone(not native) else torch.bfloat16  # of the compute copy
+
+    def broadcast(self, tensor: Tensor, source: int) -> None:
+        if self.size > 1:
+            dist.broadcast(tensor, source, group=self._group_for(tensor))
+
+    def sum_onto(self, tensor: Tensor, target: int) -> None:
+        """The other workers' tensors are left with undefined contents."""
+        if self.size > 1:
+            dist.reduce(tensor, target, group=self._group_for(tensor))
+
+    def anyone(self, flag: bool) -> bool:
+        votes = torch.tensor(int(flag))
+        if self.size > 1:
+            dist.all_reduce(votes)
+        return bool(votes)
+
+    def send(self, tensor: Tensor, target: int) -> None:
+        dist.send(tensor.cpu(), target)
+
+    def receive(self, shape: tuple[int, ...], source: int) -> Tensor:
+        tensor = torch.empty(shape, dtype=torch.float32)
+        dist.recv(tensor, source)
+        return tensor
+
+    def synchronize(self) -> None:
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize()
+
+    def interrupt(self) -> None:
+        """From another thread: make every exchange fail, those under way too."""
+        nccl = [group for group in self._groups if dist.get_backend(group) == "nccl"]
+        # One NCCL abort can wait for another's kernels, so they all run at once.
+        with ThreadPoolExecutor(max(1, len(nccl))) as threads:
+            for group in self._groups:
+                if group in nccl:
+                    threads.submit(group.abort)
+                else:
+                    _sever(group)
+
+    def disband(self) -> None:
+        """A group's threads and buffers go with the last reference to it."""
+        if self._groups:
+            self._groups = []
+            self.shard_group = self.tensor_group = self._device_group = None
+            dist.destroy_process_group()
+
+    def _group_for(self, tensor: Tensor) -> dist.ProcessGroup | None:
+        return self._device_group if tensor.is_cuda else None
+
+    def _form_groups(self, store: Any) -> None:
+        layout, rank = self.layout, self.rank
+        # The default group carries host tensors, whatever the device.
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=self.size, timeout=_TIMEOUT)
+        assert dist.group.WORLD is not None
+        self._groups.append(dist.group.WORLD)
+        ranks = torch.arange(self.size).view(layout.replicas, layout.shards, layout.tensor)
+        if self.device.type == "cuda":
+            self._device_group = self._join(ranks.view(1, -1))
+        if layout.shards > 1:
+            self.shard_group = self._join(ranks.transpose(1, 2).reshape(-1, layout.shards))
+        if layout.tensor > 1:
+            self.tensor_group = self._join(ranks.view(-1, layout.tensor))
+
+    def _join(self, memberships: Tensor) -> dist.ProcessGroup:
+        """Form a group from each row of ranks, and return ours."""
+        backend = "nccl" if self.device.type == "cuda" else "gloo"
+        group: dist.ProcessGroup
+        group, _ = dist.new_subgroups_by_enumeration(memberships.tolist(), _TIMEOUT, backend)  # type: ignore[no-untyped-call]
+        # NCCL connects on first use, which allocates and cannot be interrupted: do it while memory is free.
+        dist.all_reduce(torch.zeros(1, device=self.device), group=group)
+        self._groups.append(group)
+        return group
+
+
+def _sever(group: dist.ProcessGroup) -> None:
+    # gloo has no abort, but it closes all of a group's connections when a receive times out.
+    for peer in range(group.size()):
+        if peer != group.rank():
+            with suppress(RuntimeError):
+                group.recv([torch.zeros(1)], peer, _NEVER_SENT).wait(timedelta(milliseconds=1))
