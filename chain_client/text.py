@@ -1,14 +1,45 @@
-"""Reading a file as people save it, and making a stranger's text safe to show."""
+"""Reading the text files that users write, and making untrusted text safe to show."""
 
 import io
 import json
+import os
+from pathlib import Path
+
+from chain_client.errors import UserError
 
 UNREADABLE = "\N{REPLACEMENT CHARACTER}"
 
 
+class UnreadableFile(UserError):
+    """`problem` is the message without the path. It never quotes the file, which may hold a key."""
+
+    def __init__(self, path: Path, problem: str, *, missing: bool = False) -> None:
+        super().__init__(f"{path}: {problem}")
+        self.problem = problem
+        self.missing = missing
+
+
 def as_text(content: bytes) -> str:
-    """In any encoding that `json.loads` takes, with one kind of line ending. Other bytes are `UNREADABLE`."""
-    return io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content), "replace").read()
+    """Decodes UTF-8, UTF-16 or UTF-32, with every line ending as "\\n". Raises `UnicodeDecodeError`."""
+    return io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content)).read()
+
+
+def read_text(path: Path, max_bytes: int, kind: str) -> str:
+    """Raises `UnreadableFile`. `kind` says what the file should be, as in "a wallet"."""
+    try:
+        # Path.expanduser raises on an unknown user.
+        with open(os.path.expanduser(path), "rb") as file:  # noqa: PTH111, PTH123
+            content = file.read(max_bytes + 1)
+    except OSError as error:
+        problem = f"cannot be read as {kind} ({error.strerror}); check the path"
+        raise UnreadableFile(path, problem, missing=isinstance(error, FileNotFoundError)) from None
+    if len(content) > max_bytes:
+        raise UnreadableFile(path, f"is over {max_bytes >> 10:,} KiB, too large for {kind}; check the path")
+    try:
+        return as_text(content)
+    except UnicodeDecodeError as error:
+        line = len(error.object[: error.start + 1].splitlines())
+        raise UnreadableFile(path, f"line {line} is not UTF-8; save the file as UTF-8") from None
 
 
 def printable(text: str, limit: int = 400) -> str:

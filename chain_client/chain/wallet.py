@@ -10,7 +10,7 @@ from solders.pubkey import Pubkey
 from solders.signature import Signature
 
 from chain_client.errors import UserError
-from chain_client.text import as_text
+from chain_client.text import UnreadableFile, read_text
 
 RAW_KEY_VARIABLE = "RAW_WALLET_PRIVATE_KEY"
 PATH_VARIABLE = "WALLET_PRIVATE_KEY_PATH"
@@ -19,7 +19,7 @@ _LOOKS_LIKE_A_KEY = re.compile(r"\s*\"?(\[\s*\d+\s*,.*|[1-9A-HJ-NP-Za-km-z]{80,}
 
 
 class NoWallet(UserError):
-    """None was named, and the Solana CLI has none."""
+    """No wallet was named, and the Solana CLI has no default one."""
 
 
 def load_wallet(path: Path | None) -> Keypair:
@@ -50,21 +50,17 @@ def own_address(path: Path | None) -> Pubkey | None:
 
 
 def read_wallet(path: Path) -> Keypair:
-    """That file's, whatever the environment holds."""
+    """The wallet in that file, ignoring the environment."""
     if _LOOKS_LIKE_A_KEY.fullmatch(str(path)):
         raise UserError(f"-w takes a file, but was given what looks like a key; put it in {RAW_KEY_VARIABLE}")
     try:
-        with path.expanduser().open("rb") as file:
-            content = file.read(_MAX_FILE_BYTES + 1)
-    except (FileNotFoundError, RuntimeError):
-        raise UserError(
-            f"there is no wallet at {path}; check the path, or make one with `chain-client keygen {path}`"
-        ) from None
-    except OSError as error:
-        raise UserError(f"cannot read the wallet {path}: {error.strerror}; check -w") from None
-    if len(content) > _MAX_FILE_BYTES:
-        raise UserError(f"{path} is too large to be a wallet; check -w")
-    return _parse(as_text(content), str(path))
+        return _parse(read_text(path, _MAX_FILE_BYTES, "a wallet"), str(path))
+    except UnreadableFile as error:
+        if not error.missing:
+            raise
+    raise UserError(
+        f"there is no wallet at {path}; check the path, or make one with `chain-client keygen {path}`"
+    )
 
 
 def create_wallet(path: Path) -> Keypair:
@@ -96,10 +92,9 @@ def write_secret(path: Path, secret: bytes, at_stake: str) -> None:
 
 def _solana_cli_wallet() -> Path:
     folder = Path.home() / ".config" / "solana"
-    try:
-        settings = as_text((folder / "cli" / "config.yml").read_bytes())
-    except OSError:
-        settings = ""
+    config = folder / "cli" / "config.yml"
+    readable = os.access(config, os.R_OK)
+    settings = read_text(config, _MAX_FILE_BYTES, "the Solana CLI's settings") if readable else ""
     chosen = re.search(r"^keypair_path:[ \t]*(\S.*)$", settings, re.MULTILINE)
     path = Path(chosen[1].strip().strip("'\"")) if chosen else folder / "id.json"
     if not os.path.exists(os.path.expanduser(path)):  # noqa: PTH110, PTH111 (pathlib's versions can raise)
@@ -124,7 +119,7 @@ def _parse(text: str, source: str) -> Keypair:
 
 
 def _key_bytes(text: str) -> bytes:
-    """Raises a `ValueError` that says where the fault is, and never what stands there."""
+    """Raises a `ValueError` that says where the error is, and never quotes the text."""
     if not text:
         raise ValueError("it is empty")
     if "[" not in text:

@@ -1,8 +1,6 @@
 """Reading a run file."""
 
-import re
 import tomllib
-import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +13,7 @@ from chain_client.runfile.findings import Finding, RunFileError
 from chain_client.runfile.rules import broken_rules
 from chain_client.runfile.shape import Shape
 from chain_client.runfile.typed import from_plain
-from chain_client.text import UNREADABLE, as_text
+from chain_client.text import UnreadableFile, read_text
 
 MAX_FILE_BYTES = 1 << 20
 
@@ -63,43 +61,14 @@ def read_run_file(path: Path) -> RunFile:
 
 
 def read_toml(path: Path) -> dict[str, Any]:
-    return _parse(path, _read_text(path))
-
-
-def _read_text(path: Path) -> str:
     try:
-        with path.open("rb") as file:
-            content = file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise _unusable(path, f"cannot be read ({error.strerror}); check the path") from None
-    if len(content) > MAX_FILE_BYTES:
-        raise _unusable(path, f"is over {MAX_FILE_BYTES >> 20} MiB, too large for a run file; check the path")
-    text, unreadable, _ = as_text(content).partition(UNREADABLE)
-    if unreadable:
-        line = text.count("\n") + 1
-        raise _unusable(path, f"line {line} is not UTF-8; save the file as UTF-8")
-    return text
-
-
-def _parse(path: Path, text: str) -> dict[str, Any]:
-    try:
-        return tomllib.loads(text)
+        return tomllib.loads(read_text(path, MAX_FILE_BYTES, "a run file"))
+    except UnreadableFile as error:
+        raise _unusable(path, error.problem) from None
     except ValueError as error:
-        raise _unusable(path, f"is not valid TOML: {error}{_hint(text, str(error))}") from None
+        raise _unusable(path, f"is not valid TOML: {error}; correct it") from None
     except RecursionError:
         raise _unusable(path, "is nested too deeply to be a run file; check the path") from None
-
-
-def _hint(text: str, error: str) -> str:
-    """Names what pasting leaves behind. It never quotes the line, in case the file is a wallet."""
-    if not (place := re.search(r"line (\d+), column (\d+)", error)):
-        return ""
-    rest = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :]
-    if rest.startswith("```"):
-        return "; remove the Markdown fence"
-    if not rest[:1].isascii():
-        return f"; retype the {unicodedata.name(rest[0], 'character').lower()} there in ASCII"
-    return ""
 
 
 def _unusable(path: Path, message: str) -> RunFileError:

@@ -46,7 +46,7 @@ def test_saved_forms(tmp_path, content):
         (str(KEY)[:-3] + "0OI", "neither"),
         (str(KEY.pubkey()), "an address"),
         ("[" * 9000, "JSON"),
-        (bytes(KEY), "does not hold a wallet"),
+        (bytes(KEY), "UTF-8"),
         (KEY.to_json() + " " * 20_000, "too large"),
     ],
     ids=range(12),

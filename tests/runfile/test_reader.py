@@ -121,9 +121,9 @@ def test_variants(read, location, key, message):
     ("content", "message"),
     [
         ("a = \n", "line 1"),
-        ("a = 1\nb =\u00a02\n", "no-break space"),
-        ("a = \u201cx\u201d\n", "left double quotation mark"),
-        ("```toml\na = 1\n```\n", "Markdown fence"),
+        ("a = 1\nb =\u00a02\n", "line 2, column 4"),
+        ("a = \u201cx\u201d\n", "line 1, column 5"),
+        ("```toml\na = 1\n```\n", "line 1, column 1"),
         (b"#\r# caf\xe9", "line 2 is not UTF-8"),
         ("a = " + "[" * 5000, "nested too deeply"),
         ("a = " + "9" * 5000, "not valid TOML"),
