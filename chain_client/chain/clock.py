@@ -13,11 +13,11 @@ from solders.sysvar import CLOCK
 
 from chain_client.chain.errors import RpcUnavailable
 from chain_client.chain.rpc.connection import Connection
-from chain_client.concurrency import Signal
+from chain_client.concurrency import Signal, backoff
 
 _CLOCK_LAYOUT = struct.Struct("<32xq")  # slot, epoch start, epoch and leader epoch, then the timestamp
 _SETTLED_PAUSE = 5.3  # not a whole number, so that readings fall at every phase of the chain's second
-_REAL_TIME_PAUSE = 20.3  # a clock that keeps our pace holds no surprises, and its RPC counts our requests
+_REAL_TIME_PAUSE = 20.3  # a real-time clock drifts little, and a public RPC counts our requests
 _PAUSE_GROWTH = 1.4
 _SLOWEST_RATE = 0.05
 # The sysvar moves once a slot. On a fast network even a short slot is many chain seconds.
@@ -42,7 +42,7 @@ class Estimate:
 
     def __init__(self, lag: float) -> None:
         self.rate = 1.0
-        self._blur = 1 + lag
+        self._uncertainty = 1 + lag
         self._samples: deque[Sample] = deque(maxlen=32)
         self._anchor = (0.0, 0.0)
 
@@ -58,7 +58,7 @@ class Estimate:
             self._samples.clear()
             self._samples.append(sample)
         elif len(self._samples) > 1:
-            # Real time stands until it is refuted.
+            # Assume real time until the samples rule it out.
             self.rate = 1.0 if slowest <= 1 <= fastest else max(self._slope(), _SLOWEST_RATE)
         reached = max(s.timestamp + self.rate * (sample.answered - s.answered) for s in self._samples)
         ceiling = sample.timestamp + 1 + self.rate * (sample.answered - sample.asked)
@@ -75,9 +75,9 @@ class Estimate:
         for index, late in enumerate(samples):
             for early in samples[:index]:
                 passed = late.timestamp - early.timestamp
-                slowest = max(slowest, (passed - self._blur) / (late.answered - early.asked))
+                slowest = max(slowest, (passed - self._uncertainty) / (late.answered - early.asked))
                 if late.asked > early.answered:
-                    fastest = min(fastest, (passed + self._blur) / (late.asked - early.answered))
+                    fastest = min(fastest, (passed + self._uncertainty) / (late.asked - early.answered))
         return slowest, fastest
 
 
@@ -88,14 +88,15 @@ class ChainClock:
         self._connection = connection
         local = connection.is_loopback
         self._estimate = Estimate(lag=1.0 if local else 2.0)
-        self._first_pause = self._pause = 0.05 if local else 0.7
+        self._first_pause = 0.05 if local else 0.7
+        self._pauses = backoff(self._first_pause, _REAL_TIME_PAUSE, _PAUSE_GROWTH)
         # Only a local network runs faster than real time, which takes a few readings to see.
-        self._opening_readings = 4 if local else 1
+        self._initial_readings = 4 if local else 1
         self._revised = Signal()
 
     async def __aenter__(self) -> Self:
         await self._read()
-        for _ in range(self._opening_readings - 1):
+        for _ in range(self._initial_readings - 1):
             await self._read_after_pause()
         self._reader = asyncio.create_task(self._keep_reading())
         return self
@@ -125,16 +126,14 @@ class ChainClock:
                 await self._read_after_pause()
 
     async def _read_after_pause(self) -> None:
-        await asyncio.sleep(self._pause)
-        longest = _REAL_TIME_PAUSE if self.rate == 1 else _SETTLED_PAUSE
-        self._pause = min(self._pause * _PAUSE_GROWTH, longest)
+        await asyncio.sleep(min(next(self._pauses), _REAL_TIME_PAUSE if self.rate == 1 else _SETTLED_PAUSE))
         await self._read()
 
     async def _read(self) -> None:
         asked = time.monotonic() - _STALE_SECONDS
         timestamp = await read_timestamp(self._connection)
         if not self._estimate.add(Sample(asked, time.monotonic(), timestamp)):
-            self._pause = self._first_pause
+            self._pauses = backoff(self._first_pause, _REAL_TIME_PAUSE, _PAUSE_GROWTH)
         self._revised.notify()
 
 

@@ -17,7 +17,7 @@ from tests.chain.support import API_KEY, refusal, response, result
 NOBODY = Pubkey.from_bytes(bytes(range(32)))
 
 
-async def test_passing_failures_are_retried(relay):
+async def test_transient_failures_are_retried(relay):
     relay.tamper["getBalance"] = [response(text="<html>busy</html>"), refusal(-32005, "Node is behind")]
     assert await relay.connection.balance(NOBODY) == 0
     assert relay.calls["getBalance"] == 3

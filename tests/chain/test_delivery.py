@@ -8,7 +8,7 @@ from solders.keypair import Keypair
 from solders.system_program import transfer
 
 from chain_client.chain.errors import InsufficientFunds, OutcomeUnknown, RpcUnavailable, TransactionExpired
-from chain_client.chain.rpc.connection import Connection
+from chain_client.chain.rpc.connection import CONFIRMED, Connection
 from chain_client.chain.tx import confirm
 from chain_client.chain.tx.sender import Sender
 from tests.chain.support import refusal, response, result, signature_of, until
@@ -104,7 +104,7 @@ async def test_another_clients_reply_is_not_taken_for_ours(relay):
 
 
 async def test_a_lagging_node_proves_no_absence(relay, payment, connection):
-    slot = (await connection.rpc.get_slot()).value + 20
+    slot = await connection.call("getSlot", CONFIRMED) + 20
     relay.tamper = {"getEpochInfo": [long_expired(slot)], "getSignatureStatuses": [absent_at(slot - 1)] * 8}
     await payment.send()
     assert relay.calls["getEpochInfo"] == 1
@@ -176,12 +176,12 @@ async def test_a_refusal_signs_nothing(relay, connection):
     assert (relay.sent, bytes(signature_of(simulated))) == ([], bytes(64))
 
 
-async def test_a_routine_sender_believes_only_the_first_preflight(relay, payment, connection):
+async def test_an_idempotent_sender_believes_only_the_first_preflight(relay, payment, connection):
     idempotent = Payment(Sender(relay.connection, payment.sender.payer, idempotent=True), connection)
     relay.tamper["sendTransaction"] = [POOR]
     with pytest.raises(InsufficientFunds):
         await idempotent.send()
-    slot = (await connection.rpc.get_slot()).value
+    slot = await connection.call("getSlot", CONFIRMED)
     relay.tamper["sendTransaction"] = [landing_but(relay, response(status=502)), POOR]
     relay.tamper["getSignatureStatuses"] = [absent_at(slot)]
     await idempotent.send()

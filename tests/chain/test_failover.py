@@ -15,6 +15,7 @@ from chain_client.chain.rpc import failover, http, subscription
 from chain_client.chain.rpc.accounts import decode_accounts
 from chain_client.chain.rpc.connection import Connection
 from chain_client.chain.rpc.endpoint import Endpoint
+from chain_client.chain.tx.confirm import read_status
 from chain_client.chain.tx.sender import Sender
 from chain_client.errors import UserError
 from chain_client.protocol.layout import ACCOUNT_SIZE
@@ -32,8 +33,8 @@ async def spare(network, relay):
 
 @pytest.fixture
 async def both(relay, spare, monkeypatch):
-    monkeypatch.setattr(failover, "FIRST_REST", 0.01)
-    monkeypatch.setattr(failover, "LONGEST_REST", 0.05)
+    monkeypatch.setattr(failover, "FIRST_BACKOFF", 0.01)
+    monkeypatch.setattr(failover, "LONGEST_BACKOFF", 0.05)
     async with Connection(relay.connection.endpoint, spare.connection.endpoint) as connection:
         yield connection
 
@@ -61,7 +62,8 @@ async def test_it_fails_over_and_comes_back(both, relay, spare, run, owner, capl
         relay.down = False
         await asking_until(both, lambda: len(relay.sockets) == 2 and spare.sockets[-1].closed)
     assert both.endpoint == relay.connection.endpoint
-    assert "is well again" in caplog.text
+    switches = [record for record in caplog.records if record.name == failover.__name__]
+    assert switches[-1].args == (relay.connection.endpoint,)
     assert API_KEY not in caplog.text
 
 
@@ -131,7 +133,7 @@ async def test_a_long_retry_after_is_kept_by_every_request(both, relay, header):
 
 async def test_a_read_after_our_own_write_is_not_older_than_it(relay, owner, run):
     signature = await Sender(relay.connection, owner.payer).send([run.tick(owner.payer.pubkey())])
-    slot = (await relay.connection.rpc.get_signature_statuses([signature])).value[0].slot
+    slot = (await read_status(relay.connection, signature))[1].slot
     relay.tamper["getBalance"] = [result({"context": {"slot": slot - 1}, "value": 7})]
     assert await relay.connection.balance(NOBODY) == 0
 

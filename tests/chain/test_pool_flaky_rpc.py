@@ -110,8 +110,8 @@ async def test_200_deposits_each_happen_once_or_say_that_they_did_not(owner, con
     lenders = await final.lenders([holder.payer.pubkey() for holder in holders])
     for lender, outcomes in zip(lenders, reports, strict=True):
         signatures = [signature for _, signature in outcomes if signature]
-        statuses = (await connection.rpc.get_signature_statuses(signatures, True)).value
-        landed = {s for s, status in zip(signatures, statuses, strict=True) if status and status.err is None}
+        statuses = [(await confirm.read_status(connection, each, True))[1] for each in signatures]
+        landed = {s for s, status in zip(signatures, statuses, strict=True) if status and not status.error}
         assert all(signature in landed for outcome, signature in outcomes if outcome == "done")
         times = [lender.deposited // BASE**n % BASE for n in range(DEPOSITS_EACH)]
         assert times == [int(signature in landed) for _, signature in outcomes]

@@ -15,7 +15,7 @@ _LARGEST_WINDOW = 16 << 20
 
 @dataclass(frozen=True)
 class AccountAtSlot:
-    """An account as it was at a slot. It is None if it did not exist."""
+    """An account as it was at a slot. `account` is None if it did not exist."""
 
     slot: int
     account: Account | None
@@ -25,14 +25,12 @@ def decode_accounts(result: Any) -> list[AccountAtSlot]:
     """From a reply or a notification about one account or several. Raises `ValueError` for anything else."""
     match result:
         case {"context": {"slot": int(slot)}, "value": value}:
-            return [
-                AccountAtSlot(slot, _account(each))
-                for each in (value if isinstance(value, list) else [value])
-            ]
-    raise ValueError("not an account's reading")
+            values = value if isinstance(value, list) else [value]
+            return [AccountAtSlot(slot, decode_account(each)) for each in values]
+    raise ValueError("not a reply about accounts")
 
 
-def _account(value: Any) -> Account | None:
+def decode_account(value: Any) -> Account | None:
     match value:
         # A notification shows a closed account as an empty one.
         case None | {"lamports": 0}:

@@ -2,18 +2,22 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
+from solders.account import Account
 from solders.hash import Hash
 from solders.pubkey import Pubkey
 
-from chain_client.chain.errors import RpcRejected, RpcUnavailable
+from chain_client.chain.errors import RpcRejected
 from chain_client.chain.programs.ids import Programs
-from chain_client.chain.rpc.accounts import COMPRESSED, PLAIN, AccountAtSlot, decode_accounts
+from chain_client.chain.rpc.accounts import COMPRESSED, PLAIN, AccountAtSlot, decode_account, decode_accounts
 from chain_client.chain.rpc.endpoint import Endpoint
-from chain_client.chain.rpc.failover import Routes
+from chain_client.chain.rpc.failover import Failover
 from chain_client.idl.program import Program
 
+T = TypeVar("T")
+
+CONFIRMED = {"commitment": "confirmed"}
 MAINNET = "mainnet-beta"
 LOCAL_NETWORK = "a local network"
 _CLUSTERS_BY_GENESIS = {
@@ -21,56 +25,43 @@ _CLUSTERS_BY_GENESIS = {
     "EtWTRABZaYq6iMfeYKouRu166VU2xqa1wcaWoxPkrZBG": "devnet",
     "4uhcVJyU9pJkvQyS88uRDiswHXSCkY3zQawwpjk2NsNY": "testnet",
 }
-_ACCOUNTS_A_REQUEST = 50  # so that as many runs fit in one reply, even uncompressed
+_ACCOUNTS_PER_REQUEST = 50  # so that as many runs fit in one reply, even uncompressed
 
 
 class Connection:
-    """`rpc` is solana-py's client at `confirmed` commitment. Its every failure is an `RpcUnavailable`.
-
-    Its replies keep blockhashes, listed signatures, transactions and token amounts as unchecked text, and
-    solders panics when it reads a bad one. Ask for those with `call` and a parser.
-
-    The fallbacks stand in, in their order, for as long as the endpoints before them fail.
-    """
+    """Reads at `confirmed` commitment, and fails over to the fallbacks in order. Raises `RpcUnavailable`."""
 
     def __init__(self, endpoint: Endpoint, *fallbacks: Endpoint, programs: Programs | None = None) -> None:
-        # solana-py and httpx are slow to import, and offline commands need neither.
-        from chain_client.chain.rpc.failover import Client, Transport
-
         endpoints = list(dict.fromkeys((endpoint, *fallbacks)))
         self.is_loopback = all(each.is_loopback for each in endpoints)
         self.programs = programs or Programs()
-        self.routes = Routes(endpoints)
-        self._transport = Transport(self.routes)
+        self.routes = Failover(endpoints)
         self._rents: dict[int, int] = {}
-        self.rpc = Client(self._transport)
 
     async def __aenter__(self) -> Self:
         try:
-            await self._transport.require_one_cluster()
+            await self.routes.require_one_cluster()
         except BaseException:
-            await self._transport.close()
+            await self.routes.close()
             raise
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self._transport.close()
+        await self.routes.close()
 
     @property
     def endpoint(self) -> Endpoint:
-        """The one in use."""
+        """The endpoint in use."""
         return self.routes.current.endpoint
 
     def require_slot(self, slot: int) -> None:
         """From now on, ask again when a node answers from before `slot`."""
-        self._transport.floor = max(self._transport.floor, slot)
+        self.routes.min_slot = max(self.routes.min_slot, slot)
 
-    async def call(self, method: str, *params: Any, parse: Callable[[Any], Any] | None = None) -> Any:
-        """A method's result as plain JSON, which may have any shape, or as `parse` reads it.
-
-        A result that `parse` fails on counts as a failure of the endpoint.
-        """
-        return await self._transport.request({"method": method, "params": params}, parse)
+    async def call(self, method: str, *params: Any, parse: Callable[[Any], T] = lambda result: result) -> T:
+        """The result is untrusted JSON. If `parse` raises on it, that counts as a failure of the endpoint."""
+        parsed: T = await self.routes.request(method, params, parse)
+        return parsed
 
     async def read(self, address: Pubkey, *, compressed: bool = False) -> AccountAtSlot:
         return (await self._read("getAccountInfo", str(address), 1, compressed))[0]
@@ -82,27 +73,38 @@ class Connection:
     async def read_many(
         self, addresses: Sequence[Pubkey], *, compressed: bool = False
     ) -> list[AccountAtSlot]:
-        readings = []
-        for start in range(0, len(addresses), _ACCOUNTS_A_REQUEST):
-            some = [str(address) for address in addresses[start : start + _ACCOUNTS_A_REQUEST]]
-            readings += await self._read("getMultipleAccounts", some, len(some), compressed)
-        return readings
+        accounts = []
+        for start in range(0, len(addresses), _ACCOUNTS_PER_REQUEST):
+            some = [str(address) for address in addresses[start : start + _ACCOUNTS_PER_REQUEST]]
+            accounts += await self._read("getMultipleAccounts", some, len(some), compressed)
+        return accounts
+
+    async def program_accounts(self, program: Program, *filters: Any) -> dict[Pubkey, Account]:
+
+        def parse(result: Any) -> dict[Pubkey, Account]:
+            if not isinstance(result, list):
+                raise ValueError("not a list")
+            found = {Pubkey.from_string(each["pubkey"]): decode_account(each["account"]) for each in result}
+            return {address: account for address, account in found.items() if account}
+
+        options = {"encoding": PLAIN, "filters": filters, **CONFIRMED}
+        return await self.call("getProgramAccounts", str(program.address), options, parse=parse)
 
     async def balance(self, address: Pubkey) -> int:
         """In lamports."""
-        return (await self.rpc.get_balance(address)).value
+        return await self.call("getBalance", str(address), CONFIRMED, parse=lambda found: u64(found["value"]))
 
     async def rent(self, size: int) -> int:
         """The lamports that an account of `size` bytes must hold."""
         if size not in self._rents:
-            self._rents[size] = (await self.rpc.get_minimum_balance_for_rent_exemption(size)).value
+            self._rents[size] = await self.call("getMinimumBalanceForRentExemption", size, parse=u64)
         return self._rents[size]
 
     async def genesis_hash(self) -> Hash:
-        return (await self.rpc.get_genesis_hash()).value
+        return await self.call("getGenesisHash", parse=Hash.from_string)
 
     async def cluster_name(self) -> str:
-        """Told by the genesis hash, because a loopback address can be a tunnel to a public cluster."""
+        """Goes by the genesis hash, because a loopback address can be a tunnel to a public cluster."""
         private = LOCAL_NETWORK if self.is_loopback else "a private cluster"
         return _CLUSTERS_BY_GENESIS.get(str(await self.genesis_hash()), private)
 
@@ -110,27 +112,29 @@ class Connection:
         return self.is_loopback and await self.cluster_name() == LOCAL_NETWORK
 
     async def mining_pool_program(self) -> Program:
-        """It has another address on mainnet."""
+        """The mining pool has another address on mainnet."""
         return self.programs.mining_pool(await self.cluster_name() == MAINNET)
 
     async def _read(
         self, method: str, keys: Any, count: int, compressed: bool, **more: Any
     ) -> list[AccountAtSlot]:
-        async def ask(encoding: str) -> list[AccountAtSlot]:
-            options = {"encoding": encoding, "commitment": "confirmed", **more}
-            if len(readings := decode_accounts(await self.call(method, keys, options))) != count:
+        def parse(result: Any) -> list[AccountAtSlot]:
+            if len(accounts := decode_accounts(result)) != count:
                 raise ValueError("not the accounts that were asked for")
-            return readings
+            return accounts
 
-        if trying := compressed and self.routes.current.compresses:
+        if try_zstd := compressed and self.routes.current.compresses:
+            # Parsed outside the call, since an endpoint that lacks zstd has not failed.
             with suppress(RpcRejected, ValueError):
-                return await ask(COMPRESSED)
-        try:
-            readings = await ask(PLAIN)
-        except ValueError as error:
-            failure = RpcUnavailable(f"the RPC at {self.endpoint} sent a reply that is {error}; check --rpc")
-            self.routes.failed(self.routes.current, failure)
-            raise failure from None
-        if trying:
+                return parse(await self.call(method, keys, {"encoding": COMPRESSED, **CONFIRMED, **more}))
+        accounts = await self.call(method, keys, {"encoding": PLAIN, **CONFIRMED, **more}, parse=parse)
+        if try_zstd:
             self.routes.current.compresses = False
-        return readings
+        return accounts
+
+
+def u64(value: Any) -> int:
+    """For parsing a reply's lamports, slots and heights."""
+    if type(value) is not int or not 0 <= value < 2**64:
+        raise ValueError("not a u64")
+    return value

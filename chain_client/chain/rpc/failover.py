@@ -1,189 +1,144 @@
-"""Which of a connection's endpoints to use."""
+"""Retries, and failover between a connection's endpoints."""
 
 import asyncio
-import json
 import logging
+import math
 import random
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any, cast
-
-from solana.rpc.async_api import AsyncClient
-from solana.rpc.commitment import Confirmed
-from solders.rpc.requests import Body
+from typing import Any
 
 from chain_client.chain.errors import RpcRejected
 from chain_client.chain.rpc.endpoint import Endpoint
-from chain_client.chain.rpc.http import HttpClient, HttpError, Parser
-from chain_client.concurrency import Signal
+from chain_client.chain.rpc.http import RATE_LIMIT_FIX, EndpointFailure, HttpClient, Parser
+from chain_client.concurrency import Signal, backoff
 from chain_client.errors import UserError
 
 log = logging.getLogger(__name__)
 
-FIRST_REST = 5.0
-LONGEST_REST = 60.0
+RETRY_PAUSES = (0.25, 1.0)
+LONGEST_WAIT = 10.0  # for a rate limit to end; a request fails rather than wait longer
+FIRST_BACKOFF, LONGEST_BACKOFF = 5.0, 60.0  # before the health check of an endpoint that failed
+LAGGING_SLOTS = 64  # healthy nodes are only a few slots apart
 
 
-@dataclass(eq=False)
 class Route:
-    """Times are on the monotonic clock."""
+    """An endpoint, and what is known of its health. Times are on the monotonic clock."""
 
-    endpoint: Endpoint
-    verified: bool = False  # known to be on the same cluster as the others
-    compresses: bool = True
-    well: bool = True
-    rest: float = 0.0
-    probe_at: float = 0.0
-    limited_until: float = 0.0  # what its Retry-After asked for
+    def __init__(self, endpoint: Endpoint, verified: bool) -> None:
+        self.endpoint = endpoint
+        self.http = HttpClient(endpoint)
+        self.verified = verified  # known to be on the same cluster as the others
+        self.compresses = True
+        self.healthy = True
+        self.check_at = -math.inf  # when its next health check is due
+        self.limited_until = 0.0  # what its Retry-After asked for
+        self._backoff = backoff(FIRST_BACKOFF, LONGEST_BACKOFF)
+        self._pause = 0.0
+
+    @property
+    def well(self) -> bool:
+        return self.healthy
+
+    def back_off(self, retry_after: float) -> None:
+        now = time.monotonic()
+        if now >= self.check_at + LONGEST_BACKOFF:  # it has been healthy for a long time
+            self._backoff = backoff(FIRST_BACKOFF, LONGEST_BACKOFF)
+        if now >= self.check_at:  # requests that fail together count once
+            self._pause = next(self._backoff)
+        self.healthy, self.check_at = False, now + self._pause
+        self.limited_until = max(self.limited_until, now + retry_after)
 
 
-class Routes:
-    """The first that is well is in use. One that failed is left alone until a probe finds it well."""
+class Failover:
+    """Uses the first healthy endpoint. One that failed is avoided until it passes a health check."""
 
     def __init__(self, endpoints: Sequence[Endpoint]) -> None:
         self.all = [Route(endpoint, verified=len(endpoints) == 1) for endpoint in endpoints]
         self.current = self.all[0]
-        self.switched = Signal()
-
-    def in_order(self) -> list[Route]:
-        """Those that are well, and then the others, of which the one that failed last comes last."""
-        return sorted(self.all, key=lambda route: (not route.well, 0 if route.well else route.probe_at))
-
-    def due_a_probe(self) -> list[Route]:
-        if len(self.all) == 1:
-            return []
-        now = time.monotonic()
-        return [
-            route for route in self.all if not route.well and now >= max(route.probe_at, route.limited_until)
-        ]
-
-    def failed(self, route: Route, cause: Exception) -> None:
-        now = time.monotonic()
-        # Requests that fail together count once, and an endpoint that has long been well starts afresh.
-        if now >= route.probe_at:
-            relapse = now < route.probe_at + LONGEST_REST
-            route.rest = min(2 * route.rest, LONGEST_REST) if route.rest and relapse else FIRST_REST
-        route.well, route.probe_at = False, now + route.rest
-        if self._switch():
-            log.warning("%s (using %s meanwhile)", cause, self.current.endpoint)
-
-    def answered(self, route: Route) -> None:
-        route.well = True
-        if self._switch():
-            log.warning("the RPC at %s is well again, and in use", self.current.endpoint)
-
-    def _switch(self) -> bool:
-        best = next((route for route in self.all if route.well), self.current)
-        if best is self.current:
-            return False
-        self.current = best
-        self.switched.notify()
-        return True
-
-
-RETRY_PAUSES = (0.25, 1.0)
-LONGEST_WAIT = 10.0
-# Nodes in good health are a few slots apart.
-LAGGING_SLOTS = 64
-
-
-class Transport:
-    """Stands in for solana-py's HTTP provider. Every failure is an `RpcUnavailable`."""
-
-    def __init__(self, routes: Routes) -> None:
-        self._routes = routes
-        self._wires = {route: HttpClient(route.endpoint) for route in routes.all}
-        self._probes: dict[Route, asyncio.Task[None]] = {}
-        self._cluster: tuple[Route, Any] | None = None  # the first to answer, and its genesis hash
-        self.floor = 0  # a reply from before this slot is out of date
+        self.min_slot = 0  # a reply from before this slot is stale
+        self._switched = Signal()
+        self._health_checks: dict[Route, asyncio.Task[None]] = {}
+        self._cluster: tuple[Route, Any] | None = None  # the first route to answer, and its genesis hash
 
     async def close(self) -> None:
-        for probe in self._probes.values():
-            probe.cancel()
-        await asyncio.gather(*self._probes.values(), return_exceptions=True)
-        for wire in self._wires.values():
-            await wire.close()
+        for task in self._health_checks.values():
+            task.cancel()
+        await asyncio.gather(*self._health_checks.values(), return_exceptions=True)
+        for route in self.all:
+            await route.http.close()
 
     async def require_one_cluster(self) -> None:
         """Endpoints that do not answer now are checked before their first use."""
-        routes = [route for route in self._routes.all if not route.verified]
-        for route, genesis in zip(routes, await asyncio.gather(*map(self._genesis, routes)), strict=True):
-            if isinstance(genesis, HttpError):
-                self._failed(route, genesis)
-            elif mismatch := self._admit(route, genesis):
+
+        async def check(route: Route) -> str | None:
+            try:
+                return await self._cluster_mismatch(route)
+            except EndpointFailure as failure:
+                self._failed(route, failure)
+                return None
+
+        for mismatch in await asyncio.gather(*(check(route) for route in self.all if not route.verified)):
+            if mismatch:
                 raise UserError(mismatch)
 
-    async def make_request(self, body: Body, reply_type: Any) -> Any:
-        def parse(result: Any) -> Any:
-            return reply_type.from_json(json.dumps({"jsonrpc": "2.0", "id": 0, "result": result}))
+    async def until_switched_from(self, route: Route, timeout: float | None) -> None:
+        await self._switched.until(lambda: self.current is not route, timeout)
 
-        return await self.request(json.loads(body.to_json()), parse)
-
-    async def request(self, body: dict[str, Any], parser: Parser | None = None) -> Any:
-        self._start_probes()
-        if body["method"] == "sendTransaction":
+    async def request(self, method: str, params: Sequence[Any], parse: Parser | None) -> Any:
+        """Tries every endpoint, then pauses and tries them again. Every failure is an `RpcUnavailable`."""
+        self._start_health_checks()
+        # Healthy endpoints go first, and the one that failed last goes last.
+        routes = sorted(self.all, key=lambda route: -math.inf if route.healthy else route.check_at)
+        pauses = [0.0, *RETRY_PAUSES]
+        if method == "sendTransaction":
             # The caller must know how many copies have left, so it does its own resending.
-            return await self._ask_in_turn(self._routes.in_order()[:1], body, parser, ())
-        return await self._ask_in_turn(self._routes.in_order(), body, parser, RETRY_PAUSES)
-
-    async def _ask_in_turn(
-        self, routes: list[Route], body: dict[str, Any], parser: Parser | None, pauses: tuple[float, ...]
-    ) -> Any:
-        faults: dict[Route, HttpError] = {}
+            routes, pauses = routes[:1], [0.0]
+        failures: dict[Route, EndpointFailure] = {}
         stale: list[tuple[int, Any]] = []
-        for pause in (0.0, *pauses):
-            if not (
-                routes := [route for route in routes if route not in faults or not faults[route].lasting]
-            ):
+        for pause in pauses:
+            if not (routes := [r for r in routes if r not in failures or failures[r].retryable]):
                 break
             limited = min(route.limited_until for route in routes) - time.monotonic()
             if 0 < (wait := max(limited, pause * random.uniform(0.75, 1.25))) <= LONGEST_WAIT:
                 await asyncio.sleep(wait + 0.001)
             for route in routes:
-                floor = self.floor
+                min_slot = self.min_slot
                 try:
-                    answer, slot = await self._ask(route, body, parser)
-                except HttpError as fault:
-                    faults[route] = fault
-                    self._failed(route, fault)
+                    result, slot = await self._request_at(route, method, params, parse)
+                except EndpointFailure as failure:
+                    failures[route] = failure
+                    self._failed(route, failure)
                     continue
-                if slot is None or slot >= floor:
-                    self.floor = max(self.floor, (slot or 0) - LAGGING_SLOTS)
-                    self._routes.answered(route)
-                    return answer
-                stale.append((slot, answer))
-                if slot < floor - LAGGING_SLOTS:
-                    self._failed(route, HttpError(self._wires[route].failure("has fallen behind the chain")))
+                if slot is None or slot >= min_slot:
+                    self.min_slot = max(self.min_slot, (slot or 0) - LAGGING_SLOTS)
+                    self._answered(route)
+                    return result
+                stale.append((slot, result))
+                if slot < min_slot - LAGGING_SLOTS:
+                    self._failed(route, route.http.failure("has fallen behind the chain"))
         if not stale:
-            raise next(iter(faults.values())).error from None
-        # Nobody has anything newer: the network was reset, or the floor came from a false reply.
-        self.floor, answer = max(stale, key=lambda reply: reply[0])
-        return answer
+            raise next(iter(failures.values())).error from None
+        # No endpoint has anything newer: the network was reset, or `min_slot` came from a false reply.
+        self.min_slot, result = max(stale, key=lambda reply: reply[0])
+        return result
 
-    async def _ask(self, route: Route, body: dict[str, Any], parser: Parser | None) -> tuple[Any, int | None]:
-        wire = self._wires[route]
+    async def _request_at(
+        self, route: Route, method: str, params: Sequence[Any], parse: Parser | None = None
+    ) -> tuple[Any, int | None]:
         if (limited := route.limited_until - time.monotonic()) > 0:
-            remedy = "wait, or use another --rpc"
-            raise HttpError(wire.failure(f"is limiting our requests for {limited:.0f} s more", remedy))
-        if not route.verified:
-            if isinstance(genesis := await self._genesis(route), HttpError):
-                raise genesis
-            if mismatch := self._admit(route, genesis):
-                raise HttpError(wire.failure("cannot stand in", mismatch), lasting=True)
-        return await wire.ask(body, parser)
+            raise route.http.failure(f"is limiting our requests for {limited:.0f} s more", RATE_LIMIT_FIX)
+        if not route.verified and (mismatch := await self._cluster_mismatch(route)):
+            raise route.http.failure("cannot be used as a fallback", mismatch, retryable=False)
+        return await route.http.request(method, params, parse)
 
-    async def _genesis(self, route: Route) -> Any:
+    async def _cluster_mismatch(self, route: Route) -> str | None:
+        """Marks the route as verified, or returns a message that it is on another cluster."""
         try:
-            return (await self._wires[route].ask({"method": "getGenesisHash"}))[0]
-        except HttpError as fault:
-            return fault
-        except RpcRejected as refusal:
-            return HttpError(refusal, lasting=True)
-
-    def _admit(self, route: Route, genesis: Any) -> str | None:
-        """Returns why not, if the route is on another cluster."""
+            genesis, _ = await route.http.request("getGenesisHash")
+        except RpcRejected as rejection:
+            raise EndpointFailure(rejection, retryable=False) from None
         first, expected = self._cluster = self._cluster or (route, genesis)
         route.verified = genesis == expected
         if route.verified:
@@ -193,31 +148,38 @@ class Transport:
             "give --rpc, --rpc-2 and --rpc-3 for one cluster"
         )
 
-    def _failed(self, route: Route, fault: HttpError) -> None:
-        route.limited_until = max(route.limited_until, time.monotonic() + fault.retry_after)
-        # What answers at that address next may be another network.
-        route.verified = len(self._routes.all) == 1
-        self._routes.failed(route, fault.error)
+    def _failed(self, route: Route, failure: EndpointFailure) -> None:
+        route.back_off(failure.retry_after)
+        route.verified = len(self.all) == 1  # what answers at that address next may be another network
+        if self._switch():
+            log.warning("%s (failing over to %s)", failure.error, self.current.endpoint)
 
-    def _start_probes(self) -> None:
-        for route in self._routes.due_a_probe():
-            if route not in self._probes or self._probes[route].done():
-                self._probes[route] = asyncio.create_task(self._probe(route))
+    def _answered(self, route: Route) -> None:
+        route.healthy = True
+        if self._switch():
+            log.warning("the RPC at %s is healthy again, and in use", self.current.endpoint)
 
-    async def _probe(self, route: Route) -> None:
+    def _switch(self) -> bool:
+        best = next((route for route in self.all if route.healthy), self.current)
+        if best is self.current:
+            return False
+        self.current = best
+        self._switched.notify()
+        return True
+
+    def _start_health_checks(self) -> None:
         """In the background, so that no real request waits for an endpoint that still hangs."""
-        options = {"commitment": "confirmed", "minContextSlot": self.floor}
+        for route in self.all if len(self.all) > 1 else ():
+            due = not route.healthy and time.monotonic() >= max(route.check_at, route.limited_until)
+            if due and (route not in self._health_checks or self._health_checks[route].done()):
+                self._health_checks[route] = asyncio.create_task(self._check_health(route))
+
+    async def _check_health(self, route: Route) -> None:
+        options = {"commitment": "confirmed", "minContextSlot": self.min_slot}
         try:
             with suppress(RpcRejected):
-                await self._ask(route, {"method": "getSlot", "params": [options]}, None)
-        except HttpError as fault:
-            self._failed(route, fault)
+                await self._request_at(route, "getSlot", [options])
+        except EndpointFailure as failure:
+            self._failed(route, failure)
         else:
-            self._routes.answered(route)
-
-
-class Client(AsyncClient):
-    def __init__(self, transport: Transport) -> None:
-        # Skips AsyncClient's own constructor, which would only open an HTTP session for us to discard.
-        super(AsyncClient, self).__init__(Confirmed)
-        self._provider = cast(Any, transport)
+            self._answered(route)

@@ -10,7 +10,7 @@ from solders.pubkey import Pubkey
 from solders.signature import Signature
 from solders.transaction import VersionedTransaction
 
-from chain_client.chain.rpc.connection import Connection
+from chain_client.chain.rpc.connection import CONFIRMED, Connection
 
 _LARGEST = 2**53  # far past any slot or time, and exact in every JSON reader
 
@@ -39,10 +39,10 @@ async def signature_page(
     before: Signature | None = None,
     until: Signature | None = None,
 ) -> list[Listed]:
-    """Newest first, and without either end. Empty when the RPC remembers nothing more."""
+    """Newest first, without `before` and `until` themselves. Empty at the end of the RPC's history."""
     ends = {name: str(end) for name, end in (("before", before), ("until", until)) if end is not None}
-    options = {"commitment": "confirmed", "limit": size, **ends}
-    page: list[Listed] = await connection.call("getSignaturesForAddress", str(address), options, parse=_page)
+    options = {"limit": size, **CONFIRMED, **ends}
+    page = await connection.call("getSignaturesForAddress", str(address), options, parse=_page)
     # An RPC that ignores `before` would be asked for ever.
     return [] if any(entry.signature == before for entry in page) else page
 
@@ -50,7 +50,7 @@ async def signature_page(
 async def signature_pages(
     connection: Connection, address: Pubkey, page_size: int, until: Signature | None = None
 ) -> AsyncGenerator[list[Listed], None]:
-    """Newest first, back to `until` (exclusive) or as far as the RPC remembers. One request a page."""
+    """Newest first, back to `until` (exclusive) or as far as the RPC's history goes. One request a page."""
     before = None
     while page := await signature_page(connection, address, page_size, before, until):
         before = page[-1].signature
@@ -59,9 +59,8 @@ async def signature_pages(
 
 async def read_transaction(connection: Connection, signature: Signature) -> Landed | None:
     """None if the RPC does not have it."""
-    options = {"encoding": "base64", "commitment": "confirmed", "maxSupportedTransactionVersion": 0}
-    landed: Landed | None = await connection.call("getTransaction", str(signature), options, parse=_landed)
-    return landed
+    options = {"encoding": "base64", "maxSupportedTransactionVersion": 0, **CONFIRMED}
+    return await connection.call("getTransaction", str(signature), options, parse=_landed)
 
 
 def _page(result: Any) -> list[Listed]:

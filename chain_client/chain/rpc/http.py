@@ -1,4 +1,4 @@
-"""The one place where an HTTP request is made: a timeout, a size limit and safe messages."""
+"""JSON-RPC over HTTP to one endpoint, with a timeout, a size limit and messages that hide the API key."""
 
 import asyncio
 import itertools
@@ -6,14 +6,12 @@ import json
 import logging
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from email.utils import parsedate_to_datetime
 from typing import Any
 
-import httpx
-from solders.errors import SerdeJSONError
 from solders.hash import ParseHashError
 
 from chain_client.chain.errors import RpcRejected, RpcUnavailable
@@ -22,53 +20,47 @@ from chain_client.text import printable
 
 TIMEOUT = 10.0
 MAX_REPLY_BYTES = 16 << 20
+RATE_LIMIT_FIX = "wait, or use another --rpc"
 _LONGEST_RETRY_AFTER = 600.0
-# No cap on connections, so that one lost to a timeout can never starve later requests.
-_LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=20)
-
 # Internal error, node behind, slot not reached yet, and the codes that providers use for a rate limit.
-_PASSING_CODES = (-32603, -32005, -32016, -32429, 429)
+_RETRYABLE_CODES = (-32603, -32005, -32016, -32429, 429)
 
 # Turns a reply's result into what the caller wants, and raises one of `_MALFORMED` if it cannot.
 Parser = Callable[[Any], Any]
-_MALFORMED = (
-    ValueError,
-    LookupError,
-    TypeError,
-    AttributeError,
-    RecursionError,
-    SerdeJSONError,
-    ParseHashError,
-)
+_MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError, ParseHashError)
 
 # httpx logs each request's whole URL, API key included. Drop those lines for our requests only.
 _requesting = ContextVar("requesting", default=False)
 logging.getLogger("httpx").addFilter(lambda _: not _requesting.get())
 
 
-class HttpError(Exception):
-    """The endpoint failed, where another might not. A `lasting` fault is not worth a second try there."""
+class EndpointFailure(Exception):
+    """This endpoint failed, and another might not. `retryable` says whether to ask this one again."""
 
-    def __init__(self, error: RpcUnavailable, *, lasting: bool = False, retry_after: float = 0.0) -> None:
+    def __init__(self, error: RpcUnavailable, retryable: bool = True, retry_after: float = 0.0) -> None:
         self.error = error
-        self.lasting = lasting
+        self.retryable = retryable
         self.retry_after = retry_after
 
 
 class HttpClient:
-    """One endpoint. Raises a `HttpError`, or an `RpcRejected` if the request itself was refused."""
-
     def __init__(self, endpoint: Endpoint) -> None:
+        import httpx  # slow to import, and offline commands do not need it
+
         self._endpoint = endpoint
-        # A status does not name its transaction, so a proxy's copy of another client's reply must not fit.
+        # A status does not name its transaction, so a proxy's copy of another client's reply must not match.
         self._ids = itertools.count(secrets.randbelow(2**30))
         self._in_flight: set[asyncio.Task[bytes]] = set()
-        # Plain HTTP on loopback meets no certificate, so it is spared the time that they take to load.
-        certified = not (endpoint.is_loopback and endpoint.http_url.startswith("http:"))
+        self._network_errors = (httpx.HTTPError, httpx.InvalidURL, OSError)
         try:
-            # A proxy named in the environment cannot reach this machine's loopback.
             self._http = httpx.AsyncClient(
-                timeout=None, trust_env=not endpoint.is_loopback, verify=certified, limits=_LIMITS
+                timeout=None,
+                # A proxy named in the environment cannot reach this machine's loopback.
+                trust_env=not endpoint.is_loopback,
+                # Certificates are slow to load, and plain HTTP on loopback never needs them.
+                verify=not (endpoint.is_loopback and endpoint.http_url.startswith("http:")),
+                # No cap on connections, so that one lost to a timeout can never starve later requests.
+                limits=httpx.Limits(max_connections=None, max_keepalive_connections=20),
             )
         except (ImportError, OSError, ValueError, httpx.InvalidURL):
             raise RpcUnavailable(
@@ -82,81 +74,79 @@ class HttpClient:
         await asyncio.gather(*self._in_flight, return_exceptions=True)
         await self._http.aclose()
 
-    async def ask(self, body: dict[str, Any], parser: Parser | None = None) -> tuple[Any, int | None]:
-        """The reply's result, through `parser` if there is one, and its slot if it has one."""
+    async def request(
+        self, method: str, params: Sequence[Any] = (), parse: Parser | None = None
+    ) -> tuple[Any, int | None]:
+        """Returns the parsed result, and the slot that it was read at if the reply gives one.
+
+        Raises `EndpointFailure`, or `RpcRejected` if the request itself is at fault.
+        """
         request_id = next(self._ids)
-        content = await self._post(json.dumps(body | {"jsonrpc": "2.0", "id": request_id}))
+        body = json.dumps({"jsonrpc": "2.0", "id": request_id, "method": method, "params": params})
+        # httpx leaks the connection of a request that is cancelled at the wrong moment, and the node cancels
+        # some in every round. So a request runs to its end, even if its caller is cancelled.
+        task = asyncio.create_task(self._post(body))
+        self._in_flight.add(task)
+        task.add_done_callback(self._forget)
+        content = await asyncio.shield(task)
         with suppress(*_MALFORMED):
             reply = json.loads(content.decode())
-            # solders panics on error codes that it does not know, so it only sees results.
             if (error := reply.get("error")) is not None and reply.get("id") in (request_id, None):
-                raise self._refusal(error if isinstance(error, dict) else {"message": error})
+                raise self._rejection(error if isinstance(error, dict) else {"message": error})
             if reply["id"] != request_id:
-                raise HttpError(self.failure("answered another request"))
+                raise self.failure("answered another request")
             result = reply["result"]
-            return parser(result) if parser else result, _slot_of(result)
-        raise HttpError(self.failure("did not answer as a Solana RPC does"))
+            return parse(result) if parse else result, _slot_of(result)
+        raise self.failure("did not answer as a Solana RPC does")
 
-    def failure(self, what: str, remedy: str = "check --rpc, or try again later") -> RpcUnavailable:
-        return RpcUnavailable(f"the RPC at {self._endpoint} {what}; {remedy}")
+    def failure(
+        self, what: str, fix: str = "check --rpc, or try again later", retryable: bool = True, wait: float = 0
+    ) -> EndpointFailure:
+        return EndpointFailure(RpcUnavailable(f"the RPC at {self._endpoint} {what}; {fix}"), retryable, wait)
 
-    async def _post(self, request: str) -> bytes:
-        # httpx leaks the connection of a request that is cancelled at the wrong moment, and the node cancels
-        # some in every round. So a request runs to its end, whether or not its caller stays.
-        def forget(task: asyncio.Task[bytes]) -> None:
-            self._in_flight.discard(task)
-            if not task.cancelled():
-                task.exception()
-
-        task = asyncio.create_task(self._round_trip(request))
-        self._in_flight.add(task)
-        task.add_done_callback(forget)
-        return await asyncio.shield(task)
-
-    async def _round_trip(self, request: str) -> bytes:
-        mark = _requesting.set(True)
+    async def _post(self, body: str) -> bytes:
+        _requesting.set(True)  # for this task only
         headers = {"Content-Type": "application/json"}
         try:
             async with (
                 asyncio.timeout(TIMEOUT),
-                self._http.stream("POST", self._endpoint.http_url, content=request, headers=headers) as reply,
+                self._http.stream("POST", self._endpoint.http_url, content=body, headers=headers) as reply,
             ):
-                self._check_status(reply)
+                self._check_status(reply.status_code, _seconds(reply.headers.get("Retry-After", "")))
                 content = bytearray()
                 async for chunk in reply.aiter_bytes():
                     content += chunk
                     if len(content) > MAX_REPLY_BYTES:
-                        too_long = self.failure(f"sent a reply of over {MAX_REPLY_BYTES >> 20} MiB")
-                        raise HttpError(too_long, lasting=True)
+                        raise self.failure(f"sent a reply over {MAX_REPLY_BYTES >> 20} MiB", retryable=False)
                 return bytes(content)
         except TimeoutError:
-            raise HttpError(self.failure(f"did not answer within {TIMEOUT:g} s")) from None
-        except (httpx.HTTPError, httpx.InvalidURL, OSError) as error:
+            raise self.failure(f"did not answer within {TIMEOUT:g} s") from None
+        except self._network_errors as error:
             cause = self._quote(str(error) or type(error).__name__)
-            remedy = "check --rpc and your network"
+            fix = "check --rpc and your network"
             if self._endpoint.is_loopback:
-                remedy = "start a local network with `chain-client localnet`, or name a cluster with --rpc"
-            raise HttpError(self.failure(f"cannot be reached ({cause})", remedy)) from None
-        finally:
-            _requesting.reset(mark)
+                fix = "start a local network with `chain-client localnet`, or name a cluster with --rpc"
+            raise self.failure(f"cannot be reached ({cause})", fix) from None
 
-    def _check_status(self, reply: httpx.Response) -> None:
-        status, wait = reply.status_code, _seconds(reply.headers.get("Retry-After", ""))
+    def _forget(self, task: asyncio.Task[bytes]) -> None:
+        self._in_flight.discard(task)
+        if not task.cancelled():
+            task.exception()  # or asyncio would log the failure of a request that nobody waits for
+
+    def _check_status(self, status: int, retry_after: float) -> None:
         if status == 429:
-            limited = self.failure("is limiting our requests", "wait, or use another --rpc")
-            raise HttpError(limited, retry_after=wait)
+            raise self.failure("is limiting our requests", RATE_LIMIT_FIX, wait=retry_after)
         if status in (401, 403):
-            denied = self.failure(f"denied access (HTTP {status})", "check the API key in --rpc")
-            raise HttpError(denied, lasting=True)
+            fix = "check the API key in --rpc"
+            raise self.failure(f"denied access (HTTP {status})", fix, retryable=False)
         if status != 200:
-            lasting = status < 500 and status != 408
-            raise HttpError(self.failure(f"answered with HTTP {status}"), lasting=lasting, retry_after=wait)
+            retryable = status >= 500 or status == 408
+            raise self.failure(f"answered with HTTP {status}", retryable=retryable, wait=retry_after)
 
-    def _refusal(self, error: dict[str, Any]) -> Exception:
-        code = error["code"] if isinstance(error.get("code"), int) else None
+    def _rejection(self, error: dict[str, Any]) -> Exception:
         cause = f"the RPC at {self._endpoint} refused a request ({self._quote(str(error.get('message')))})"
-        refusal = RpcRejected(cause, error.get("data"))
-        return HttpError(refusal) if code in _PASSING_CODES else refusal
+        rejection = RpcRejected(cause, error.get("data"))
+        return EndpointFailure(rejection) if error.get("code") in _RETRYABLE_CODES else rejection
 
     def _quote(self, text: str) -> str:
         return printable(self._endpoint.redact(text), 200)

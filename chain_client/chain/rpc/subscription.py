@@ -1,4 +1,4 @@
-"""Watching one account over a WebSocket, with HTTP reads to cover for it."""
+"""Watching one account over a WebSocket, and polling over HTTP whenever that fails."""
 
 import asyncio
 import json
@@ -15,9 +15,9 @@ from websockets.exceptions import WebSocketException
 
 from chain_client.chain.errors import RpcUnavailable
 from chain_client.chain.rpc.accounts import COMPRESSED, PLAIN, AccountAtSlot, decode_accounts
-from chain_client.chain.rpc.connection import Connection
+from chain_client.chain.rpc.connection import CONFIRMED, Connection
 from chain_client.chain.rpc.failover import Route
-from chain_client.concurrency import Signal, unless
+from chain_client.concurrency import Signal, backoff, unless
 
 log = logging.getLogger(__name__)
 
@@ -26,11 +26,11 @@ POLL_SECONDS = 3.0
 LOOPBACK_POLL_SECONDS = 0.1
 FIRST_RECONNECT_PAUSE = 0.25
 LONGEST_RECONNECT_PAUSE = 30.0
-STAND_IN_SECONDS = 120.0
+FAILBACK_SECONDS = 120.0
 _HANDSHAKE_SECONDS = 10.0
 _MAX_MESSAGE_BYTES = 1 << 20
 _BACKLOG = 256
-# websockets raises ImportError for a SOCKS proxy that it lacks the package for.
+# websockets raises ImportError for a SOCKS proxy when python-socks is not installed.
 _FAILURES = (OSError, WebSocketException, ImportError, ValueError, RecursionError)
 
 # websockets logs the handshake, API key included. This logger is outside the hierarchy, and off.
@@ -43,48 +43,38 @@ class _Socket(Enum):
     DOWN = auto()
 
 
-async def watch(
-    connection: Connection, address: Pubkey, telltale: int
-) -> AsyncGenerator[AccountAtSlot, None]:
-    """Readings of the account, for ever and through any outage. They may repeat, or come out of order.
+_Event = AccountAtSlot | _Socket
 
-    Every change must show in the account's last `telltale` bytes. Only those are read to check on a socket
-    that has been quiet.
+
+async def watch(
+    connection: Connection, address: Pubkey, tail_bytes: int
+) -> AsyncGenerator[AccountAtSlot, None]:
+    """Yields the account for ever, through any outage. Updates may repeat, or come out of order.
+
+    Every change must show in the account's last `tail_bytes`, which are read to check on a quiet socket.
     """
-    poll_seconds = LOOPBACK_POLL_SECONDS if connection.is_loopback else POLL_SECONDS
     listener = _Listener(connection, address)
     listening = asyncio.create_task(listener.run())
-    socket, outage = _Socket.DOWN, False
-    latest: AccountAtSlot | None = None
-    event: AccountAtSlot | _Socket | None = socket
+    event: _Event | None = None
+    subscribed = outage = False
     try:
         while True:
-            if isinstance(event, AccountAtSlot):
-                latest = event
-                yield event
-            else:
+            latest = event if isinstance(event, AccountAtSlot) else None
+            if latest is None:
                 # The socket came up, went down or said nothing. In each case it may have missed a change.
-                socket = event or socket
+                subscribed = subscribed if event is None else event is _Socket.UP
                 try:
-                    reading = await connection.read(address, compressed=True)
+                    latest, outage = await connection.read(address, compressed=True), False
                 except RpcUnavailable as error:
                     if not outage:
                         log.warning("%s (still trying)", error)
                     outage = True
-                else:
-                    latest, outage = reading, False
-                    yield reading
-            if socket is _Socket.UP and not outage and latest and latest.account:
-                while (event := await listener.next(QUIET_SECONDS)) is None:
-                    if await _has_changed(connection, address, latest, telltale):
-                        # The news may be on its way.
-                        if (event := await listener.next(poll_seconds)) is None:
-                            log.info("the subscription missed a change; opening a new one")
-                            listener.abandon.notify()
-                            event = _Socket.DOWN
-                        break
+            if latest:
+                yield latest
+            if subscribed and not outage and latest and latest.account:
+                event = await listener.next_after(latest.slot, latest.account.data, tail_bytes)
             else:
-                event = await listener.next(poll_seconds)
+                event = await listener.next(listener.poll_seconds)
     finally:
         listening.cancel()
         await asyncio.wait([listening])
@@ -95,57 +85,57 @@ async def can_subscribe(connection: Connection) -> bool:
     return await unless(listener.next(2 * _HANDSHAKE_SECONDS), listener.run()) is _Socket.UP
 
 
-async def _has_changed(connection: Connection, address: Pubkey, latest: AccountAtSlot, telltale: int) -> bool:
-    known = latest.account.data if latest.account else b""
-    try:
-        now = await connection.read_part(address, max(len(known) - telltale, 0), telltale)
-    except RpcUnavailable:
-        return False
-    return now.slot >= latest.slot and (now.account is None or now.account.data != known[-telltale:])
-
-
 class _Listener:
-    """Keeps one socket open: at the endpoint in use, or for a while at another when that one's fails."""
+    """Keeps one socket open: at the endpoint in use or, if that one's WebSocket fails, at a fallback."""
 
     def __init__(self, connection: Connection, address: Pubkey) -> None:
+        self.poll_seconds = LOOPBACK_POLL_SECONDS if connection.is_loopback else POLL_SECONDS
         self._connection, self._address = connection, address
-        self._events: asyncio.Queue[AccountAtSlot | _Socket] = asyncio.Queue(_BACKLOG)
+        self._events: asyncio.Queue[_Event] = asyncio.Queue(_BACKLOG)
         self._uncompressed: set[Route] = set()
-        self.abandon = Signal()
+        self._reconnect = Signal()
 
-    async def next(self, seconds: float) -> AccountAtSlot | _Socket | None:
+    async def next(self, seconds: float) -> _Event | None:
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 return await self._events.get()
         return None
 
+    async def next_after(self, slot: int, data: bytes, tail_bytes: int) -> _Event:
+        """Waits for as long as the account holds `data`. Replaces a socket that misses a change."""
+        offset = max(len(data) - tail_bytes, 0)
+        while (event := await self.next(QUIET_SECONDS)) is None:
+            with suppress(RpcUnavailable):
+                tail = await self._connection.read_part(self._address, offset, tail_bytes)
+                if tail.slot >= slot and (tail.account is None or tail.account.data != data[offset:]):
+                    break
+        # The notification may still be on its way.
+        if event := event or await self.next(self.poll_seconds):
+            return event
+        log.info("the subscription missed a change; opening a new one")
+        self._reconnect.notify()
+        return _Socket.DOWN
+
     async def run(self) -> None:
         clock, routes = asyncio.get_running_loop().time, self._connection.routes
-        pause, turn = FIRST_RECONNECT_PAUSE, 0
+        pauses, failures = backoff(FIRST_RECONNECT_PAUSE, LONGEST_RECONNECT_PAUSE), 0
         while True:
             opened, preferred = clock(), routes.current
-            usable = [route for route in routes.in_order() if route.well and route.verified]
-            moved = routes.switched.until(
-                lambda: routes.current is not preferred,  # noqa: B023 - awaited here
-                STAND_IN_SECONDS if usable and turn % len(usable) else None,
-            )
-            # A lone endpoint is all there is. Among several, only one that is known to be ours will do.
-            route = usable[turn % len(usable)] if usable else preferred
-            turn = turn + 1 if await unless(self._listen(route), moved) else 0
+            # Each failure moves on to the next endpoint, and the first is tried again after a while.
+            usable = [route for route in routes.all if route.healthy and route.verified] or [preferred]
+            route = usable[failures % len(usable)]
+            moved = routes.until_switched_from(preferred, None if route is usable[0] else FAILBACK_SECONDS)
+            failures = failures + 1 if await unless(self._listen(route), moved) else 0
             await self._events.put(_Socket.DOWN)
             if clock() - opened > LONGEST_RECONNECT_PAUSE:
-                pause = FIRST_RECONNECT_PAUSE
-            await routes.switched.until(
-                lambda: routes.current is not preferred,  # noqa: B023 - awaited here
-                pause * random.uniform(0.75, 1.25),
-            )
-            pause = min(2 * pause, LONGEST_RECONNECT_PAUSE)
+                pauses = backoff(FIRST_RECONNECT_PAUSE, LONGEST_RECONNECT_PAUSE)
+            await routes.until_switched_from(preferred, next(pauses) * random.uniform(0.75, 1.25))
 
     async def _listen(self, route: Route) -> bool:
         """Returns True once the socket has failed."""
         try:
             if route.verified:
-                await unless(self._subscribe(route), self.abandon.wait())
+                await unless(self._subscribe(route), self._reconnect.wait())
         except _FAILURES as error:
             # The error's text can hold the URL.
             log.info("no subscription at %s (%s); polling meanwhile", route.endpoint, type(error).__name__)
@@ -160,27 +150,24 @@ class _Listener:
             max_size=_MAX_MESSAGE_BYTES,
             logger=_SILENT,
         ) as socket:
-            compressing = route.compresses and route not in self._uncompressed
-            if not (compressing and await self._ask(socket, COMPRESSED)) and not await self._ask(
-                socket, PLAIN
-            ):
+            zstd = route.compresses and route not in self._uncompressed
+            if not ((zstd and await self._request(socket, COMPRESSED)) or await self._request(socket, PLAIN)):
                 raise ValueError("the subscription was refused")
             await self._events.put(_Socket.UP)
             async for message in socket:
                 match json.loads(message):
                     case {"method": "accountNotification", "params": {"result": result}}:
                         try:
-                            (reading,) = decode_accounts(result)
+                            (update,) = decode_accounts(result)
                         except ValueError:
                             self._uncompressed.add(route)
                             raise
-                        await self._events.put(reading)
+                        await self._events.put(update)
 
-    async def _ask(self, socket: ClientConnection, encoding: str) -> bool:
-        params = [str(self._address), {"encoding": encoding, "commitment": "confirmed"}]
-        await socket.send(
-            json.dumps({"jsonrpc": "2.0", "id": 1, "method": "accountSubscribe", "params": params})
-        )
+    async def _request(self, socket: ClientConnection, encoding: str) -> bool:
+        params = [str(self._address), {"encoding": encoding, **CONFIRMED}]
+        request = {"jsonrpc": "2.0", "id": 1, "method": "accountSubscribe", "params": params}
+        await socket.send(json.dumps(request))
         async with asyncio.timeout(_HANDSHAKE_SECONDS):
             answer = json.loads(await socket.recv())
         return isinstance(answer, dict) and "result" in answer

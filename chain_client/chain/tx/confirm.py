@@ -1,4 +1,4 @@
-"""Seeing one signed transaction through to a known outcome.
+"""Sending one signed transaction, and finding out whether it landed.
 
 Once signed bytes have left, no reply to a send is believed: it may answer a second copy of a transaction
 whose first copy landed. Only two things settle the matter: a confirmed status, or no status at a node that
@@ -6,37 +6,37 @@ is past the last block in which the transaction could have landed.
 """
 
 import asyncio
-import json
+import base64
 import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
-from solana.rpc.commitment import Confirmed, Finalized
-from solana.rpc.types import TxOpts
 from solders.signature import Signature
 from solders.transaction import Transaction
-from solders.transaction_status import TransactionConfirmationStatus, TransactionStatus
 
 from chain_client.chain.errors import OutcomeUnknown, RpcRejected, RpcUnavailable
-from chain_client.chain.rpc.connection import Connection
+from chain_client.chain.rpc.connection import CONFIRMED, Connection, u64
+from chain_client.concurrency import backoff
 
 RESEND_SECONDS = 3.0
 # Longer than a blockhash lives, so it is reached only when the RPC is down or the chain has stopped.
 GIVE_UP_SECONDS = 150.0
-_RESENDS_BETWEEN_HEIGHTS = 3
+_RESENDS_PER_EXPIRY_CHECK = 3
+_FINALIZED = {"commitment": "finalized"}
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TxResult:
     """`error` is in the RPC's JSON form, and None on success."""
 
     error: Any = None
     logs: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, report: Any) -> "Outcome":
+    def of(cls, report: Any) -> "TxResult":
         """From a simulation's result or a transaction's meta."""
         fields = report if isinstance(report, dict) else {}
         logs = fields.get("logs") or fields.get("logMessages")
@@ -44,85 +44,100 @@ class Outcome:
 
 
 @dataclass(frozen=True)
+class TxStatus:
+    slot: int
+    error: Any
+    confirmed: bool
+
+
+@dataclass(frozen=True)
 class Expired:
     """The transaction did not land and never will."""
 
-    refusal: RpcUnavailable | None  # the last failure to send it, which may be why
+    send_error: RpcUnavailable | None  # the last failure to send it, which may be why
 
 
 async def send_and_confirm(
     connection: Connection, transaction: Transaction, last_valid_height: int, trust_preflight: bool = False
-) -> Outcome | Expired:
+) -> TxResult | Expired:
     """Raises `OutcomeUnknown` if it cannot be told whether the transaction landed."""
-    signature = transaction.signatures[0]
-    submitted, resends, expired_by = time.monotonic(), 0, None
-    last_refusal = None
-    try:
-        await _submit(connection, transaction, preflight=trust_preflight)
-    except RpcUnavailable as failure:
-        refusal = Outcome.of(failure.data if isinstance(failure, RpcRejected) else None)
+    signature, sent_at, resends, expired_by = transaction.signatures[0], time.monotonic(), 0, None
+    if send_error := await _submit(connection, transaction, trust_preflight):
+        preflight = TxResult.of(send_error.data if isinstance(send_error, RpcRejected) else None)
         # A node that lags may simply not know the blockhash yet.
-        if trust_preflight and refusal.error not in (None, "AlreadyProcessed", "BlockhashNotFound"):
-            return refusal
-        submitted, last_refusal = submitted - RESEND_SECONDS, failure
+        if trust_preflight and preflight.error not in (None, "AlreadyProcessed", "BlockhashNotFound"):
+            return preflight
+        sent_at -= RESEND_SECONDS  # so that it is resent at the first poll
     for pause in poll_pauses(connection):
         await asyncio.sleep(pause)
         with suppress(RpcUnavailable):
             slot, status = await read_status(connection, signature, search_history=expired_by is not None)
-            if status and is_confirmed(status):
+            if status and status.confirmed:
                 connection.require_slot(status.slot)
-                return Outcome() if status.err is None else await _failure(connection, signature, status)
+                return TxResult(status.error, await _logs(connection, signature) if status.error else ())
             if status:
                 continue
             if expired_by is not None and slot >= expired_by:
-                return Expired(last_refusal)
-        if expired_by is None and time.monotonic() - submitted >= RESEND_SECONDS:
-            submitted, resends = time.monotonic(), resends + 1
-            try:
-                await _submit(connection, transaction, preflight=False)
-            except RpcUnavailable as failure:
-                last_refusal = failure
-            if resends % _RESENDS_BETWEEN_HEIGHTS == 0:
+                return Expired(send_error)
+        if expired_by is None and time.monotonic() - sent_at >= RESEND_SECONDS:
+            sent_at, resends = time.monotonic(), resends + 1
+            send_error = await _submit(connection, transaction, preflight=False) or send_error
+            if resends % _RESENDS_PER_EXPIRY_CHECK == 0:
                 with suppress(RpcUnavailable):
                     # One reply holds both numbers, so they cannot come from two nodes.
-                    final = (await connection.rpc.get_epoch_info(Finalized)).value
-                    expired_by = final.absolute_slot if final.block_height > last_valid_height else None
+                    slot, height = await connection.call("getEpochInfo", _FINALIZED, parse=_slot_and_height)
+                    expired_by = slot if height > last_valid_height else None
     raise OutcomeUnknown(signature, f"the RPC at {connection.endpoint} did not say in {GIVE_UP_SECONDS:g} s")
 
 
 def poll_pauses(connection: Connection) -> Iterator[float]:
     """A local network confirms at once. A public one takes about a second, and counts our requests."""
-    pause, longest = (0.002, 0.25) if connection.is_loopback else (1.5, 3.0)
+    pauses = backoff(0.002, 0.25, 1.5) if connection.is_loopback else backoff(1.5, 3.0, 1.5)
     deadline = time.monotonic() + GIVE_UP_SECONDS
-    while time.monotonic() < deadline:
-        yield pause
-        pause = min(pause * 1.5, longest)
+    return takewhile(lambda _: time.monotonic() < deadline, pauses)
 
 
 async def read_status(
     connection: Connection, signature: Signature, search_history: bool = False
-) -> tuple[int, TransactionStatus | None]:
-    """With the slot that the answering node has reached."""
-    reply = await connection.rpc.get_signature_statuses([signature], search_history)
-    if len(reply.value) != 1:
-        raise RpcUnavailable(f"the RPC at {connection.endpoint} did not answer what was asked; check --rpc")
-    return reply.context.slot, reply.value[0]
+) -> tuple[int, TxStatus | None]:
+    """Returns the slot that the answering node has reached, and the status if that node has one."""
+    options = {"searchTransactionHistory": search_history}
+    return await connection.call("getSignatureStatuses", [str(signature)], options, parse=_status)
 
 
-def is_confirmed(status: TransactionStatus) -> bool:
-    settled = (TransactionConfirmationStatus.Confirmed, TransactionConfirmationStatus.Finalized)
-    return status.confirmation_status is not None and status.confirmation_status in settled
+def encode(transaction: Transaction) -> str:
+    return base64.b64encode(bytes(transaction)).decode()
 
 
-async def _submit(connection: Connection, transaction: Transaction, preflight: bool) -> None:
-    options = TxOpts(skip_preflight=not preflight, preflight_commitment=Confirmed)
-    await connection.rpc.send_raw_transaction(bytes(transaction), options)
+async def _submit(connection: Connection, transaction: Transaction, preflight: bool) -> RpcUnavailable | None:
+    """Returns the error, if any. The transaction may land all the same."""
+    options = {"encoding": "base64", "skipPreflight": not preflight, "preflightCommitment": "confirmed"}
+    try:
+        await connection.call("sendTransaction", encode(transaction), options, parse=Signature.from_string)
+    except RpcUnavailable as error:
+        return error
+    return None
 
 
-async def _failure(connection: Connection, signature: Signature, status: TransactionStatus) -> Outcome:
-    """The logs tell which program failed. They are worth one request."""
-    logs: tuple[str, ...] = ()
+async def _logs(connection: Connection, signature: Signature) -> tuple[str, ...]:
+    """They tell which program failed, which is worth one request."""
+    options = {"encoding": "base64", **CONFIRMED}
     with suppress(RpcUnavailable, LookupError, TypeError):
-        options = {"encoding": "base64", "commitment": "confirmed"}
-        logs = Outcome.of((await connection.call("getTransaction", str(signature), options))["meta"]).logs
-    return Outcome(json.loads(status.to_json())["err"], logs)
+        landed: Any = await connection.call("getTransaction", str(signature), options)
+        return TxResult.of(landed["meta"]).logs
+    return ()
+
+
+def _slot_and_height(epoch_info: Any) -> tuple[int, int]:
+    return u64(epoch_info["absoluteSlot"]), u64(epoch_info["blockHeight"])
+
+
+def _status(result: Any) -> tuple[int, TxStatus | None]:
+    match result["value"]:
+        case [None]:
+            status = None
+        case [{"slot": slot, "err": None | str() | dict() as error} as found] if error not in ("", {}):
+            status = TxStatus(u64(slot), error, found.get("confirmationStatus") in ("confirmed", "finalized"))
+        case _:
+            raise ValueError("not one status")
+    return u64(result["context"]["slot"]), status

@@ -6,6 +6,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 from solders.compute_budget import set_compute_unit_limit, set_compute_unit_price
 from solders.instruction import Instruction
@@ -19,12 +20,12 @@ DEFAULT_CAP = 50_000
 PRICE_SECONDS = 120.0
 _UNITS_PER_INSTRUCTION = 200_000
 _MICRO = 1_000_000
-_MOST_ACCOUNTS = 128
+_MAX_ACCOUNTS = 128
 
 
 @dataclass(frozen=True)
 class Fees:
-    """`price` is in micro-lamports a compute unit, and None follows recent fees.
+    """`price` is in micro-lamports per compute unit, and None follows recent fees.
 
     `cap` is the most priority fee, in lamports, that one transaction pays. `units` is the compute limit, and
     None allows 200,000 for each instruction.
@@ -41,20 +42,15 @@ class Fees:
             raise UserError(f"a compute limit is from 1 to {MOST_COMPUTE_UNITS:,} units")
 
 
-@dataclass(frozen=True)
-class Budget:
-    instructions: list[Instruction]
-    most_fee: int  # lamports, for this or any like transaction at the same price
-
-
-class Budgets:
+class ComputeBudget:
     def __init__(self, connection: Connection, fees: Fees) -> None:
         self._connection, self._fees = connection, fees
         self._serials = itertools.count(random.randrange(MOST_COMPUTE_UNITS))
         self._accounts: list[str] = []
         self._recent, self._fetched = 0, 0.0
 
-    async def next(self, instructions: Sequence[Instruction]) -> Budget:
+    async def instructions_for(self, instructions: Sequence[Instruction]) -> tuple[list[Instruction], int]:
+        """The compute budget's instructions, and the most lamports that they can add to the fee."""
         # The cluster drops a transaction whose bytes it has seen. A limit that varies tells ours apart.
         fees, spread = self._fees, 1_000 if self._fees.units else 20_000
         most = min((fees.units or _UNITS_PER_INSTRUCTION * len(instructions)) + spread, MOST_COMPUTE_UNITS)
@@ -63,21 +59,21 @@ class Budgets:
             price = affordable and min(await self._recent_price(instructions), affordable)
         elif (price := fees.price) > affordable:
             raise UserError(
-                f"a priority fee of {price} micro-lamports a unit comes to {_lamports(price, most)} "
+                f"a priority fee of {price} micro-lamports per unit comes to {_lamports(price, most)} "
                 f"lamports, above the cap of {fees.cap}; lower --priority-fee, or raise --max-priority-fee"
             )
         limit = set_compute_unit_limit(most - next(self._serials) % spread)
-        return Budget([limit, set_compute_unit_price(price)] if price else [limit], _lamports(price, most))
+        return [limit, set_compute_unit_price(price)] if price else [limit], _lamports(price, most)
 
     async def _recent_price(self, instructions: Sequence[Instruction]) -> int:
-        """What would have done for three in four recent blocks, to write the same accounts."""
+        """The 75th percentile of what recent blocks charged to write the same accounts."""
         written = {str(meta.pubkey) for each in instructions for meta in each.accounts if meta.is_writable}
-        accounts = sorted(written)[:_MOST_ACCOUNTS]
+        accounts = sorted(written)[:_MAX_ACCOUNTS]
         if accounts != self._accounts or time.monotonic() - self._fetched > PRICE_SECONDS:
             self._accounts, self._fetched = accounts, time.monotonic()
             # Not every RPC answers this, and the last price is better than no transaction.
             with suppress(RpcUnavailable, LookupError, TypeError, ValueError, OverflowError):
-                blocks = await self._connection.call("getRecentPrioritizationFees", accounts)
+                blocks: Any = await self._connection.call("getRecentPrioritizationFees", accounts)
                 prices = sorted(int(block["prioritizationFee"]) for block in blocks)
                 self._recent = max(prices[len(prices) * 3 // 4], 0)
         return self._recent

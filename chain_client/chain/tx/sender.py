@@ -1,11 +1,8 @@
 """Simulating, signing and sending, without ever paying twice."""
 
 import asyncio
-import base64
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from solders.hash import Hash
@@ -24,17 +21,17 @@ from chain_client.chain.errors import (
     TransactionExpired,
 )
 from chain_client.chain.funds import SIGNATURE_FEE, format_sol, too_poor
-from chain_client.chain.rpc.connection import MAINNET, Connection
+from chain_client.chain.rpc.connection import CONFIRMED, MAINNET, Connection, u64
 from chain_client.chain.tx.confirm import (
     Expired,
-    Outcome,
-    is_confirmed,
+    TxResult,
+    encode,
     poll_pauses,
     read_status,
     send_and_confirm,
 )
 from chain_client.chain.tx.errors import decode_tx_error
-from chain_client.chain.tx.fees import Budgets, Fees
+from chain_client.chain.tx.fees import ComputeBudget, Fees
 from chain_client.errors import UserError
 
 MAX_TRANSACTION_BYTES = 1232
@@ -42,26 +39,12 @@ BLOCKHASH_SECONDS = 20.0  # a third of its life
 _SIGNINGS = 3
 
 
-@dataclass(frozen=True)
-class _Blockhash:
-    value: Hash
-    last_valid_height: int
-    fetched: float
-
-    @classmethod
-    def of(cls, fetched: float, result: Any) -> "_Blockhash":
-        match result:
-            case {"value": {"blockhash": str(text), "lastValidBlockHeight": int(height)}}:
-                return cls(Hash.from_string(text), height, fetched)
-        raise ValueError("not a blockhash")
-
-
 class Sender:
     """Safe to call concurrently.
 
-    `routine` is for transactions that are harmless to repeat, such as ticks and witnesses. It saves a request
-    by believing the RPC's preflight check, and raises `RpcUnavailable` in place of `OutcomeUnknown`.
-    `announce` is given each signature just before its transaction first leaves.
+    `idempotent` is for transactions that are harmless to repeat, such as ticks and witnesses. It saves a
+    request by trusting the RPC's preflight check, and raises `RpcUnavailable` in place of `OutcomeUnknown`.
+    `announce` is given each signature just before its transaction is first sent.
     """
 
     def __init__(
@@ -79,8 +62,9 @@ class Sender:
         self.unsettled: set[Signature] = set()  # sent, and not yet known to have landed or not
         self._idempotent = idempotent
         self._announce = announce
-        self._budgets = Budgets(connection, fees or Fees())
-        self._blockhash: _Blockhash | None = None
+        self._budget = ComputeBudget(connection, fees or Fees())
+        self._blockhash: tuple[Hash, int] | None = None
+        self._blockhash_stale_at = 0.0
         self._fetching = asyncio.Lock()
 
     async def fee(self, instructions: Sequence[Instruction]) -> int:
@@ -90,16 +74,14 @@ class Sender:
     async def simulate(self, instructions: Sequence[Instruction]) -> int:
         """Raises what `send` would, or returns what `fee` does. Nothing is signed, so nothing can land."""
         message, fee = await self._compose(instructions)
-        encoded = base64.b64encode(bytes(Transaction.new_unsigned(message))).decode()
-        options = {"encoding": "base64", "commitment": "confirmed", "replaceRecentBlockhash": True}
-        match await self.connection.call("simulateTransaction", encoded, options):
+        unsigned = encode(Transaction.new_unsigned(message))
+        options = {"encoding": "base64", "replaceRecentBlockhash": True, **CONFIRMED}
+        match await self.connection.call("simulateTransaction", unsigned, options):
+            case {"value": {"err": None}}:
+                return fee
             case {"value": {"err": _} as report}:
-                outcome = Outcome.of(report)
-            case _:
-                raise RpcUnavailable(f"the RPC at {self.connection.endpoint} cannot simulate; check --rpc")
-        if outcome.error is not None:
-            raise await self._refusal(outcome, instructions, fee)
-        return fee
+                raise await self._explain(TxResult.of(report), instructions, fee)
+        raise RpcUnavailable(f"the RPC at {self.connection.endpoint} cannot simulate; check --rpc")
 
     async def send(
         self, instructions: Sequence[Instruction], extra_signers: Sequence[Keypair] = ()
@@ -108,27 +90,27 @@ class Sender:
 
         A cancelled call stops resending, but what it left in `unsettled` may still land.
         """
-        refusal = None
+        send_error = None
         for _ in range(_SIGNINGS):
             if not self._idempotent:
                 await self.simulate(instructions)
             message, fee = await self._compose(instructions)
-            blockhash = await self._recent_blockhash()
-            transaction = Transaction([self.payer, *extra_signers], message, blockhash.value)
-            outcome = await self._deliver(transaction, blockhash.last_valid_height)
-            if isinstance(outcome, Expired):
-                self._blockhash, refusal = None, outcome.refusal or refusal
-            elif outcome.error is not None:
-                raise await self._refusal(outcome, instructions, fee)
+            blockhash, last_valid_height = await self._recent_blockhash()
+            transaction = Transaction([self.payer, *extra_signers], message, blockhash)
+            result = await self._send_signed(transaction, last_valid_height)
+            if isinstance(result, Expired):
+                self._blockhash, send_error = None, result.send_error or send_error
+            elif result.error is not None:
+                raise await self._explain(result, instructions, fee)
             else:
                 self.last_landed = transaction.signatures[0]
                 return self.last_landed
         expired = f"nothing was done: the transaction expired {_SIGNINGS} times before it landed"
-        if refusal:
-            raise TransactionExpired(f"{expired}, and when it was sent, {refusal}")
+        if send_error:
+            raise TransactionExpired(f"{expired}, and when it was sent, {send_error}")
         raise TransactionExpired(f"{expired}; try again, with a higher --priority-fee or another --rpc")
 
-    async def _deliver(self, transaction: Transaction, last_valid_height: int) -> Outcome | Expired:
+    async def _send_signed(self, transaction: Transaction, last_valid_height: int) -> TxResult | Expired:
         signature = transaction.signatures[0]
         self._announce(signature)
         if self._idempotent:
@@ -140,33 +122,35 @@ class Sender:
                 raise RpcUnavailable(str(unknown)) from None
         self.unsettled.add(signature)
         try:
-            outcome = await send_and_confirm(self.connection, transaction, last_valid_height)
+            result = await send_and_confirm(self.connection, transaction, last_valid_height)
         except asyncio.CancelledError as cancelled:
             cancelled.add_note(str(OutcomeUnknown(signature, "the wait was cancelled")))
             raise
         self.unsettled.discard(signature)
-        return outcome
+        return result
 
     async def _compose(self, instructions: Sequence[Instruction]) -> tuple[Message, int]:
-        budget = await self._budgets.next(instructions)
+        budget, priority_fee = await self._budget.instructions_for(instructions)
         # The budget goes last, so that errors index the caller's instructions.
-        message = Message([*instructions, *budget.instructions], self.payer.pubkey())
+        message = Message([*instructions, *budget], self.payer.pubkey())
         if (size := len(bytes(Transaction.new_unsigned(message)))) > MAX_TRANSACTION_BYTES:
             raise ValueError(f"a transaction holds {MAX_TRANSACTION_BYTES} bytes, and this one has {size}")
-        return message, message.header.num_required_signatures * SIGNATURE_FEE + budget.most_fee
+        return message, message.header.num_required_signatures * SIGNATURE_FEE + priority_fee
 
-    async def _recent_blockhash(self) -> _Blockhash:
+    async def _recent_blockhash(self) -> tuple[Hash, int]:
+        """With the last block height at which it is valid."""
         async with self._fetching:
-            if self._blockhash is None or time.monotonic() - self._blockhash.fetched > BLOCKHASH_SECONDS:
-                asked = time.monotonic()
+            if self._blockhash is None or time.monotonic() > self._blockhash_stale_at:
+                stale_at = time.monotonic() + BLOCKHASH_SECONDS
                 self._blockhash = await self.connection.call(
-                    "getLatestBlockhash", {"commitment": "confirmed"}, parse=partial(_Blockhash.of, asked)
+                    "getLatestBlockhash", CONFIRMED, parse=_blockhash
                 )
+                self._blockhash_stale_at = stale_at
             return self._blockhash
 
-    async def _refusal(self, outcome: Outcome, instructions: Sequence[Instruction], fee: int) -> UserError:
+    async def _explain(self, result: TxResult, instructions: Sequence[Instruction], fee: int) -> UserError:
         wallet = self.payer.pubkey()
-        error = decode_tx_error(outcome.error, outcome.logs, instructions, wallet, self.connection.programs)
+        error = decode_tx_error(result.error, result.logs, instructions, wallet, self.connection.programs)
         if not isinstance(error, InsufficientFunds):
             return error
         try:
@@ -179,22 +163,26 @@ class Sender:
 
 
 async def airdrop(connection: Connection, address: Pubkey, lamports: int) -> Signature:
-    """Ask a test network's faucet for money, and wait until it has arrived."""
+    """Ask a test network's faucet for SOL, and wait until it has arrived."""
     if await connection.cluster_name() == MAINNET:
         raise UserError(f"{MAINNET} has no faucet; send SOL to {address} from another wallet")
     if await connection.balance(address) + lamports < (rent := await connection.rent(0)):
         raise UserError(f"an account must hold at least {format_sol(rent)} for its rent; ask for more")
-    remedy = "ask for less, or try again later"
+    params, fix = (str(address), lamports, CONFIRMED), "ask for less, or try again later"
     try:
-        signature = (await connection.rpc.request_airdrop(address, lamports)).value
-    except RpcRejected as refusal:
-        raise UserError(f"no airdrop: {refusal.cause}; {remedy}") from None
+        signature = await connection.call("requestAirdrop", *params, parse=Signature.from_string)
+    except RpcRejected as rejection:
+        raise UserError(f"no airdrop: {rejection.cause}; {fix}") from None
     for pause in poll_pauses(connection):
         await asyncio.sleep(pause)
         _, status = await read_status(connection, signature)
-        if status and is_confirmed(status):
-            if status.err is not None:
-                raise UserError(f"the faucet's transfer failed; {remedy}")
+        if status and status.confirmed:
+            if status.error:
+                raise UserError(f"the faucet's transfer failed; {fix}")
             connection.require_slot(status.slot)
             return signature
     raise OutcomeUnknown(signature, "the faucet's transfer was not confirmed")
+
+
+def _blockhash(result: Any) -> tuple[Hash, int]:
+    return Hash.from_string(result["value"]["blockhash"]), u64(result["value"]["lastValidBlockHeight"])

@@ -61,13 +61,9 @@ def _require_a_place(state: InstanceState, user: Pubkey) -> None:
 
 async def all_runs(connection: Connection) -> list[Run]:
     program, runs = connection.programs.coordinator, []
-    reply = await connection.rpc.get_program_accounts(
-        program.address, encoding="base64", filters=[INSTANCE_SIZE]
-    )
-    for found in reply.value:
+    for address, account in (await connection.program_accounts(program, {"dataSize": INSTANCE_SIZE})).items():
         with suppress(DecodeError, UserError):
-            fields = program.decode_account("CoordinatorInstance", found.account.data)
-            if found.pubkey == instance_address(fields["run_id"], program):
-                keys = fields["coordinator_account"], fields["main_authority"], fields["join_authority"]
-                runs.append(Run(connection, fields["run_id"], found.pubkey, *keys))
+            run = Run.from_instance(connection, address, account)
+            if address == instance_address(run.run_id, program):
+                runs.append(run)
     return runs

@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from solders.account import Account
@@ -33,9 +33,9 @@ PROGRAM = load("coordinator")
 INSTANCE_SIZE = 173
 RUN_ID_BYTES = 32
 # One RPC node behind a load balancer may be too far behind to have the account. All of them will not be.
-_ABSENCES_TO_BELIEVE = 10
+_ABSENCES_UNTIL_CLOSED = 10
 # The account ends with the client version and the nonce, which counts every other change.
-_TELLTALE_BYTES = 128
+_TAIL_BYTES = 128
 
 
 def check_text(what: str, text: str, limit: int) -> None:
@@ -57,7 +57,7 @@ def instance_address(run_id: str, program: Program = PROGRAM) -> Pubkey:
 
 @dataclass(frozen=True)
 class Run:
-    """A run's fixed facts. `find`, `read` and `follow` use the connection; the rest build instructions."""
+    """A run's addresses. `find`, `read` and `follow` use the connection; the rest build instructions."""
 
     connection: Connection = field(repr=False, compare=False)
     run_id: str
@@ -78,13 +78,17 @@ class Run:
                 "or make it with `chain-client create-run`"
             )
         try:
-            fields = program.decode_account("CoordinatorInstance", instance.data)
+            run = replace(cls.from_instance(connection, address, instance), run_id=run_id)
         except DecodeError as error:
             raise AccountError(f"run {run_id!r} cannot be read: {error}; check --rpc") from None
-        authorities = fields["main_authority"], fields["join_authority"]
-        run = cls(connection, run_id, address, fields["coordinator_account"], *authorities)
         await run.read()
         return run
+
+    @classmethod
+    def from_instance(cls, connection: Connection, address: Pubkey, instance: Account) -> "Run":
+        fields = connection.programs.coordinator.decode_account("CoordinatorInstance", instance.data)
+        keys = fields["coordinator_account"], fields["main_authority"], fields["join_authority"]
+        return cls(connection, fields["run_id"], address, *keys)
 
     @property
     def program(self) -> Program:
@@ -103,21 +107,21 @@ class Run:
         `contextlib.aclosing`, to close its socket.
         """
         nonce, slot, data, absences = -1, -1, b"", 0
-        async with aclosing(watch(self.connection, self.account_address, _TELLTALE_BYTES)) as readings:
-            async for reading in readings:
-                if reading.account is None:
+        async with aclosing(watch(self.connection, self.account_address, _TAIL_BYTES)) as updates:
+            async for update in updates:
+                if update.account is None:
                     absences += 1
-                    if reading.slot >= slot >= 0 or absences >= _ABSENCES_TO_BELIEVE:
+                    if update.slot >= slot >= 0 or absences >= _ABSENCES_UNTIL_CLOSED:
                         raise self._closed()
                     continue
                 absences = 0
-                if reading.account.data == data:
-                    slot = max(slot, reading.slot)
+                if update.account.data == data:
+                    slot = max(slot, update.slot)
                     continue
-                state = self.decode(reading.account)
+                state = self.decode(update.account)
                 # A new client version leaves the nonce as it was, so the slot breaks ties.
-                if (state.nonce, reading.slot) >= (nonce, slot):
-                    nonce, slot, data = state.nonce, reading.slot, reading.account.data
+                if (state.nonce, update.slot) >= (nonce, slot):
+                    nonce, slot, data = state.nonce, update.slot, update.account.data
                     yield state
 
     def decode(self, account: Account) -> CoordinatorAccount:

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from solana.rpc.types import MemcmpOpts
 from solders.account import Account
 from solders.instruction import Instruction
 from solders.pubkey import Pubkey
@@ -20,7 +19,7 @@ from chain_client.idl.program import Program
 POOL_SIZE = 552
 LENDER_SIZE = 32
 METADATA_BYTES = 400
-_POOL_DISCRIMINATOR = "hQrXeCntzbV"  # in base58, as the RPC's filters take it
+_IS_POOL = {"memcmp": {"offset": 0, "bytes": "hQrXeCntzbV"}}  # the discriminator, in base58
 
 
 class PoolNotFound(UserError):
@@ -129,11 +128,8 @@ async def read_pool(connection: Connection, index: int) -> Pool:
 async def list_pools(connection: Connection) -> list[Pool]:
     """In order of index."""
     program = await connection.mining_pool_program()
-    filters: list[int | MemcmpOpts] = [POOL_SIZE, MemcmpOpts(0, _POOL_DISCRIMINATOR)]
-    reply = await connection.rpc.get_program_accounts(program.address, encoding="base64", filters=filters)
-    found = {
-        each.pubkey: fields for each in reply.value if (fields := decode_owned(program, "Pool", each.account))
-    }
+    listed = await connection.program_accounts(program, {"dataSize": POOL_SIZE}, _IS_POOL)
+    found = {pool: fields for pool, each in listed.items() if (fields := decode_owned(program, "Pool", each))}
     needed = [address for pool, fields in found.items() for address in _token_addresses(pool, fields)]
     accounts = await _read_all(connection, needed)
     pools = [_assemble(connection, program, pool, fields, accounts) for pool, fields in found.items()]
