@@ -1,10 +1,13 @@
-"""Settings that the chain accepts, and that its owner would regret."""
+"""Warnings about settings that the chain accepts, but that are probably mistakes."""
 
+import math
 import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from chain_client.protocol import bloom
+from chain_client.protocol.committee import quorum
 from chain_client.protocol.model import (
     LLM,
     DataLocation,
@@ -17,10 +20,11 @@ from chain_client.protocol.model import (
     SingleUrl,
     WeightedHttpData,
 )
-from chain_client.protocol.state import CoordinatorConfig
+from chain_client.protocol.state import MAX_CLIENTS, MAX_WITNESSES, CoordinatorConfig
 from chain_client.protocol.supported import unsupported_settings
 from chain_client.runfile.findings import Finding
 
+_MAX_STALL_RISK = 0.001
 _WAITS = ("warmup_time", "max_round_train_time", "round_witness_time", "cooldown_time", "epoch_time")
 _RELATIVE = (
     "is a relative path, which each client resolves against its own working directory; make it absolute"
@@ -28,7 +32,7 @@ _RELATIVE = (
 
 
 def advice(config: CoordinatorConfig, llm: LLM, folder: Path) -> Iterator[Finding]:
-    """`folder` is the run file's."""
+    """`folder` is where the run file is."""
     for key, message in unsupported_settings(config, llm):
         yield Finding(key, f"`train` would decline this run: {message}")
     yield from _config_advice(config)
@@ -53,6 +57,25 @@ def _config_advice(config: CoordinatorConfig) -> Iterator[Finding]:
     for name in _WAITS:
         if getattr(config, name) >= 2**63:
             yield Finding(f"config.{name}", "can overflow the chain's clock and lock the run for good")
+    clients = min(config.global_batch_size_end, MAX_CLIENTS)  # the most that can join
+    if config.witness_nodes and (risk := stall_risk(clients, config.witness_nodes)) > _MAX_STALL_RISK:
+        # The quorum rounds down, so one witness more can be riskier.
+        enough = 1 + max(n for n in range(1, MAX_WITNESSES) if stall_risk(clients, n) > _MAX_STALL_RISK)
+        yield Finding(
+            "config.witness_nodes",
+            f"is too low for the {clients} clients that may join: if one misses a round, a Bloom filter "
+            f"false positive stalls the epoch {risk:.1%} of the time; use 0, or at least {enough}",
+        )
+
+
+def stall_risk(clients: int, witnesses: int) -> float:
+    """The chance that a quorum of Bloom filters holds an absent client, whose result everyone then awaits."""
+    false_positive = (1 - math.exp(-bloom.KEYS * (clients - 1) / bloom.BITS)) ** bloom.KEYS
+    # Each witness draws its own hash keys, so their false positives are independent.
+    return sum(
+        math.comb(witnesses, wrong) * false_positive**wrong * (1 - false_positive) ** (witnesses - wrong)
+        for wrong in range(quorum(witnesses, witnesses), witnesses + 1)
+    )
 
 
 def _data_advice(data: DataLocation, folder: Path) -> Iterator[tuple[str, str]]:
@@ -80,8 +103,8 @@ def _url_advice(key: str, url: str) -> Iterator[tuple[str, str]]:
 
 
 def _is_relative_folder(repo_id: str, folder: Path) -> bool:
-    """`owner/name` reads as a repository, unless such a folder is at hand."""
+    """`owner/name` reads as a repository, unless such a folder exists."""
     if not repo_id or Path(repo_id).is_absolute():
         return False
-    at_hand = any(os.access(base / repo_id, os.F_OK) for base in (folder, Path()))
-    return at_hand or repo_id.startswith((".", "~")) or repo_id.count("/") > 1
+    exists = any(os.access(base / repo_id, os.F_OK) for base in (folder, Path()))
+    return exists or repo_id.startswith((".", "~")) or repo_id.count("/") > 1
