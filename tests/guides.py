@@ -1,9 +1,11 @@
-"""The docs' commands. A page's `sh` blocks, in order, are a script that a reader can paste.
+"""Runs the examples in the docs. A page's `sh` blocks, in order, form a script that a reader can paste.
 
-Commands that need what a test lacks, such as a public cluster or a second terminal, go in `console` blocks
-after `$ `. They are checked against the command line's grammar, and not run.
+Commands that a test cannot run, such as those that need a public cluster or a second terminal, go in
+`console` blocks after `$ `. Only their command names and flags are checked.
 """
 
+import ast
+import asyncio
 import os
 import re
 import shlex
@@ -14,17 +16,25 @@ from contextlib import suppress
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), ROOT / "benchmarks/README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def blocks(page, language):
     return re.findall(rf"(?ms)^```{language}\n(.*?)^```$", (ROOT / page).read_text())
 
 
-def play(page, folder, network=None, *, before="", patience=400, **variables):
-    """Run the page in `folder`, after the script `before`, and return what it printed.
+def run_python(source, **names):
+    """Run a `python` block, which may use top-level `await`, with `names` defined. Returns its variables."""
+    code = compile(source, "<docs>", "exec", flags=ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+    if coroutine := eval(code, names):
+        asyncio.run(coroutine)
+    return names
 
-    `network` stands for the `chain-client localnet` that the reader has in another terminal.
+
+def play(page, folder, network=None, *, patience=400, **variables):
+    """Run the page's `sh` blocks in `folder`, and return what they printed.
+
+    `network` replaces the `chain-client localnet` that the reader has in another terminal.
     """
     programs = folder / ".bin"
     programs.mkdir(exist_ok=True)
@@ -33,7 +43,7 @@ def play(page, folder, network=None, *, before="", patience=400, **variables):
         (programs / name).chmod(0o755)
     variables |= {"PATH": f"{programs}:{os.environ['PATH']}", "OMP_NUM_THREADS": "1"}
     variables |= {"RPC": network.rpc_url} if network else {}
-    script, transcript = "\n".join([before, *blocks(page, "sh")]), folder / ".transcript"
+    script, transcript = "\n".join(blocks(page, "sh")), folder / ".transcript"
     with transcript.open("wb") as out:
         shell = subprocess.Popen(
             ["bash", "-euxo", "pipefail", "-c", script],
@@ -47,7 +57,7 @@ def play(page, folder, network=None, *, before="", patience=400, **variables):
     with suppress(subprocess.TimeoutExpired):
         shell.wait(patience)
     with suppress(ProcessLookupError):
-        os.killpg(shell.pid, signal.SIGKILL)  # with whatever it left in the background
+        os.killpg(shell.pid, signal.SIGKILL)  # including its background jobs
     printed = transcript.read_text(errors="replace")
     assert shell.wait() == 0, printed[-6000:]
     assert "Traceback" not in printed, printed[-6000:]

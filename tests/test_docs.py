@@ -1,68 +1,168 @@
-"""What the docs say that can be checked without running it: flags, imports and links."""
+"""The docs agree with the code. Examples that need a separate network run in e2e/test_guides.py."""
 
 import ast
+import json
 import re
 import shlex
+from dataclasses import fields
+from typing import get_args
 
 import pytest
 
-from tests.guides import PAGES, ROOT, blocks
+from chain_client.node.events import Event
+from chain_client.observe.metrics.table import METRICS
+from tests.guides import PAGES, ROOT, blocks, run_python
+from tests.protocol.states import BLANK
 from tests.surface import commands
+from tests.trainer.parallelism.shapes import llama_config
 
-DEPLOYMENT = [ROOT / "deploy/chain-client.service"]
 COMMANDS = dict(commands())
+README = ROOT / "README.md"
+HAND_WRITTEN = [page for page in PAGES if page.name != "cli.md"]
 
 
-def command_lines(page):
-    text = re.sub(r"\\\n\s*", "", page.read_text())
-    yield from re.findall(r"(?m)^(?:\$ |ExecStart=\S*)chain-client (.*)$", text)
-    yield from re.findall(r"`chain-client ([a-z][^`]*)`", text.replace("\n", " "))
+def name_of(page):
+    return str(page.relative_to(ROOT))
 
 
-def faults(line):
-    words = re.split(r" (?:\|\|?|&&?|>) ", line)[0]
-    words = shlex.split(words, comments=True)
+def command_lines(text):
+    """The arguments of each command in the Markdown: in a code block, or as inline code."""
+    parts = re.split(r"(?ms)^```.*?$(.*?)^```$", re.sub(r"\\\n\s*", "", text))
+    for block in parts[1::2]:
+        yield from re.findall(r"(?m)(?:^|^\$ |\$\(|&& |/bin/)chain-client ([a-z][^)\n]*)", block)
+    for code in re.findall(r"`([^`]+)`", " ".join(parts[::2]).replace("\n", " ")):
+        if re.match("chain-client [a-z]", code):
+            yield code.removeprefix("chain-client ")
+        elif code in COMMANDS or (code.partition(" ")[0] in COMMANDS and re.search(r" \[?-", code)):
+            yield code
+
+
+def parse(line):
+    """The command that a line runs (None if there is no such command), and its flags."""
+    words = shlex.split(re.split(r" (?:\|\|?|&&?|>) ", line)[0], comments=True)
     name = next((name for size in (2, 1) if (name := " ".join(words[:size])) in COMMANDS), None)
-    if name is None:
-        return [f"no command {words[0]}"]
-    known = {flag for option in COMMANDS[name].params for flag in (*option.opts, *option.secondary_opts)}
-    flags = {word.partition("=")[0] for word in words if re.match("--?[a-z]", word)}
-    return [f"{name} has no {flag}" for flag in flags - known - {"--help"}]
+    return name, {flag[1] for word in words if (flag := re.match(r"\[?(--?[a-z][\w-]*)", word))}
 
 
-def test_a_wrong_command_or_flag_is_noticed():
-    assert faults("tran --run-id X") == ["no command tran"]
-    assert faults("pool show --pol 0 | head -n 1") == ["pool show has no --pol"]
+def unknown_names(text):
+    for line in command_lines(text):
+        name, flags = parse(line)
+        if name is None:
+            yield line
+        else:
+            known = {
+                flag for option in COMMANDS[name].params for flag in (*option.opts, *option.secondary_opts)
+            }
+            yield from sorted(flags - known - {"--help", "-h"})
 
 
-@pytest.mark.parametrize("page", [*PAGES, *DEPLOYMENT], ids=lambda page: page.name)
-def test_commands_and_flags_exist(page):
-    assert [fault for line in command_lines(page) for fault in faults(line)] == []
-
-
-def test_every_page_with_a_script_has_a_test_that_plays_it():
-    tests = "".join(file.read_text() for file in (ROOT / "tests").rglob("test_*.py"))
-    scripted = [str(page.relative_to(ROOT)) for page in PAGES if blocks(page, "sh")]
-    assert [page for page in scripted if f'"{page}"' not in tests] == []
-
-
-def test_every_command_is_in_the_docs():
-    text = " ".join(page.read_text() for page in PAGES)
-    assert [name for name in COMMANDS if not re.search(rf"[` ]{name.split()[-1]}[` \n]", text)] == []
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_python_blocks_import_what_exists(page):
-    for block in blocks(page, "python"):
-        imports = [node for node in ast.parse(block).body if isinstance(node, ast.ImportFrom)]
-        exec(compile(ast.Module(imports, []), page.name, "exec"), {})
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
+def links(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-        target = page.parent / path if path else page
-        assert target.exists(), path
+        yield (page.parent / path).resolve() if path else page, anchor
+
+
+@pytest.mark.parametrize(
+    ("text", "unknown"),
+    [
+        ("```console\n$ chain-client tran --run-id X\n```", "tran --run-id X"),
+        ("```sh\nchain-client pool show --pol 0 | head -n 1\n```", "--pol"),
+        ("```sh\nKEY=$(chain-client keygen a.json --quiet)\n```", "--quiet"),
+        ("Use `pool create --mint M [--cup N]`.", "--cup"),
+    ],
+)
+def test_a_wrong_command_or_flag_is_noticed(text, unknown):
+    assert list(unknown_names(text)) == [unknown]
+
+
+@pytest.mark.parametrize("page", HAND_WRITTEN, ids=name_of)
+def test_commands_and_flags_exist(page):
+    assert list(unknown_names(page.read_text())) == []
+
+
+def test_the_systemd_unit_runs_train_with_flags_that_exist():
+    unit = f"```ini\n{(ROOT / 'deploy/chain-client.service').read_text()}```"
+    assert [parse(line)[0] for line in command_lines(unit)] == ["train"]
+    assert list(unknown_names(unit)) == []
+
+
+def test_every_command_is_shown_outside_the_generated_reference():
+    shown = {parse(line)[0] for page in HAND_WRITTEN for line in command_lines(page.read_text())}
+    assert COMMANDS.keys() - shown == set()
+
+
+def test_every_page_with_a_script_is_passed_to_play():
+    sources = [source for file in ROOT.glob("tests/**/test_*.py") if "play(" in (source := file.read_text())]
+    calls = [node for source in sources for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Call)]
+    played = {
+        getattr(call.args[0], "value", None)
+        for call in calls
+        if ast.unparse(call.func) in ("play", "guides.play") and call.args
+    }
+    # The README's scripts install the project, so they have a slow test of their own.
+    assert {name_of(page) for page in PAGES if page != README and blocks(page, "sh")} - played == set()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
+def test_links_lead_somewhere(page):
+    for target, anchor in links(page):
+        assert target.exists()
         if anchor:
             headings = re.findall(r"(?m)^#+ (.*)$", target.read_text())
-            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings], path
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings], target
+
+
+def test_the_readme_links_to_every_page():
+    assert set(ROOT.glob("docs/*.md")) - {target for target, _ in links(README)} == set()
+
+
+def test_the_reference_lists_exactly_the_metrics_and_events():
+    page = (ROOT / "docs/metrics-and-events.md").read_text()
+    rows = {name: cells.split("|") for name, cells in re.findall(r"(?m)^\| `(\w+)[^|]*\|(.*)\|$", page)}
+    assert rows.keys() == {metric.name for metric in METRICS} | {event.__name__ for event in get_args(Event)}
+    for metric in METRICS:
+        kind, _, wandb_key = map(str.strip, rows[metric.name])
+        assert kind == ("counter" if metric.is_counter else "gauge")
+        assert wandb_key.strip("`") == (metric.wandb or "").format(f"<{metric.label}>")
+    for event in get_args(Event):
+        assert re.findall(r"`(\w+)`", rows[event.__name__][0]) == [field.name for field in fields(event)]
+
+
+def test_every_python_example_has_a_test():
+    """The tests below run them, except for the first on python.md, which e2e/test_guides.py runs."""
+    counts = {page.name: count for page in PAGES if (count := len(blocks(page, "python")))}
+    assert counts == {"distro.md": 1, "localnet.md": 1, "parallelism.md": 1, "programs.md": 1, "python.md": 2}
+
+
+def test_the_distro_example_lowers_the_loss():
+    import torch
+
+    class Regression(torch.nn.Linear):
+        def forward(self, batch):
+            self.loss = (super().forward(batch) - 10).square().mean()
+            return self
+
+    model, batch = Regression(8, 8), torch.ones(2, 8)
+    before = model(batch).loss.item()
+    run_python(*blocks("docs/distro.md", "python"), model=model, batch=batch, lr=0.01, from_peers=[])
+    assert model(batch).loss.item() < before
+
+
+def test_the_planner_example_plans(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "llama-3.1-8b").mkdir()  # holds a tiny model, which fits any machine
+    (tmp_path / "llama-3.1-8b/config.json").write_text(json.dumps(llama_config(64, 128, 2, 4, 2, 256)))
+    assert run_python(*blocks("docs/parallelism.md", "python"))["chosen"].layout.tensor == 1
+
+
+def test_the_localnet_example_serves():
+    assert run_python(*blocks("docs/localnet.md", "python"))["network"].backend == "embedded"
+
+
+def test_the_programs_example_finds_a_binary():
+    names = run_python(*blocks("docs/programs.md", "python"))
+    assert names["program_path"]("coordinator").read_bytes().startswith(b"\x7fELF")
+
+
+def test_the_decoding_example_decodes():
+    names = run_python(blocks("docs/python.md", "python")[1], account_data=BLANK)
+    assert names["run"].run_state == "Uninitialized"
