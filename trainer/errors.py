@@ -2,4 +2,4 @@
 
 
 class TrainerError(Exception):
-    """A model, data set, device or setting cannot be used. The message is one line: cause, then remedy."""
+    """A model, dataset, device or setting cannot be used. The message is one line: cause, then fix."""

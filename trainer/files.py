@@ -1,4 +1,4 @@
-"""Reading files as people save them, and no more of them than is expected."""
+"""Reading users' files, with a limit on their size."""
 
 import io
 import json
@@ -9,7 +9,7 @@ from trainer.errors import TrainerError
 
 
 def as_text(data: Any) -> TextIO:
-    """A binary stream in any encoding that `json.loads` takes, with one kind of line ending."""
+    """Strictly decodes a binary stream of UTF-8, UTF-16 or UTF-32, with universal newlines."""
     buffered = io.BufferedReader(data)
     return io.TextIOWrapper(buffered, json.detect_encoding(buffered.peek(4)))
 
@@ -33,15 +33,15 @@ def read_object(file: Path, limit: int = 4 << 20) -> dict[str, Any]:
         document = json.loads(read_bytes(file, limit))
     except (ValueError, RecursionError) as error:
         raise TrainerError(
-            f"{str(file)!r} is not valid JSON ({error}): mend it, or get another copy"
+            f"{str(file)!r} is not valid JSON ({error}): fix it, or get another copy"
         ) from None
     if not isinstance(document, dict):
-        raise TrainerError(f"{str(file)!r} is not a JSON object: mend it, or get another copy")
+        raise TrainerError(f"{str(file)!r} is not a JSON object: fix it, or get another copy")
     return document
 
 
 def require_file(file: Path) -> None:
-    """Opening a pipe would block."""
+    """Refuses anything but a regular file, since opening a pipe would block."""
     if not file.is_file():
-        fault = "is not a file" if file.exists() else "is missing"
-        raise TrainerError(f"{str(file)!r} {fault}: check the path, and that its folder is complete")
+        problem = "is not a file" if file.exists() else "is missing"
+        raise TrainerError(f"{str(file)!r} {problem}: check the path, and that its folder is complete")

@@ -1,4 +1,4 @@
-"""Connecting to a host that a stranger named, without being led into this machine's own network."""
+"""Connecting to a host that an untrusted run names, but never to a private address (SSRF protection)."""
 
 import socket
 from collections.abc import Callable
@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 _IPV6_UNICAST = ip_network("2000::/3")
 _NAT64 = ip_network("64:ff9b::/96")
-_IETF_ASSIGNMENTS = ip_network("192.0.0.0/24")  # older Pythons take most of it for public
+_IETF_ASSIGNMENTS = ip_network("192.0.0.0/24")  # older Pythons treat most of it as public
 
 
 def is_public(address: IPv4Address | IPv6Address) -> bool:
@@ -21,14 +21,14 @@ def is_public(address: IPv4Address | IPv6Address) -> bool:
         return address.is_global and not address.is_multicast and address not in _IETF_ASSIGNMENTS
     if address in _NAT64:
         return is_public(IPv4Address(address.packed[-4:]))
-    if carried := address.ipv4_mapped or address.sixtofour:
-        return is_public(carried)
+    if embedded := address.ipv4_mapped or address.sixtofour:
+        return is_public(embedded)
     return address.is_global and address in _IPV6_UNICAST
 
 
 @dataclass(frozen=True)
 class Hosts:
-    """Those that may be reached: every public one, and the private ones that the operator allows."""
+    """The hosts that may be contacted: all public ones, and the private ones that the operator allows."""
 
     all_private: bool = False
     allowed: tuple[str, ...] = ()  # names or addresses
@@ -37,13 +37,13 @@ class Hosts:
         named = {_canonical(host), _canonical(address)} & set(map(_canonical, self.allowed))
         return self.all_private or bool(named) or is_public(ip_address(address))
 
-    def connect(self, host: str, port: int, dial: Callable[[str], T]) -> T:
-        """Dials the very addresses that were checked: a second lookup of the name could give others."""
+    def connect(self, host: str, port: int, connect_to: Callable[[str], T]) -> T:
+        """Connects to the addresses that were checked, since a second DNS lookup could give others."""
         *others, last = self._resolve(host, port)
         for address in others:
             with suppress(OSError):
-                return dial(address)
-        return dial(last)
+                return connect_to(address)
+        return connect_to(last)
 
     def _resolve(self, host: str, port: int) -> list[str]:
         try:
@@ -55,7 +55,7 @@ class Hosts:
             if not self.permits(host, address):
                 raise TrainerError(
                     f"the run's data is on {host!r}, whose address {address} is private, and a public run "
-                    f"may not reach it: if you meant it to, pass --allow-host {address}"
+                    f"may not use it: to allow it, pass --allow-host {address}"
                 )
         return addresses
 

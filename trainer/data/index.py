@@ -1,4 +1,4 @@
-"""Where a sample number's tokens lie, by upstream's rules. No I/O."""
+"""Mapping a sample number to the position of its tokens, by Psyche's rules. No I/O."""
 
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -14,9 +14,9 @@ _LANE = 4096  # entries
 
 
 class FileIndex:
-    """Samples laid end to end in files, none across two.
+    """Samples stored one after another in files. No sample spans two files.
 
-    As upstream has it, more than `margin` bytes must follow a sample in its file: none for local files, one
+    As in Psyche, more than `margin` bytes must follow a sample in its file: none for local files, one
     token's for HTTP. So a file of exactly three samples yields two.
     """
 
@@ -45,7 +45,7 @@ class MixIndex:
     """
 
     def __init__(self, weights: Sequence[float], sizes: Sequence[int], seed: bytes | None = None) -> None:
-        *_, total = accumulate(weights, initial=0.0)  # sum() compensates for rounding, and upstream does not
+        *_, total = accumulate(weights, initial=0.0)  # sum() compensates for rounding, and Psyche does not
         if not 0 < total < float("inf") or min(weights) < 0:
             raise TrainerError("a mix's weights must be finite, not negative, and not all zero")
         self._sizes, self._length = sizes, sum(sizes)
@@ -56,14 +56,14 @@ class MixIndex:
             )
         self._sources = [source for source, size in enumerate(sizes) if size]
         shares = np.array([weights[source] / total for source in self._sources])
-        self._picks, self._drawn = _deal(shares, self._length)
+        self._picks, self._drawn = _assign_sources(shares, self._length)
         self._order = None if seed is None else mix_order(self._length, seed)
 
     def __len__(self) -> int:
         return self._length
 
     def locate(self, sample: int) -> tuple[int, int]:
-        """The source's number, and its own number for the sample."""
+        """The source's number, and the sample's number within that source."""
         lane, place = divmod(sample if self._order is None else int(self._order[sample]), _LANE)
         pick = self._picks[place, lane]
         earlier = int(self._drawn[lane, pick]) + int(np.count_nonzero(self._picks[:place, lane] == pick))
@@ -71,15 +71,17 @@ class MixIndex:
         return source, earlier % self._sizes[source]
 
 
-def _deal(shares: NDArray[np.float64], length: int) -> tuple[NDArray[np.uint8], NDArray[np.float64]]:
+def _assign_sources(
+    shares: NDArray[np.float64], length: int
+) -> tuple[NDArray[np.uint8], NDArray[np.float64]]:
     """Each entry's source, as [place, lane], and how often each source was drawn before each lane.
 
-    An entry depends on the counts so far, but a small error in them soon washes out. So the entries are cut
-    into lanes, which are dealt side by side from guessed counts. A lane is dealt again until it starts from
-    the counts that the one before ended with, which makes the result exact however bad the guess.
+    An entry depends on the counts so far, but a small error in them soon corrects itself. So the entries are
+    cut into lanes, which are computed together from guessed counts. A lane is recomputed until it starts from
+    the counts that the previous lane ended with, which makes the result exact however bad the guess.
     """
     firsts = np.arange(0, length, _LANE, dtype=np.float64)
-    # The share of an empty source falls to the others in equal parts.
+    # The share of an empty source is divided equally among the others.
     drawn = np.floor(np.outer(firsts, shares + max(1 - shares.sum(), 0) / len(shares)))
     drawn[:, shares.argmax()] += firsts - drawn.sum(axis=1)
     ends, picks = drawn.copy(), np.empty((min(_LANE, length), len(firsts)), np.uint8)

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainer.data.index import FileIndex
-from trainer.data.samples import Batch, require_range
+from trainer.data.samples import Batch, require_range, require_seq_len
 from trainer.data.token_files import HEADER_BYTES, SUFFIXES, decode_tokens, require_headerless
 from trainer.errors import TrainerError
 
@@ -21,9 +21,8 @@ class LocalTokens:
     def __init__(
         self, folder: Path, seq_len: int, vocab_size: int, *, seed: bytes | None = None, width: int = 0
     ) -> None:
-        """`width` is a token's bytes, if the vocabulary is not to decide them."""
-        if seq_len < 2:
-            raise TrainerError(f"a sequence length of {seq_len} leaves nothing to predict: use 2 or more")
+        """`width` is the bytes in a token. By default the vocabulary's size decides it."""
+        require_seq_len(seq_len)
         self._folder, self._seq_len, self._vocab_size = folder, seq_len, vocab_size
         self._width = width or token_bytes(vocab_size)
         self._sample_bytes = seq_len * self._width
@@ -47,8 +46,8 @@ class LocalTokens:
         return Batch(np.stack([self._sample(number) for number in range(first, last + 1)]))
 
     def _sample(self, number: int) -> NDArray[np.int32]:
-        which, offset = self._index.locate(number)
-        file = self._files[which]
+        file_number, offset = self._index.locate(number)
+        file = self._files[file_number]
         try:
             with file.open("rb", buffering=0) as stream:
                 stream.seek(offset)
@@ -61,14 +60,14 @@ class LocalTokens:
 
 
 def _token_files(folder: Path) -> list[Path]:
-    # Hidden files are left out: macOS drops a ._name.bin beside each file that it copies.
+    # Hidden files are skipped: macOS writes a ._name.bin beside each file that it copies.
     files = [
         file
         for file in folder.iterdir()
         if file.suffix.lower() in SUFFIXES and not file.name.startswith(".") and not file.is_dir()
     ]
     if not files:
-        raise TrainerError(f"{str(folder)!r} has no .ds, .bin or .npy file: name a folder of token files")
+        raise TrainerError(f"{str(folder)!r} has no .ds, .bin or .npy file: give a folder of token files")
     return sorted(files, key=lambda file: file.name)
 
 

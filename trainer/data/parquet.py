@@ -2,10 +2,10 @@
 
 import threading
 from bisect import bisect_right
-from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -16,23 +16,32 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from trainer.data.parquet_files import training_files
-from trainer.data.samples import ENDLESS, IGNORED, Batch, Samples, require_range
+from trainer.data.samples import (
+    ENDLESS,
+    Batch,
+    InvalidSamples,
+    Samples,
+    checked_batch,
+    require_range,
+    require_seq_len,
+)
 from trainer.errors import TrainerError
 
 INPUTS, LABELS, POSITIONS, LENGTHS = "inputs", "labels", "position_ids", "sequence_lengths"
+COLUMNS = (INPUTS, LABELS, POSITIONS, LENGTHS)
 _BLOCK_TOKENS = 1 << 19  # decoded at once, however large the row group
 _CACHED_BLOCKS = 8
 _MAX_GROUP_TOKENS = 1 << 30
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
-_AGAIN = "prepare the data again"
+_FIX = "prepare the data again"
 
 
 def open_preprocessed(source: Path | str, seq_len: int, vocab_size: int) -> Samples:
-    """A `Path` is a folder, and a `str` a data set on the Hugging Face hub. Blocks.
+    """A `Path` is a folder, and a `str` a dataset on the Hugging Face hub. Blocks.
 
     Sample numbers past the last row start again from the first.
     """
-    return _Rows(training_files(source), seq_len, vocab_size)
+    return _ParquetSamples(training_files(source), seq_len, vocab_size)
 
 
 def row_length(source: Path | str) -> int:
@@ -42,33 +51,34 @@ def row_length(source: Path | str) -> int:
             _require_columns(file, parquet.schema_arrow)
             for row in parquet.iter_batches(1, columns=[INPUTS]):
                 return len(row[INPUTS].flatten())
-    raise TrainerError(f"{str(source)!r} has no rows: {_AGAIN}")
+    raise TrainerError(f"{str(source)!r} has no rows: {_FIX}")
 
 
 @dataclass(frozen=True)
-class _Group:
+class _RowGroup:
     file: Path
     number: int
     rows: int
     columns: tuple[str, ...]
 
 
-class _Rows:
+class _ParquetSamples:
     def __init__(self, files: list[Path], seq_len: int, vocab_size: int) -> None:
-        if seq_len < 2:
-            raise TrainerError(f"a sequence length of {seq_len} leaves nothing to predict: use 2 or more")
+        require_seq_len(seq_len)
         self._seq_len, self._vocab_size = seq_len, vocab_size
         self._groups = [group for file in files for group in _row_groups(file, seq_len)]
         if not self._groups:
-            raise TrainerError(f"{str(files[0].parent)!r} has no rows: {_AGAIN}")
+            raise TrainerError(f"{str(files[0].parent)!r} has no rows: {_FIX}")
         first = self._groups[0]
-        if odd := next((group for group in self._groups if group.columns != first.columns), None):
-            raise TrainerError(f"{str(odd.file)!r} has other columns than {first.file.name!r}: {_AGAIN}")
+        if different := next((group for group in self._groups if group.columns != first.columns), None):
+            raise TrainerError(
+                f"{str(different.file)!r} has different columns from {first.file.name!r}: {_FIX}"
+            )
         self._starts = list(accumulate((group.rows for group in self._groups), initial=0))
         self._block_rows = max(1, _BLOCK_TOKENS // seq_len)
         self._lock = threading.Lock()
-        self._cache: OrderedDict[tuple[int, int], Batch] = OrderedDict()
-        # Parquet cannot seek within a group. Runs read forwards, so the last reader is kept where it stopped.
+        self._block = lru_cache(_CACHED_BLOCKS)(self._load)
+        # Parquet cannot seek within a row group. Training reads in order, so the last reader is reused.
         self._cursor: tuple[int, int, Iterator[Any]] | None = None
 
     def __len__(self) -> int:
@@ -83,89 +93,50 @@ class _Rows:
             np.stack(inputs),
             None if labels[0] is None else np.stack(labels),
             None if positions[0] is None else np.stack(positions),
-            None if lengths[0] is None else lengths,
+            None if lengths[0] is None else list(lengths),
         )
 
     def _row(self, number: int) -> list[Any]:
         group = bisect_right(self._starts, number) - 1
         block, row = divmod(number - self._starts[group], self._block_rows)
-        if (group, block) not in self._cache:
-            self._cache[group, block] = self._load(group, block)
-            if len(self._cache) > _CACHED_BLOCKS:
-                self._cache.popitem(last=False)
-        self._cache.move_to_end((group, block))
-        batch = self._cache[group, block]
+        batch = self._block(group, block)
         columns = (batch.input_ids, batch.labels, batch.position_ids, batch.sequence_lengths)
         return [None if column is None else column[row] for column in columns]
 
-    def _load(self, which: int, block: int) -> Batch:
-        group, cursor, self._cursor = self._groups[which], self._cursor, None
-        if cursor is None or cursor[0] != which or cursor[1] > block:
-            cursor = which, 0, _blocks(group, self._block_rows)
+    def _load(self, number: int, block: int) -> Batch:
+        group, cursor, self._cursor = self._groups[number], self._cursor, None
+        if cursor is None or cursor[0] != number or cursor[1] > block:
+            cursor = number, 0, _blocks(group, self._block_rows)
         _, position, blocks = cursor
         for _ in range(position, block + 1):
             rows = next(blocks, None)
         if rows is None or len(rows) != min(self._block_rows, group.rows - block * self._block_rows):
-            raise TrainerError(f"{str(group.file)!r} lacks rows that it listed at the start: restore it")
-        self._cursor = which, block + 1, blocks
+            raise TrainerError(f"{str(group.file)!r} has fewer rows than when it was opened: restore it")
+        self._cursor = number, block + 1, blocks
         try:
-            return _checked(rows, self._seq_len, self._vocab_size)
-        except ValueError as fault:
-            raise TrainerError(f"{str(group.file)!r} {fault}") from None
+            samples = list(zip(*(_column(rows, name) for name in COLUMNS), strict=True))
+            return checked_batch(samples, self._seq_len, self._vocab_size, position_limit=self._seq_len)
+        except InvalidSamples as error:
+            raise TrainerError(f"{str(group.file)!r} has {error}: {_FIX}") from None
 
 
-def _blocks(group: _Group, rows: int) -> Iterator[Any]:
+def _blocks(group: _RowGroup, rows: int) -> Iterator[Any]:
     with _opened(group.file) as parquet:
         yield from parquet.iter_batches(rows, [group.number], list(group.columns), use_threads=False)
 
 
-def _checked(rows: Any, seq_len: int, vocab_size: int) -> Batch:
-    def matrix(name: str, limit: int, what: str) -> NDArray[np.int32]:
-        values, sizes = _flat(rows, name)
-        if (sizes != seq_len).any():
-            raise ValueError(_other_length(name, seq_len))
-        beyond = ((values < 0) | (values >= limit)) & ((values != IGNORED) | (name != LABELS))
-        if beyond.any():
-            raise ValueError(f"holds {values[beyond][0]} in {name}, outside {what} of {limit}: {_AGAIN}")
-        return values.astype(np.int32).reshape(-1, seq_len)
-
-    names, vocabulary = rows.schema.names, "the model's vocabulary"
-    return Batch(
-        matrix(INPUTS, vocab_size, vocabulary),
-        matrix(LABELS, vocab_size, vocabulary) if LABELS in names else None,
-        matrix(POSITIONS, seq_len, "the sequence length") if POSITIONS in names else None,
-        _documents(rows, seq_len) if LENGTHS in names else None,
-    )
-
-
-def _documents(rows: Any, seq_len: int) -> list[tuple[int, ...]]:
-    """Each row's lengths, which add up to `seq_len`: padding that a row leaves out counts as a document."""
-    values, sizes = _flat(rows, LENGTHS)
-    documents = []
-    for row in np.split(values, sizes.cumsum()[:-1]):
-        lengths = row.tolist()
-        lengths.append(seq_len - sum(lengths))
-        if min(lengths) < 0:
-            raise ValueError(f"has {LENGTHS} that do not fit a row of {seq_len} tokens: {_AGAIN}")
-        documents.append(tuple(length for length in lengths if length))
-    return documents
-
-
-def _flat(rows: Any, name: str) -> tuple[NDArray[Any], NDArray[Any]]:
-    """A column's values end to end, and how many each row has."""
+def _column(rows: Any, name: str) -> Sequence[NDArray[Any] | None]:
+    if name not in rows.schema.names:
+        return [None] * len(rows)
     column = rows[name]
     values = column.flatten()
     if column.null_count or values.null_count:
-        raise ValueError(f"has nulls in {name}: {_AGAIN}")
-    return values.to_numpy(), column.value_lengths().to_numpy()
+        raise InvalidSamples(f"nulls in {name}")
+    return np.split(values.to_numpy(), column.value_lengths().to_numpy().cumsum()[:-1])
 
 
-def _other_length(name: str, seq_len: int) -> str:
-    return f"has rows whose {name} are not {seq_len} long: set max_seq_len to the data's, or {_AGAIN}"
-
-
-def _row_groups(file: Path, seq_len: int) -> Iterator[_Group]:
-    """From the footer alone, which is enough to refuse a file that is too large or of another length."""
+def _row_groups(file: Path, seq_len: int) -> Iterator[_RowGroup]:
+    """Reads only the footer, number shows a row group that is too large or has another sequence length."""
     with _opened(file) as parquet:
         columns, footer = _require_columns(file, parquet.schema_arrow), parquet.metadata
         for number in range(footer.num_row_groups):
@@ -176,13 +147,16 @@ def _row_groups(file: Path, seq_len: int) -> Iterator[_Group]:
             for chunk in map(group.column, range(group.num_columns)):
                 name = chunk.path_in_schema.split(".")[0]
                 if name in columns and name != LENGTHS and chunk.num_values != tokens:
-                    raise TrainerError(f"{str(file)!r} {_other_length(name, seq_len)}")
+                    raise TrainerError(
+                        f"{str(file)!r} has rows whose {name} are not {seq_len} long: "
+                        f"set max_seq_len to the data's, or {_FIX}"
+                    )
                 if name in columns and chunk.num_values > _MAX_GROUP_TOKENS:
                     raise TrainerError(
                         f"{str(file)!r} has a row group of over {_MAX_GROUP_TOKENS:,} tokens: "
                         "write it with smaller ones"
                     )
-            yield _Group(file, number, group.num_rows, columns)
+            yield _RowGroup(file, number, group.num_rows, columns)
 
 
 def _require_columns(file: Path, schema: Any) -> tuple[str, ...]:
@@ -190,11 +164,11 @@ def _require_columns(file: Path, schema: Any) -> tuple[str, ...]:
         raise TrainerError(
             f"{str(file)!r} has no {INPUTS} column: turn text into samples with `chain-client tokenize`"
         )
-    columns = tuple(name for name in (INPUTS, LABELS, POSITIONS, LENGTHS) if name in schema.names)
+    columns = tuple(name for name in COLUMNS if name in schema.names)
     for name in columns:
         kind = schema.field(name).type if schema.names.count(name) == 1 else None
         if not isinstance(kind, _LISTS) or not pa.types.is_integer(kind.value_type):
-            raise TrainerError(f"{name} in {str(file)!r} is not one column of lists of integers: {_AGAIN}")
+            raise TrainerError(f"{name} in {str(file)!r} is not one column of lists of integers: {_FIX}")
     return columns
 
 
@@ -206,5 +180,5 @@ def _opened(file: Path) -> Iterator[Any]:
             yield parquet
     except (OSError, ValueError, pa.ArrowException) as error:
         raise TrainerError(
-            f"cannot read {str(file)!r} as Parquet ({str(error)!r:.120}): fetch or write it again"
+            f"cannot read {str(file)!r} as Parquet ({str(error)!r:.120}): download or write it again"
         ) from None

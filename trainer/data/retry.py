@@ -1,4 +1,4 @@
-"""Trying again when a data host fails."""
+"""Retrying with backoff when a data host fails."""
 
 import random
 import time
@@ -10,13 +10,13 @@ from trainer.errors import TrainerError
 
 T = TypeVar("T")
 
-TIMEOUT = 10.0  # seconds of silence
+TIMEOUT = 10.0  # seconds without a byte received
 LONGEST_REPLY = 120.0  # seconds
-PAUSES = (0.0, 0.5, 1.0, 2.0, 4.0)  # the first is for a kept connection that had gone stale
+PAUSES = (0.0, 0.5, 1.0, 2.0, 4.0)  # seconds; the first retry is for a stale keep-alive connection
 
 
 class DataUnavailable(TrainerError):
-    """The data's host is not serving it now, and may well later."""
+    """A temporary failure of the data's host."""
 
     def __init__(self, what: str, reason: str) -> None:
         super().__init__(f"{what} is unavailable ({reason}): check the network and the run's data location")
@@ -26,5 +26,5 @@ def with_retries(attempt: Callable[[], T]) -> T:
     for pause in PAUSES:
         with suppress(DataUnavailable):
             return attempt()
-        time.sleep(pause * random.uniform(0.5, 1))  # all clients fail together, and should not return so
+        time.sleep(pause * random.uniform(0.5, 1))  # jitter, since all clients fail at the same time
     return attempt()

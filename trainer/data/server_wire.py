@@ -1,4 +1,4 @@
-"""The data server's messages, as upstream's: a big-endian length of four bytes, then a postcard value.
+"""The data server's messages, as Psyche's: a big-endian length of four bytes, then a postcard value.
 
 server  00 challenge[32]
 client  00 bytes(key[32] bytes(challenge) signature[64])
@@ -18,7 +18,7 @@ from trainer.data.samples import Batch
 MAX_FRAME_BYTES = 64 << 20
 LENGTH_BYTES = 4
 CHALLENGE_BYTES = 32
-RESPONSE_BYTES = 132  # the longest that a client says
+RESPONSE_BYTES = 132  # the longest message from a client
 
 _RESPONSE_START = b"\x00\x81\x01"  # the tag, and the envelope's length
 _MESSAGE, _SAMPLES, _REFUSAL, _REQUEST = 1, 0, 1, 0
@@ -28,7 +28,7 @@ Numbers = NDArray[np.int64]
 
 
 class Malformed(Exception):
-    """Its text completes "it sent ..."."""
+    """The message is a noun phrase, to follow "it sent"."""
 
 
 class Refusal(IntEnum):
@@ -103,7 +103,7 @@ def read_reply(message: bytes, first: int, last: int) -> list[list[Numbers | Non
         if head == [_MESSAGE, _REFUSAL, first, last, refusal]:
             return refusal
     if head != [_MESSAGE, _SAMPLES, first, last, last - first + 1]:
-        raise Malformed("other samples than were asked for")
+        raise Malformed("other samples than were requested")
 
     def take(count: int) -> Numbers:
         nonlocal place

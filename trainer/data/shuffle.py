@@ -1,7 +1,7 @@
-"""Upstream's seeded shuffles, which decide the tokens that a sample number names.
+"""Psyche's seeded shuffles, which decide what tokens a sample number refers to.
 
 They reproduce Rust's `rand` 0.9 over ChaCha8, draw for draw. Both are Fisher-Yates, one step after another,
-but a data set has too many samples for a Python loop: so whatever steps cannot affect each other go together.
+but a dataset has too many samples for a Python loop, so steps that cannot affect each other are vectorized.
 """
 
 import numpy as np
@@ -114,10 +114,10 @@ def _swap_down(order: Words, places: NDArray[np.int64], stream: ChaCha8) -> None
     partners = stream.below((places + 1).astype(np.uint32))
     touched = np.sort(np.concatenate([places, partners]).astype(np.uint32))
     shared = touched[1:][touched[1:] == touched[:-1]]
-    is_shared = np.zeros(1 << 16, bool)  # by the low bits: a false alarm only takes the slow way
+    is_shared = np.zeros(1 << 16, bool)  # by the low bits: a false positive only takes the slow path
     is_shared[shared & 0xFFFF] = True
-    tangled = is_shared[places & 0xFFFF] | is_shared[partners & 0xFFFF]
-    one, other = places[~tangled], partners[~tangled]
+    conflicting = is_shared[places & 0xFFFF] | is_shared[partners & 0xFFFF]
+    one, other = places[~conflicting], partners[~conflicting]
     order[one], order[other] = order[other], order[one]
-    for i, j in zip(places[tangled].tolist(), partners[tangled].tolist(), strict=True):
+    for i, j in zip(places[conflicting].tolist(), partners[conflicting].tolist(), strict=True):
         order[i], order[j] = order[j], order[i]

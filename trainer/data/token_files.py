@@ -1,4 +1,4 @@
-"""A token file, wherever it lies: little-endian integers of two or four bytes, and no header."""
+"""The format of token files, local or remote: little-endian integers of two or four bytes, and no header."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +11,7 @@ HEADER_BYTES = len(_NUMPY_MAGIC)
 
 
 def require_headerless(start: bytes, name: str) -> None:
-    """Dolma's .npy files have no header. Skipping a real one would give other samples than upstream's."""
+    """Dolma's .npy files have no header. Skipping a real one would give other samples than Psyche's."""
     if start.startswith(_NUMPY_MAGIC):
         raise TrainerError(
             f"{name} has a NumPy header, which would be read as tokens: "

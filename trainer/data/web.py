@@ -1,7 +1,7 @@
-"""GET requests to URLs that a stranger chose.
+"""GET requests to untrusted URLs.
 
-This is httpcore and not httpx, because it does nothing unasked: it follows no redirect, unpacks nothing, uses
-no proxy and logs no URL, and it lets us make the connection.
+This uses httpcore and not httpx, because httpcore follows no redirects, decompresses nothing, uses no proxy,
+logs no URL, and lets the caller make the connection.
 """
 
 import ssl
@@ -25,7 +25,7 @@ from trainer.errors import TrainerError
 
 MAX_REDIRECTS = 8
 _REDIRECTS = (301, 302, 303, 307, 308)
-_PASSING = (408, 425, 429)  # and every 5xx
+_RETRYABLE = (408, 425, 429)  # and every 5xx
 _KEEP_ALIVE_SECONDS = 300  # longer than a round, so that the next starts with no handshake
 _HOSTS_KEPT = 4
 _SHORT_BODY = 1 << 14
@@ -38,85 +38,87 @@ def parse_url(text: str, base: URL | None = None) -> URL:
             return url
     except (httpx.InvalidURL, ValueError):
         pass
-    # The text is not quoted: where its secret part begins is unknown.
+    # The text is not quoted, since any part of it may be secret.
     raise TrainerError("the run's data has an address that is no http:// or https:// URL: check its location")
 
 
-def shown(url: URL) -> str:
-    """Without its query and password, which may be secret."""
+def redacted(url: URL) -> str:
+    """The URL for messages: without its query and password, which may be secret."""
     return repr(f"{url.scheme}://{url.netloc.decode()}{url.path}"[:300])
 
 
 @dataclass(frozen=True)
-class Reply:
-    name: str  # of what was asked for, fit to be shown
+class WebResponse:
+    name: str  # the requested URL, redacted
     url: URL  # after redirects
     status: int
     headers: httpx.Headers
     _chunks: Iterable[bytes]
 
     def body(self, limit: int) -> bytes:
-        """It is longer than `limit` if there was more, but the rest is never downloaded."""
+        """Stops reading once more than `limit` bytes have arrived."""
         body, deadline = bytearray(), time.monotonic() + retry.LONGEST_REPLY
         for chunk in self._chunks:
             body += chunk
             if len(body) > limit:
                 break
             if time.monotonic() > deadline:
-                raise DataUnavailable(self.name, "it arrives too slowly")
+                raise DataUnavailable(self.name, "the download is too slow")
         return bytes(body)
 
     def require_success(self) -> None:
         if not 200 <= self.status < 300:
             phrase = next((f" {status.phrase}" for status in HTTPStatus if status == self.status), "")
-            if self.status in _PASSING or self.status >= 500:
+            if self.status in _RETRYABLE or self.status >= 500:
                 raise DataUnavailable(self.name, f"HTTP {self.status}{phrase}")
             raise TrainerError(
-                f"{self.name} gave HTTP {self.status}{phrase}: check that it exists and is public"
+                f"{self.name} returned HTTP {self.status}{phrase}: check that it exists and is public"
             )
         if self.headers.get("content-encoding", "").lower() not in ("", "identity"):
             raise TrainerError(f"{self.name} is sent compressed: serve it with no Content-Encoding")
 
 
-class Web:
+class WebClient:
     """Keeps connections open between requests. Threads may share it."""
 
     def __init__(self, hosts: Hosts) -> None:
         self._backend = _GuardedBackend(hosts)
-        # A request has a pool to itself. A shared one polls all its sockets, under a lock, for each request.
+        # Each request borrows a whole pool. A shared one would poll all its sockets under a lock each time.
         self._idle: list[httpcore.ConnectionPool] = []
         weakref.finalize(self, _close_all, self._idle)
 
     @contextmanager
-    def get(self, url: URL, name: str, byte_range: range | None = None) -> Iterator[Reply]:
-        """One attempt. The body is left to the caller, who can judge the headers first."""
+    def get(self, url: URL, name: str, byte_range: range | None = None) -> Iterator[WebResponse]:
+        """One attempt. The caller reads the body, after checking the headers."""
         try:
             for _ in range(MAX_REDIRECTS + 1):
-                with self._request(url, byte_range) as got:
-                    reply = Reply(name, url, got.status, httpx.Headers(got.headers), got.iter_stream())
-                    if reply.status not in _REDIRECTS or "location" not in reply.headers:
-                        yield reply
+                with self._request(url, byte_range) as raw:
+                    response = WebResponse(
+                        name, url, raw.status, httpx.Headers(raw.headers), raw.iter_stream()
+                    )
+                    if response.status not in _REDIRECTS or "location" not in response.headers:
+                        yield response
                         return
-                    reply.body(_SHORT_BODY)  # so that the connection can be used again
-                url = parse_url(reply.headers["location"], url)
-                if reply.url.scheme == "https" != url.scheme:
+                    response.body(_SHORT_BODY)  # so that the connection can be used again
+                url = parse_url(response.headers["location"], url)
+                if response.url.scheme == "https" != url.scheme:
                     raise TrainerError(f"{name} redirects from https to plain http: serve it securely")
         except (httpcore.TimeoutException, TimeoutError):
             raise DataUnavailable(name, "it does not answer") from None
         except (httpcore.NetworkError, OSError) as error:
             raise DataUnavailable(name, str(error) or "the connection broke") from None
-        except httpcore.ProtocolError:  # whose message may quote the reply
-            raise DataUnavailable(name, "its reply is cut short, or is not HTTP") from None
-        raise TrainerError(f"{name} redirects more than {MAX_REDIRECTS} times: name the file itself")
+        except httpcore.ProtocolError:  # whose message may quote the response
+            raise DataUnavailable(name, "its response is truncated, or is not HTTP") from None
+        raise TrainerError(f"{name} redirects more than {MAX_REDIRECTS} times: give the file's final URL")
 
     def document(self, url: URL, limit: int) -> bytes:
         def attempt() -> bytes:
-            with self.get(url, shown(url)) as reply:
-                reply.require_success()
-                return reply.body(limit)
+            with self.get(url, redacted(url)) as response:
+                response.require_success()
+                return response.body(limit)
 
         if len(content := with_retries(attempt)) > limit:
-            raise TrainerError(f"{shown(url)} is over {limit >> 20} MiB: check the run's data location")
+            raise TrainerError(f"{redacted(url)} is over {limit >> 20} MiB: check the run's data location")
         return content
 
     @contextmanager
@@ -174,10 +176,10 @@ class _GuardedBackend(httpcore.NetworkBackend):
         local_address: str | None = None,
         socket_options: Iterable[httpcore.SOCKET_OPTION] | None = None,
     ) -> httpcore.NetworkStream:
-        def dial(address: str) -> httpcore.NetworkStream:
+        def connect_to(address: str) -> httpcore.NetworkStream:
             try:
                 return httpcore.SyncBackend().connect_tcp(address, port, timeout)
             except (httpcore.ConnectError, httpcore.ConnectTimeout) as error:
                 raise OSError(str(error)) from None
 
-        return self._hosts.connect(host, port, dial)
+        return self._hosts.connect(host, port, connect_to)

@@ -17,7 +17,7 @@ _MAX_LAYERS = 1024
 # transformers gives these a causal model's head, but their tokens see later ones unless is_decoder is set.
 _ENCODERS = {*MODEL_FOR_MASKED_LM_MAPPING_NAMES, "bert-generation"}
 _NEVER_CAUSAL = {"cpmant", "prophetnet", "xlm", "xlnet"}
-# Modules that text gives no gradient: those for images and sound, and what picks sparse attention's keys.
+# Modules that get no gradient from text: vision and audio towers, and sparse attention's indexer.
 _UNTRAINED = {
     "audio_tower",
     "embed_audio",
@@ -48,18 +48,18 @@ def empty_model(config: Mapping[str, Any], dtype: torch.dtype) -> PreTrainedMode
 
 def allocate(module: nn.Module, device: torch.device) -> None:
     """Give memory to the module's meta parameters, keeping ties."""
-    fresh: dict[nn.Parameter, nn.Parameter] = {}
+    allocated: dict[nn.Parameter, nn.Parameter] = {}
     for part in module.modules():
         for name, parameter in list(part.named_parameters(recurse=False, remove_duplicate=False)):
             if parameter.is_meta:
-                if parameter not in fresh:
+                if parameter not in allocated:
                     empty = torch.empty(parameter.shape, dtype=parameter.dtype, device=device)
-                    fresh[parameter] = nn.Parameter(empty)
-                setattr(part, name, fresh[parameter])
+                    allocated[parameter] = nn.Parameter(empty)
+                setattr(part, name, allocated[parameter])
 
 
 def check_length(model: PreTrainedModel, seq_len: int) -> None:
-    """Rotary positions go on for ever, but a learned table of them ends."""
+    """Rotary position embeddings have no maximum length, but learned ones do."""
     positions = getattr(model.config, "max_position_embeddings", None) or seq_len
     tables = [one for one in model.base_model.modules() if isinstance(one, nn.Embedding)]
     if positions < seq_len and any(table is not model.get_input_embeddings() for table in tables):
@@ -73,24 +73,24 @@ def _construct(config: Mapping[str, Any], dtype: torch.dtype) -> PreTrainedModel
             f"transformers has no model type {kind!r:.80}, and a model's own code is never run: "
             "upgrade transformers"
         )
-    _refuse_endless(config)
+    _check_layer_counts(config)
     model: PreTrainedModel
     try:
         parsed = CONFIG_MAPPING[kind].from_dict(json.loads(json.dumps(config), object_hook=_untagged))
         model = AutoModelForCausalLM.from_config(parsed, dtype=dtype, trust_remote_code=False)  # type: ignore[no-untyped-call]
-    except Exception as error:  # noqa: BLE001 - a stranger's config can make the library raise anything
+    except Exception as error:  # noqa: BLE001 - an untrusted config can make the library raise anything
         reason = " ".join(str(error).split())
         raise TrainerError(
             f"config.json describes no causal language model ({reason!r:.200}): correct it"
         ) from None
-    if _sees_ahead(kind, model.config.get_text_config(decoder=True)):
-        raise TrainerError(f"a token of this {kind} model sees those after it: train a causal language model")
-    model.train(False)  # no dropout, as upstream: the gradient depends on the batch alone
-    _set_aside_frozen(model)
+    if _is_bidirectional(kind, model.config.get_text_config(decoder=True)):
+        raise TrainerError(f"this {kind} model has bidirectional attention: train a causal language model")
+    model.train(False)  # no dropout, as in Psyche: the gradient depends on the batch alone
+    _freeze_as_buffers(model)
     return model
 
 
-def _sees_ahead(kind: str, config: Any) -> bool:
+def _is_bidirectional(kind: str, config: Any) -> bool:
     return (
         kind in _NEVER_CAUSAL
         or (kind in _ENCODERS and not getattr(config, "is_decoder", False))
@@ -99,8 +99,8 @@ def _sees_ahead(kind: str, config: Any) -> bool:
     )
 
 
-def _set_aside_frozen(model: nn.Module) -> None:
-    """Make buffers of what must not be trained: one-bit DisTrO moves a tensor even with no gradient."""
+def _freeze_as_buffers(model: nn.Module) -> None:
+    """Turns untrained parameters into buffers: one-bit DisTrO changes a tensor even with no gradient."""
     for path, module in model.named_modules():
         for name, parameter in list(module.named_parameters(recurse=False)):
             if not parameter.requires_grad or _UNTRAINED.intersection(path.split(".")):
@@ -112,9 +112,9 @@ def _untagged(value: dict[str, Any]) -> Any:
     return float(value[FLOAT_TAG]) if value.keys() == {FLOAT_TAG} else value
 
 
-def _refuse_endless(config: Mapping[str, Any]) -> None:
+def _check_layer_counts(config: Mapping[str, Any]) -> None:
     for key, value in config.items():
         if isinstance(value, dict):
-            _refuse_endless(value)
+            _check_layer_counts(value)
         elif key.endswith(("_layers", "_layer")) and isinstance(value, int) and value > _MAX_LAYERS:
             raise TrainerError(f"config.json asks for {value} layers: at most {_MAX_LAYERS} are supported")

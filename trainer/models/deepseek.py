@@ -4,7 +4,7 @@ from typing import Any
 
 from trainer.errors import TrainerError
 
-# transformers never reads most of these keys, and would route in its own way without a word.
+# transformers never reads most of these keys, and would route differently without a warning.
 _ROUTING: dict[str, dict[str, tuple[object, ...]]] = {
     "deepseek_v2": {
         "scoring_func": ("softmax",),
@@ -18,7 +18,7 @@ _EXPERT_SIZES = ("n_routed_experts", "n_shared_experts", "moe_intermediate_size"
 
 
 def reconcile(config: dict[str, Any]) -> dict[str, Any]:
-    """A config from which transformers builds the model that was meant. Other families' are unchanged."""
+    """A config from which transformers builds the model that was meant. Other families are unchanged."""
     family, layers = config["model_type"], config.get("num_hidden_layers")
     if family not in _ROUTING or not isinstance(layers, int):
         return config

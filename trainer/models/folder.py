@@ -1,4 +1,4 @@
-"""Reading a model's folder, every byte of which may come from a stranger."""
+"""Reading a model's folder, all of which is untrusted."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,6 +14,7 @@ from trainer.models.deepseek import reconcile
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+TABLE_NAME = "parallelism_data.json"  # layouts that the model's publisher recommends
 COMPANIONS = (
     "added_tokens.json",
     "chat_template.jinja",
@@ -46,7 +47,7 @@ def read_config(folder: Path) -> dict[str, Any]:
     config = read_object(file, MAX_CONFIG_BYTES)
     family = config.get("model_type")
     if not isinstance(family, str) or not family.strip():
-        raise TrainerError(f"{str(file)!r} has no model_type: name a model in transformers' format")
+        raise TrainerError(f"{str(file)!r} has no model_type: use a model in transformers' format")
     if config.get("quantization_config"):
         raise TrainerError(f"the model in {str(folder)!r} is quantized: train its unquantized release")
     return as_built(config)
@@ -55,10 +56,10 @@ def read_config(folder: Path) -> dict[str, Any]:
 def as_built(config: Mapping[str, Any]) -> dict[str, Any]:
     """A config as we build from it and save it: float32, and without the keys that can select code."""
     try:
-        inert: dict[str, Any] = _inert(dict(config))
+        sanitized: dict[str, Any] = _sanitized(dict(config))
     except RecursionError:
         raise TrainerError(f"{CONFIG} is nested too deeply: it is no model's config") from None
-    return reconcile(inert | {"model_type": config["model_type"].strip().lower(), "dtype": "float32"})
+    return reconcile(sanitized | {"model_type": config["model_type"].strip().lower(), "dtype": "float32"})
 
 
 def read_companions(folder: Path) -> dict[str, bytes]:
@@ -71,7 +72,7 @@ def read_companions(folder: Path) -> dict[str, bytes]:
 
 
 def shard_names(index: Path) -> list[str]:
-    """The files that a shard index lists, all of which must lie beside it."""
+    """The files that a shard index lists, all of which must be in its folder."""
     weight_map = read_object(index, MAX_SIDE_FILE_BYTES).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise TrainerError(f"{str(index)!r} has no weight_map: download the model again")
@@ -104,7 +105,7 @@ def list_tensors(folder: Path) -> dict[str, StoredTensor]:
                     tensors[key] = StoredTensor(file, key, view.get_dtype(), tuple(view.get_shape()))
         except (OSError, SafetensorError) as error:
             raise TrainerError(
-                f"{str(file)!r} is damaged ({str(error)!r:.120}): download the model again"
+                f"{str(file)!r} is corrupt ({str(error)!r:.120}): download the model again"
             ) from None
     return tensors
 
@@ -116,15 +117,15 @@ def _refuse_distributed_checkpoint(folder: Path) -> None:
         )
 
 
-def _inert(value: Any) -> Any:
+def _sanitized(value: Any) -> Any:
     # transformers sets unknown keys on the config object, and fetches kernels that *_implementation names.
     if isinstance(value, list):
-        return [_inert(item) for item in value]
+        return [_sanitized(item) for item in value]
     if not isinstance(value, dict) or value.keys() == {FLOAT_TAG}:
         return value
     dropped = ("auto_map", "custom_pipelines", "dtype", "return_dict", "torch_dtype", "transformers_weights")
     return {
-        key: _inert(item)
+        key: _sanitized(item)
         for key, item in value.items()
         if key not in dropped and not key.startswith("_") and not key.endswith("_implementation")
     }

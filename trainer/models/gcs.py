@@ -27,51 +27,55 @@ class StoredFile(BaseModel):
     size_bytes: int
 
 
-class Manifest(BaseModel):
+class GcsManifest(BaseModel):
     """Psyche's format. The metadata has timestamp, epoch, step and run_id."""
 
     metadata: dict[str, Any] = {}
     files: Annotated[list[StoredFile], Field(max_length=1000)]
 
 
-class Place:
-    """Every method blocks, and belongs inside `explained`."""
+class BucketFolder:
+    """Every method blocks. Use `open_folder`."""
 
-    def __init__(self, bucket: str, prefix: str | None) -> None:
-        require_library()
+    def __init__(self, bucket: str, prefix: str, name: str) -> None:
         from google.cloud import storage
 
-        if not BUCKET_NAME.fullmatch(bucket):
-            raise TrainerError(f"{bucket!r} is not the name of a bucket: check the run's checkpoint")
-        self.prefix = f"{prefix.rstrip('/')}/" if prefix and prefix.rstrip("/") else ""
-        self.name = repr(f"gs://{bucket}/{self.prefix}")
-        with self.explained("use"):
-            self.bucket = storage.Client(project=None, credentials=_credentials()).bucket(bucket)
+        self.prefix, self.name = prefix, name
+        self.bucket = storage.Client(project=None, credentials=_credentials()).bucket(bucket)
         self.retry = storage.retry.DEFAULT_RETRY.with_timeout(_RETRY_SECONDS)
 
     def find(self, name: str, generation: int | None = None) -> Any:
         """The object with its size, generation and checksum, or None."""
         return self.bucket.get_blob(self.prefix + name, generation=generation, retry=self.retry)
 
-    def manifest(self) -> Manifest | None:
+    def manifest(self) -> GcsManifest | None:
         if (found := self.find(MANIFEST)) is None:
             return None
         try:
             text = found.download_as_bytes(retry=self.retry) if found.size <= _MAX_MANIFEST_BYTES else b""
-            return Manifest.model_validate_json(text)
+            return GcsManifest.model_validate_json(text)
         except ValidationError:
             raise TrainerError(
-                f"{MANIFEST} in {self.name} is not a list of files and generations: mend it, or remove it"
+                f"{MANIFEST} in {self.name} is not a list of files and generations: fix it, or remove it"
             ) from None
 
-    @contextmanager
-    def explained(self, verb: str) -> Iterator[None]:
-        try:
-            yield
-        except TrainerError:
-            raise
-        except Exception as error:  # noqa: BLE001 - four libraries raise their own
-            raise TrainerError(f"cannot {verb} {self.name}: {_remedy(error)}") from None
+
+@contextmanager
+def open_folder(
+    bucket: str, prefix: str | None, action: str = "download the model in"
+) -> Iterator[BucketFolder]:
+    """Turns the libraries' errors into "cannot `action` gs://...: cause and fix"."""
+    require_library()
+    if not BUCKET_NAME.fullmatch(bucket):
+        raise TrainerError(f"{bucket!r} is not the name of a bucket: check the run's checkpoint")
+    prefix = f"{prefix.rstrip('/')}/" if prefix and prefix.rstrip("/") else ""
+    name = repr(f"gs://{bucket}/{prefix}")
+    try:
+        yield BucketFolder(bucket, prefix, name)
+    except TrainerError:
+        raise
+    except Exception as error:  # noqa: BLE001 - four libraries each raise their own errors
+        raise TrainerError(f"cannot {action} {name}: {_cause_and_fix(error)}") from None
 
 
 def require_library() -> None:
@@ -84,7 +88,7 @@ def require_library() -> None:
 
 
 def is_same(path: Path, stored: Any) -> bool:
-    """Reads every byte."""
+    """Compares the size and the CRC32C. Reads the whole file."""
     import google_crc32c
 
     if path.stat().st_size != stored.size:
@@ -97,7 +101,7 @@ def is_same(path: Path, stored: Any) -> bool:
 
 
 def _credentials() -> Any:
-    """Left to itself, the library would also try gcloud's files and the cloud's metadata server."""
+    """By default the library would also try gcloud's files and the cloud's metadata server."""
     from google.auth.credentials import AnonymousCredentials
     from google.oauth2 import credentials, service_account
 
@@ -121,21 +125,21 @@ def _credentials() -> Any:
         ) from None
 
 
-def _remedy(error: BaseException) -> str:
-    """Never the library's own words, which can hold the URL of an upload's session."""
+def _cause_and_fix(error: BaseException) -> str:
+    """Never quotes the library's own message, which can hold an upload session's secret URL."""
     from google.api_core.exceptions import GoogleAPICallError, RetryError
     from google.auth.exceptions import RefreshError
 
     if isinstance(error, RetryError):
-        return _remedy(error.cause)
+        return _cause_and_fix(error.cause)
     if isinstance(error, RefreshError):
-        return f"the key in {CREDENTIALS} was refused, so make a new one"
+        return f"the key in {CREDENTIALS} was rejected; create a new one"
     if isinstance(error, GoogleAPICallError):
         if error.code in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
             return f"access is denied; set {CREDENTIALS} to the key of an account that has it"
         if error.code == HTTPStatus.NOT_FOUND:
-            return "the bucket or a file in it does not exist, so check the name"
-        return f"it answered with status {int(error.code or 0)}"
+            return "the bucket or a file in it does not exist; check the name"
+        return f"it answered with status {int(error.code or 0)}; try again"
     if isinstance(error, OSError) and isinstance(error.strerror, str):
         return error.strerror
-    return f"the transfer failed ({type(error).__name__}), so check the network"
+    return f"the transfer failed ({type(error).__name__}); check the network"

@@ -1,6 +1,5 @@
-"""Models from Google Cloud Storage, through a cache whose folders appear whole or not at all."""
+"""Models from Google Cloud Storage, through a cache whose folders are created atomically."""
 
-import fcntl
 import io
 import json
 import re
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import platformdirs
+from filelock import FileLock
 from safetensors import SafetensorError, safe_open
 
 from trainer.errors import TrainerError
@@ -19,78 +19,74 @@ from trainer.models.folder import (
     CONFIG,
     INDEX,
     MAX_SIDE_FILE_BYTES,
+    TABLE_NAME,
     WEIGHTS,
     read_config,
     shard_names,
 )
-from trainer.models.gcs import Place, is_same
-from trainer.models.transfer import Counter, Progress, no_progress, require_room
-from trainer.parallelism.table import TABLE_NAME
+from trainer.models.gcs import BucketFolder, is_same, open_folder
+from trainer.models.transfer import Progress, ProgressCounter, no_progress, require_room
 
 Generations = dict[str, int]  # by file name
 
 _SHARD = re.compile(r"\w[\w.-]{0,99}\.safetensors", re.ASCII)
 _MAX_LISTED = 10_000
-_ATTEMPTS = 4  # in a row that bring nothing
-_PAUSE_SECONDS = 1.0
+_ATTEMPTS = 4  # in a row that make no progress
+_BACKOFF_SECONDS = 1.0
 
 
 def fetch_config(bucket: str, prefix: str | None) -> Path:
     """The model's config.json, with the planner's table beside it if there is one. Blocks."""
-    place = Place(bucket, prefix)
-    with place.explained("fetch the model in"):
-        return _fetch(place, _only(_model_files(place), [CONFIG, TABLE_NAME])) / CONFIG
+    with open_folder(bucket, prefix) as remote:
+        return _fetch(remote, _only(_model_files(remote), [CONFIG, TABLE_NAME])) / CONFIG
 
 
 def fetch_side_file(bucket: str, prefix: str | None, name: str) -> Path | None:
     """None if the model has no such file. Blocks."""
-    place = Place(bucket, prefix)
-    with place.explained("fetch the model in"):
-        wanted = _only(_model_files(place), [name])
-        return _fetch(place, wanted) / name if wanted else None
+    with open_folder(bucket, prefix) as remote:
+        wanted = _only(_model_files(remote), [name])
+        return _fetch(remote, wanted) / name if wanted else None
 
 
 def fetch_model(bucket: str, prefix: str | None, *, progress: Progress = no_progress) -> Path:
     """A folder with the model's config, weights and tokenizer. Blocks."""
-    place = Place(bucket, prefix)
-    with place.explained("fetch the model in"):
-        return _fetch(place, _wanted(place), progress)
+    with open_folder(bucket, prefix) as remote:
+        return _fetch(remote, _needed_files(remote), progress)
 
 
 def check_model(bucket: str, prefix: str | None) -> None:
-    """Refuses a model that cannot be trained or lacks its weights, and fetches none of them. Blocks."""
-    place = Place(bucket, prefix)
-    with place.explained("fetch the model in"):
-        _wanted(place)
+    """Makes the checks of `fetch_model`, without downloading the weights. Blocks."""
+    with open_folder(bucket, prefix) as remote:
+        _needed_files(remote)
 
 
-def _wanted(place: Place) -> Generations:
-    files = _model_files(place)
-    read_config(_fetch(place, _only(files, [CONFIG])))
+def _needed_files(remote: BucketFolder) -> Generations:
+    files = _model_files(remote)
+    read_config(_fetch(remote, _only(files, [CONFIG])))
     if WEIGHTS in files:
         weights = [WEIGHTS]
     elif INDEX in files:
-        weights = [INDEX, *shard_names(_fetch(place, _only(files, [INDEX])) / INDEX)]
+        weights = [INDEX, *shard_names(_fetch(remote, _only(files, [INDEX])) / INDEX)]
     else:
         weights = [name for name in files if _SHARD.fullmatch(name)] or [WEIGHTS]
     if absent := [name for name in weights if name not in files]:
-        raise TrainerError(f"the model in {place.name} has no {absent[0]!r}: only safetensors are loaded")
+        raise TrainerError(f"the model in {remote.name} has no {absent[0]!r}: only safetensors are loaded")
     return _only(files, [CONFIG, TABLE_NAME, *COMPANIONS, *weights])
 
 
-def _model_files(place: Place) -> Generations:
-    manifest = place.manifest()
+def _model_files(remote: BucketFolder) -> Generations:
+    manifest = remote.manifest()
     files = {file.filename: file.generation for file in manifest.files} if manifest else {}
     if CONFIG not in files:  # Psyche's manifests name the weights alone
-        listing = place.bucket.list_blobs(
-            prefix=place.prefix, delimiter="/", max_results=_MAX_LISTED, retry=place.retry
+        listing = remote.bucket.list_blobs(
+            prefix=remote.prefix, delimiter="/", max_results=_MAX_LISTED, retry=remote.retry
         )
-        listed = {found.name.removeprefix(place.prefix): found.generation for found in listing}
+        listed = {blob.name.removeprefix(remote.prefix): blob.generation for blob in listing}
         if manifest:  # any other weights are of another step
             listed = {name: g for name, g in listed.items() if name != INDEX and not _SHARD.fullmatch(name)}
         files = listed | files
     if CONFIG not in files:
-        raise TrainerError(f"{place.name} has no {CONFIG}: name a model in transformers' format")
+        raise TrainerError(f"{remote.name} has no {CONFIG}: use a model in transformers' format")
     return files
 
 
@@ -98,49 +94,48 @@ def _only(files: Generations, names: Collection[str]) -> Generations:
     return {name: files[name] for name in sorted(files) if name in names}
 
 
-def _fetch(place: Place, files: Generations, progress: Progress = no_progress) -> Path:
-    """A generation never changes, so neither does the folder that is named for these."""
+def _fetch(remote: BucketFolder, files: Generations, progress: Progress = no_progress) -> Path:
+    """A generation never changes, so a folder that is named by a hash of them never goes stale."""
     cache = platformdirs.user_cache_path("chain-client") / "gcs"
-    folder = cache / sha256(json.dumps([place.name, files]).encode()).hexdigest()[:32]
+    folder = cache / sha256(json.dumps([remote.name, files]).encode()).hexdigest()[:32]
     partial = folder.with_suffix(".partial")
     cache.mkdir(parents=True, exist_ok=True)
-    with folder.with_suffix(".lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)  # clients on one machine share the cache
+    with FileLock(folder.with_suffix(".lock")):  # clients on one machine share the cache
         if folder.exists():
             return folder
-        objects = {name: _find(place, name, generation) for name, generation in files.items()}
-        sizes = {name: found.size for name, found in objects.items()}
+        blobs = {name: _find(remote, name, generation) for name, generation in files.items()}
+        sizes = {name: blob.size for name, blob in blobs.items()}
         partial.mkdir(exist_ok=True)
-        here = sum(path.stat().st_size for path in partial.iterdir())
-        require_room(cache, sum(sizes.values()) - here, "XDG_CACHE_HOME")
-        counter = Counter(sizes, progress)
-        for name, found in objects.items():
-            _download(found, partial / name, counter)
-        _index_shards(partial, objects)
+        downloaded = sum(path.stat().st_size for path in partial.iterdir())
+        require_room(cache, sum(sizes.values()) - downloaded, "XDG_CACHE_HOME")
+        counter = ProgressCounter(sizes, progress)
+        for name, blob in blobs.items():
+            _download(blob, partial / name, counter)
+        _index_shards(partial, blobs)
         partial.rename(folder)
     counter.finish()
     return folder
 
 
-def _find(place: Place, name: str, generation: int) -> Any:
-    if (found := place.find(name, generation)) is None:
+def _find(remote: BucketFolder, name: str, generation: int) -> Any:
+    if (blob := remote.find(name, generation)) is None:
         raise TrainerError(
-            f"{name!r} in {place.name} was replaced or removed since its manifest was written: "
+            f"{name!r} in {remote.name} was replaced or removed since its manifest was written: "
             "try again when the upload has ended"
         )
-    if found.size > MAX_SIDE_FILE_BYTES and not name.endswith(".safetensors"):
+    if blob.size > MAX_SIDE_FILE_BYTES and not name.endswith(".safetensors"):
         raise TrainerError(
-            f"{name!r} in {place.name} is over {MAX_SIDE_FILE_BYTES >> 20} MiB: use another copy"
+            f"{name!r} in {remote.name} is over {MAX_SIDE_FILE_BYTES >> 20} MiB: use another copy"
         )
-    if found.content_encoding == "gzip":
-        raise TrainerError(f"{name!r} in {place.name} is stored compressed: upload it as it is")
-    return found
+    if blob.content_encoding == "gzip":
+        raise TrainerError(f"{name!r} in {remote.name} is stored compressed: upload it uncompressed")
+    return blob
 
 
-class _Appender(io.BufferedWriter):
-    def __init__(self, path: Path, reached: Callable[[int], None]) -> None:
+class _ProgressWriter(io.BufferedWriter):
+    def __init__(self, path: Path, on_position: Callable[[int], None]) -> None:
         super().__init__(io.FileIO(path, "ab"))
-        self._reached = reached
+        self._reached = on_position
 
     def write(self, data: Any) -> int:
         written = super().write(data)
@@ -148,37 +143,37 @@ class _Appender(io.BufferedWriter):
         return written
 
 
-def _download(found: Any, path: Path, counter: Counter) -> None:
-    """Goes on from what an earlier attempt left, and starts over if the sum of it is wrong."""
+def _download(blob: Any, path: Path, counter: ProgressCounter) -> None:
+    """Resumes a partial file, and verifies its checksum, which the library skips for a resumed download."""
     from google.api_core.exceptions import ServerError, TooManyRequests
     from requests import RequestException
     from urllib3.exceptions import HTTPError
 
-    def reached(position: int) -> None:
-        if position > found.size:
+    def on_position(position: int) -> None:
+        if position > blob.size:
             raise TrainerError(f"{path.name!r} is longer than the bucket said: try again")
-        counter.reach(path.name, position)
+        counter.update(path.name, position)
 
     path.touch()
     furthest = failures = 0
     while True:
         try:
-            with _Appender(path, reached) as file:
-                if file.tell() < found.size:
-                    found.download_to_file(
+            with _ProgressWriter(path, on_position) as file:
+                if file.tell() < blob.size:
+                    blob.download_to_file(
                         file, start=file.tell(), raw_download=True, checksum=None, retry=None
                     )
-            if is_same(path, found):
-                return counter.reach(path.name, found.size)
+            if is_same(path, blob):
+                return counter.update(path.name, blob.size)
             path.write_bytes(b"")
-            failure: Exception = TrainerError(f"{path.name!r} keeps arriving damaged: check the network")
+            failure: Exception = TrainerError(f"{path.name!r} keeps failing its checksum: check the network")
         except (RequestException, HTTPError, ServerError, TooManyRequests) as error:
             failure = error
         failures = 0 if path.stat().st_size > furthest else failures + 1
         furthest = max(furthest, path.stat().st_size)
         if failures == _ATTEMPTS:
             raise failure
-        time.sleep(_PAUSE_SECONDS * failures)
+        time.sleep(_BACKOFF_SECONDS * failures)
 
 
 def _index_shards(folder: Path, files: Mapping[str, object]) -> None:

@@ -6,73 +6,71 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from trainer.models.gcs import MANIFEST, Manifest, Place, StoredFile, is_same
-from trainer.models.transfer import Counter, Progress
+from trainer.models.gcs import MANIFEST, BucketFolder, GcsManifest, StoredFile, is_same, open_folder
+from trainer.models.transfer import Progress, ProgressCounter
 
-_CHUNK_BYTES = 32 << 20  # held in memory, and sent again after a break
+_CHUNK_BYTES = 32 << 20  # held in memory, and sent again if the connection breaks
 
 
 def check_access(bucket: str, prefix: str | None) -> None:
-    """That we may read and create objects there. None is made: the upload is only begun. Blocks."""
-    place = Place(bucket, prefix)
-    with place.explained("write to"):
+    """Checks for read and write permission, by starting an upload and never finishing it. Blocks."""
+    with open_folder(bucket, prefix, "write to") as remote:
         probe = "chain-client-access-check"
-        place.find(probe)
-        place.bucket.blob(place.prefix + probe).create_resumable_upload_session(size=1, retry=place.retry)
+        remote.find(probe)
+        remote.bucket.blob(remote.prefix + probe).create_resumable_upload_session(size=1, retry=remote.retry)
 
 
 def upload(
     bucket: str, prefix: str, folder: Path, metadata: Mapping[str, object], progress: Progress
 ) -> None:
     """Files that are there already, from an earlier attempt or another client, are not sent. Blocks."""
-    place = Place(bucket, prefix)
-    with place.explained("write to"):
+    with open_folder(bucket, prefix, "write to") as remote:
         paths = sorted(folder.iterdir())
-        counter = Counter({path.name: path.stat().st_size for path in paths}, progress)
-        files = [_store(place, path, counter) for path in paths]
-        if (present := place.manifest()) is None or present.files != files:
+        counter = ProgressCounter({path.name: path.stat().st_size for path in paths}, progress)
+        files = [_store(remote, path, counter) for path in paths]
+        if (present := remote.manifest()) is None or present.files != files:
             timestamp = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
-            text = Manifest(metadata={"timestamp": timestamp, **metadata}, files=files).model_dump_json(
-                indent=2
+            manifest = GcsManifest(metadata={"timestamp": timestamp, **metadata}, files=files)
+            blob = remote.bucket.blob(remote.prefix + MANIFEST)
+            blob.upload_from_string(
+                manifest.model_dump_json(indent=2), "application/json", retry=remote.retry
             )
-            manifest = place.bucket.blob(place.prefix + MANIFEST)
-            manifest.upload_from_string(text, "application/json", retry=place.retry)
     counter.finish()
 
 
-class _Reader(io.BufferedReader):
-    def __init__(self, path: Path, reached: Callable[[int], None]) -> None:
+class _ProgressReader(io.BufferedReader):
+    def __init__(self, path: Path, on_position: Callable[[int], None]) -> None:
         super().__init__(io.FileIO(path))
-        self._reached = reached
+        self._reached = on_position
 
     def read(self, size: int | None = -1) -> bytes:
         self._reached(self.tell())
         return super().read(size)
 
 
-def _store(place: Place, path: Path, counter: Counter) -> StoredFile:
-    size, stored = path.stat().st_size, place.find(path.name)
+def _store(remote: BucketFolder, path: Path, counter: ProgressCounter) -> StoredFile:
+    size, stored = path.stat().st_size, remote.find(path.name)
     if stored is None or not is_same(path, stored):
-        stored = _send(place, path, stored.generation if stored else 0, counter)
-    counter.reach(path.name, size)
+        stored = _send(remote, path, stored.generation if stored else 0, counter)
+    counter.update(path.name, size)
     return StoredFile(filename=path.name, generation=stored.generation, size_bytes=size)
 
 
-def _send(place: Place, path: Path, replaced: int, counter: Counter) -> Any:
+def _send(remote: BucketFolder, path: Path, replaced: int, counter: ProgressCounter) -> Any:
     from google.api_core.exceptions import PreconditionFailed
 
-    blob = place.bucket.blob(place.prefix + path.name, chunk_size=_CHUNK_BYTES)
-    with _Reader(path, lambda position: counter.reach(path.name, position)) as file:
+    blob = remote.bucket.blob(remote.prefix + path.name, chunk_size=_CHUNK_BYTES)
+    with _ProgressReader(path, lambda position: counter.update(path.name, position)) as file:
         try:
-            # Never over another client's copy, whose generation its manifest may hold by now.
+            # Never overwrite another client's copy: its manifest may already pin that generation.
             blob.upload_from_file(
                 file,
                 size=path.stat().st_size,
                 checksum="crc32c",
                 if_generation_match=replaced,
-                retry=place.retry,
+                retry=remote.retry,
             )
         except PreconditionFailed:
-            if (blob := place.find(path.name)) is None or not is_same(path, blob):
+            if (blob := remote.find(path.name)) is None or not is_same(path, blob):
                 raise
     return blob

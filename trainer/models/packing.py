@@ -1,7 +1,7 @@
-"""Keeping apart the documents that are packed into a sample.
+"""Separating the documents that are packed into a sample.
 
 Each becomes a row of its own. A mask would do for plain attention, but not for a recurrence or a convolution,
-and it costs the fast attention kernels.
+and it rules out the fused attention kernels.
 """
 
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ def is_packed(batch: Batch) -> bool:
 
 
 def unpack(batch: Batch) -> list[Document]:
-    """The batch's documents, each as far as its last target. One with no target is left out."""
+    """The batch's documents, each cut after its last target. A document with no target is skipped."""
     documents = []
     for row, (inputs, targets) in enumerate(zip(batch.input_ids, batch.targets(), strict=True)):
         start = 0
@@ -50,7 +50,7 @@ def _ends(batch: Batch, row: int) -> list[int]:
         lengths = batch.sequence_lengths[row]
         if sum(lengths) != width or min(lengths) < 0:
             raise TrainerError(
-                f"a sample's sequence_lengths do not make {width} tokens: correct the run's data"
+                f"a sample's sequence_lengths do not add up to {width} tokens: correct the run's data"
             )
         return list(np.cumsum(lengths))
     if batch.position_ids is not None:

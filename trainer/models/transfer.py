@@ -7,7 +7,7 @@ from threading import Lock
 
 from trainer.errors import TrainerError
 
-Progress = Callable[[int, int], None]  # bytes done, and in all; called in the transfer's threads
+Progress = Callable[[int, int], None]  # bytes done, and total bytes; called in the transfer's threads
 
 
 class TransferCancelled(BaseException):
@@ -15,17 +15,17 @@ class TransferCancelled(BaseException):
 
 
 def no_progress(done: int, total: int) -> None:
-    """The `Progress` of a transfer that nobody follows."""
+    """The `Progress` of a transfer that is not displayed."""
 
 
-class Counter:
-    """Sums the progress of several files. The total is reached only by `finish`."""
+class ProgressCounter:
+    """Sums the progress of several files. Only `finish` reports 100%."""
 
     def __init__(self, sizes: Mapping[str, int], progress: Progress) -> None:
         self._done, self._total, self._progress = dict.fromkeys(sizes, 0), sum(sizes.values()), progress
         self._lock = Lock()
 
-    def reach(self, name: str, position: int) -> None:
+    def update(self, name: str, position: int) -> None:
         with self._lock:
             self._done[name] = position
             if self._total:
@@ -39,6 +39,6 @@ class Counter:
 def require_room(folder: Path, size: int, variable: str) -> None:
     if (free := shutil.disk_usage(folder).free) < size:
         raise TrainerError(
-            f"the model takes {size / 1e9:.1f} GB, and {folder} has {free / 1e9:.1f} GB free; "
-            f"make room, or point {variable} at another disk"
+            f"the model takes {size / 1e9:.1f} GB, and {folder} has {free / 1e9:.1f} GB free: "
+            f"free some space, or point {variable} at another disk"
         )

@@ -1,4 +1,4 @@
-"""Where a model's weights lie in a folder."""
+"""Matching a model's tensors with those stored in a folder."""
 
 import re
 from collections import defaultdict
@@ -24,8 +24,8 @@ _TORCHTITAN_EMBEDDING = "tok_embeddings.weight"
 
 
 @dataclass(frozen=True)
-class Source:
-    """Equal stored tensors that, laid end to end, make one of the model's."""
+class TensorSource:
+    """Stored tensors of one shape that, concatenated, make one tensor of the model."""
 
     shape: tuple[int, ...]
     parts: tuple[StoredTensor, ...]
@@ -46,8 +46,8 @@ class Source:
 class Weights:
     """A tied parameter appears once, under its first name."""
 
-    parameters: dict[str, Source]
-    buffers: dict[str, Source]  # stored but not trained, such as a router's bias
+    parameters: dict[str, TensorSource]
+    buffers: dict[str, TensorSource]  # stored but not trained, such as a router's bias
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ def find_weights(folder: Path, model: PreTrainedModel) -> Weights:
 
 
 def _translate(stored: Mapping[str, StoredTensor], model: PreTrainedModel) -> dict[str, _Match]:
-    """By transformers' own table of the names under which each family is published."""
+    """Maps stored names to the model's, by transformers' conversion table for the family."""
     rules, names = get_model_conversion_mapping(model), model.state_dict()
     renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
@@ -107,7 +107,7 @@ def _translate(stored: Mapping[str, StoredTensor], model: PreTrainedModel) -> di
     return matches
 
 
-def _source(folder: Path, name: str, tensor: Tensor, match: _Match) -> Source:
+def _source(folder: Path, name: str, tensor: Tensor, match: _Match) -> TensorSource:
     count, shape = 1, tuple(tensor.shape)
     if converter := match.converter:
         steps = [(type(step).__name__, getattr(step, "dim", None)) for step in converter.operations]
@@ -123,15 +123,15 @@ def _source(folder: Path, name: str, tensor: Tensor, match: _Match) -> Source:
             raise TrainerError(f"{part.key} in {str(folder)!r} is {part.dtype}: train an unquantized release")
         if part.shape != shape:
             raise TrainerError(
-                f"{part.key} in {str(folder)!r} has shape {list(part.shape)}, but config.json means "
+                f"{part.key} in {str(folder)!r} has shape {list(part.shape)}, but config.json implies "
                 f"{list(shape)}: use the config.json that belongs to these weights"
             )
     if len(match.parts) != count:
         raise TrainerError(
-            f"{str(folder)!r} has {len(match.parts)} tensors for {name}, but config.json means {count}: "
+            f"{str(folder)!r} has {len(match.parts)} tensors for {name}, but config.json implies {count}: "
             "use the config.json that belongs to these weights"
         )
-    return Source(tuple(tensor.shape), tuple(match.parts))
+    return TensorSource(tuple(tensor.shape), tuple(match.parts))
 
 
 def _missing(folder: Path, name: str, stored: Mapping[str, StoredTensor]) -> TrainerError:

@@ -59,12 +59,8 @@ def _header(names: list[str], shapes: Shapes, sizes: Mapping[str, int]) -> bytes
     entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
     offset = 0
     for name in names:
-        entries[name] = {
-            "dtype": "F32",
-            "shape": shapes[name],
-            "data_offsets": [offset, offset + sizes[name]],
-        }
-        offset += sizes[name]
+        start, offset = offset, offset + sizes[name]
+        entries[name] = {"dtype": "F32", "shape": shapes[name], "data_offsets": [start, offset]}
     text = json.dumps(entries, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     return len(text).to_bytes(8, "little") + text

@@ -11,7 +11,8 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from tests.web import Answer, Site, redirect
+from tests.standins.server import Reply
+from tests.web import Site, redirect
 from tests.web import site as site
 from trainer.data import web
 from trainer.data.hosts import Hosts, is_public
@@ -104,7 +105,7 @@ def test_so_is_a_url_in_a_mix_or_a_listing(site, forbidden, monkeypatch):
         open_mix(by_name(mix), 2, 256, BY_NAME)
     monkeypatch.setenv("STORAGE_EMULATOR_HOST", f"localhost:{site.port}")
     listing = {"items": [{"name": "a.ds", "size": "99", "mediaLink": forbidden}]}
-    site.meddle = lambda *_: Answer(200, {}, json.dumps(listing).encode())
+    site.meddle = lambda *_: Reply(200, listing)
     with pytest.raises(TrainerError, match="--allow-host"):
         opened(Bucket("bucket", ""), BY_NAME)
     assert len(site.requests) == 2
@@ -163,6 +164,6 @@ def test_tls_is_checked_against_the_name_and_never_given_up(site, secure):
     with pytest.raises(TrainerError, match="CERTIFICATE_VERIFY_FAILED"):
         opened(url.replace("localhost", "127.0.0.1"), anywhere)
     secure.meddle = lambda *_: redirect(site.add("a.ds", bytes(99)))
-    with pytest.raises(TrainerError, match="from https to plain http"):
+    with pytest.raises(TrainerError, match="https"):
         opened(url, anywhere)
     assert site.connections == 0

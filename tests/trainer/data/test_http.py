@@ -1,4 +1,4 @@
-"""Web servers that fail, lie or change, and what reading from them costs."""
+"""Web servers that fail, misreport or change, and what reading from them costs."""
 
 import gzip
 import io
@@ -10,7 +10,8 @@ from itertools import repeat
 import numpy as np
 import pytest
 
-from tests.web import Answer, redirect
+from tests.standins.server import Reply
+from tests.web import redirect
 from tests.web import site as site
 from trainer.data import locations, retry
 from trainer.data.hosts import Hosts
@@ -35,7 +36,7 @@ def url(site):
     return site.add("a.ds", TOKENS).replace("//", f"//user:{SECRET}@") + f"?signature={SECRET}"
 
 
-def refusal(action, match, kind=TrainerError):
+def assert_refused(action, match, kind=TrainerError):
     with pytest.raises(TrainerError, match=match) as caught:
         action()
     assert caught.type is kind
@@ -76,99 +77,99 @@ def test_an_empty_file_holds_no_samples(site):
         site.add(f"{number}.ds", content)
     files = Numbered(site.url + "/{}.ds", 0, 0, 3)
     assert len(opened(files)) == 100
-    site.meddle = lambda request, _: request.path != "2.ds" and Answer(200, {}, site.files[request.path])
+    site.meddle = lambda request, _: request.path != "2.ds" and Reply(200, site.files[request.path])
     assert len(opened(files)) == 100
-    refusal(lambda: opened(site.url + "/0.ds"), "holds more than 11 tokens")
-    site.meddle = lambda *_: Answer(416, {"Content-Range": "bytes */2008"})
-    refusal(lambda: opened(files), "HTTP 416")
+    assert_refused(lambda: opened(site.url + "/0.ds"), "11 tokens")
+    site.meddle = lambda *_: Reply(416, headers={"Content-Range": "bytes */2008"})
+    assert_refused(lambda: opened(files), "HTTP 416")
 
 
 @pytest.mark.parametrize("headers", [{}, {"Content-Length": 10**12}])
 def test_a_server_that_ignores_ranges_is_refused_before_its_file_is_downloaded(site, url, headers):
     data = opened(url)
-    site.meddle = lambda *_: Answer(200, headers, repeat(bytes(1000)))
-    refusal(lambda: opened(url), "served whole")
-    refusal(lambda: data.read(0, 0), "served whole")
+    site.meddle = lambda *_: Reply(200, repeat(bytes(1000)), headers)
+    assert_refused(lambda: opened(url), "Range")
+    assert_refused(lambda: data.read(0, 0), "Range")
 
 
 @pytest.mark.parametrize(
     ("headers", "match"),
     [
-        ({"Content-Range": "bytes 0-19/2008"}, "Content-Range 'bytes 0-19/2008'"),
+        ({"Content-Range": "bytes 0-19/2008"}, "'bytes 0-19/2008'"),
         ({"Content-Range": "bytes 20-38/2008"}, "Content-Range"),
-        ({"Content-Range": "bytes 20-39/*"}, "gives the file's size"),
+        ({"Content-Range": "bytes 20-39/*"}, "Content-Range"),
         ({"Content-Range": "bytes 20-39/" + "9" * 5000}, "Content-Range"),
         ({"Content-Range": ""}, "Content-Range"),
-        ({"Content-Encoding": "gzip"}, "compressed"),
-        ({"Content-Range": "bytes 20-39/2010"}, "has changed"),
-        ({"ETag": '"other"'}, "has changed"),
+        ({"Content-Encoding": "gzip"}, "Content-Encoding"),
+        ({"Content-Range": "bytes 20-39/2010"}, "changed"),
+        ({"ETag": '"other"'}, "changed"),
     ],
 )
 def test_a_reply_must_be_the_range_of_the_file_that_was_opened(site, url, headers, match):
     data = opened(url)
     site.meddle = lambda _, answer: answer.headers.update(headers)
-    refusal(lambda: data.read(1, 1), match)
+    assert_refused(lambda: data.read(1, 1), match)
 
 
 @pytest.mark.parametrize("content", [TOKENS[::-1].tobytes(), TOKENS[:5].tobytes(), TOKENS[:15].tobytes()])
 def test_a_file_that_is_rewritten_or_cut(site, url, content):
     data = opened(url)
     site.add("a.ds", content)
-    refusal(lambda: data.read(1, 1), "has changed")
+    assert_refused(lambda: data.read(1, 1), "changed")
 
 
 def test_a_numpy_header_is_found_wherever_its_file_is_first_read(site):
     np.save(saved := io.BytesIO(), TOKENS)
     site.add("a.ds", TOKENS)
-    refusal(lambda: opened(site.add("b.npy", saved.getvalue())), "NumPy header")
+    assert_refused(lambda: opened(site.add("b.npy", saved.getvalue())), "tofile")
     data = opened(Bucket("bucket", ""))
-    refusal(lambda: data.read(150, 150), r"b\.npy' has a NumPy header")
+    assert_refused(lambda: data.read(150, 150), r"b\.npy.*tofile")
 
 
 def test_a_token_beyond_the_vocabulary_and_a_sample_beyond_the_data(url):
     data = opened(url, vocab=19)
-    refusal(lambda: data.read(0, 1), "token 19, beyond the model's vocabulary of 19")
-    refusal(lambda: data.read(99, 100), "holds 100: add data")
+    assert_refused(lambda: data.read(0, 1), "token 19.* 19")
+    assert_refused(lambda: data.read(99, 100), "99 to 100.* 100")
 
 
 OUTAGES = {
-    "HTTP 503 Service": lambda answer: Answer(503, {}),
-    "HTTP 429": lambda answer: Answer(429, {}),
-    "cut short": lambda answer: Answer(206, answer.headers | {"Content-Length": 20}, [answer.body[:7]]),
-    "not its range's": lambda answer: Answer(206, answer.headers, repeat(answer.body)),
-    "not HTTP": lambda answer: Answer(206, {f"bad header {SECRET}": 1}),
+    "503": lambda reply: Reply(503),
+    "429": lambda reply: Reply(429),
+    "truncated": lambda reply: Reply(206, iter([reply.body[:7]]), reply.headers | {"Content-Length": 20}),
+    "Content-Range": lambda reply: Reply(206, repeat(reply.body), reply.headers),
+    "HTTP": lambda reply: Reply(206, headers={f"bad header {SECRET}": 1}),
 }
 
 
 @pytest.mark.parametrize("outage", OUTAGES)
-def test_an_outage_is_retried_and_then_told_apart_from_a_fault(site, url, outage):
+def test_an_outage_is_retried_and_then_raises_data_unavailable(site, url, outage):
     data = opened(url)
     site.requests.clear()
     site.meddle = lambda _, answer: len(site.requests) <= 11 and OUTAGES[outage](answer)
-    refusal(lambda: data.read(1, 1), outage, DataUnavailable)
+    assert_refused(lambda: data.read(1, 1), outage, DataUnavailable)
     assert len(site.requests) == 6
     assert data.read(1, 1).input_ids.tolist() == [list(range(10, 20))]
 
 
-def test_pauses_grow(monkeypatch):
+def test_backoff_grows(monkeypatch):
     pauses = []
     monkeypatch.setattr(retry.time, "sleep", pauses.append)
 
     def fail():
         raise DataUnavailable("it", "down")
 
-    refusal(lambda: retry.with_retries(fail), "down", DataUnavailable)
+    assert_refused(lambda: retry.with_retries(fail), "down", DataUnavailable)
     assert pauses == sorted(pauses)
     assert 3.75 <= sum(pauses) <= 7.5
 
 
 def test_a_silent_server_and_a_missing_file(site, url, monkeypatch):
-    refusal(lambda: opened(url.replace("a.ds", "b.ds")), r"b\.ds' gave HTTP 404 Not Found")
+    assert_refused(lambda: opened(url.replace("a.ds", "b.ds")), r"b\.ds.*404")
     assert len(site.requests) == 1
     over = threading.Event()
     site.meddle = lambda *_: over.wait() and None
     monkeypatch.setattr(retry, "TIMEOUT", 0.02)
-    refusal(lambda: opened(url), "is unavailable", DataUnavailable)
+    assert_refused(lambda: opened(url), r"a\.ds", DataUnavailable)
     over.set()
 
 
@@ -179,7 +180,7 @@ def test_a_redirect_is_followed_once_and_again_when_it_expires(site):
     def meddle(request, answer):
         if request.path == "moved":
             return redirect(f"/a.ds?ticket={valid[0]}")
-        return request.query["ticket"] not in valid and Answer(403, {})
+        return request.query["ticket"] not in valid and Reply(403)
 
     site.meddle = meddle
     data = opened(f"{site.url}/moved")
@@ -190,51 +191,51 @@ def test_a_redirect_is_followed_once_and_again_when_it_expires(site):
 
 
 @pytest.mark.parametrize(
-    ("target", "match"), [(f"?again={SECRET}", "more than 8 times"), (f"file:///a.ds?{SECRET}", "no http://")]
+    ("target", "match"), [(f"?again={SECRET}", "8 times"), (f"file:///a.ds?{SECRET}", "http://")]
 )
 def test_redirects_that_lead_nowhere(site, url, target, match):
     site.meddle = lambda *_: redirect(target)
-    refusal(lambda: opened(url), match)
+    assert_refused(lambda: opened(url), match)
 
 
 @pytest.mark.parametrize(
     "text", ["", "a.ds", "ftp://127.0.0.1/a", "http://", "http://127.0.0.1:99999/", "http://[/\x1b"]
 )
-def test_what_is_no_url(text):
-    refusal(lambda: opened(f"{text}?{SECRET}"), "no http:// or https:// URL")
+def test_an_invalid_url_is_refused(text):
+    assert_refused(lambda: opened(f"{text}?{SECRET}"), "https://")
 
 
 def test_limits_are_met_before_the_work_that_they_bound(site, url, monkeypatch):
-    refusal(lambda: opened(Numbered(url + "{}", 0, 0, 2**32 - 1)), "more than 100,000 files")
-    refusal(lambda: opened(Numbered(url, 0, 0, 1)), "exactly once")
-    refusal(lambda: opened(Bucket("", "")), "empty bucket_name")
+    assert_refused(lambda: opened(Numbered(url + "{}", 0, 0, 2**32 - 1)), "100,000 files")
+    assert_refused(lambda: opened(Numbered(url, 0, 0, 1)), "url_template")
+    assert_refused(lambda: opened(Bucket("", "")), "bucket_name")
     assert not site.requests
     site.meddle = lambda _, answer: answer.headers.update({"Content-Range": f"bytes 0-5/{10**12}"})
     assert len(opened(url)) == 5 * 10**10 - 1
-    refusal(lambda: opened(url, seed=bytes(32)), "too many to shuffle")
-    site.meddle = lambda *_: Answer(200, {}, repeat(b" " * 10_000))
-    refusal(lambda: open_mix(url, 10, 2000, ANYWHERE), "is over 1 MiB")
-    refusal(lambda: opened(Bucket("bucket", "")), "is over 4 MiB")
-    site.meddle = lambda *_: Answer(200, {"Content-Encoding": "gzip"}, gzip.compress(b"{}"))
-    refusal(lambda: opened(Bucket("bucket", "")), "compressed")
+    assert_refused(lambda: opened(url, seed=bytes(32)), "268,435,456")
+    site.meddle = lambda *_: Reply(200, repeat(b" " * 10_000))
+    assert_refused(lambda: open_mix(url, 10, 2000, ANYWHERE), "1 MiB")
+    assert_refused(lambda: opened(Bucket("bucket", "")), "4 MiB")
+    site.meddle = lambda *_: Reply(200, gzip.compress(b"{}"), {"Content-Encoding": "gzip"})
+    assert_refused(lambda: opened(Bucket("bucket", "")), "Content-Encoding")
     monkeypatch.setattr(locations, "MAX_PAGES", 5)
-    site.meddle = lambda *_: Answer(200, {}, b'{"nextPageToken": "+/0"}')
-    refusal(lambda: opened(Bucket("bucket", "")), "over 5 pages")
+    site.meddle = lambda *_: Reply(200, b'{"nextPageToken": "+/0"}')
+    assert_refused(lambda: opened(Bucket("bucket", "")), "5 pages")
 
 
 @pytest.mark.parametrize(
     "page", [b"<html>", b"[]", b'{"items": [{"name": "a.ds", "size": "-1", "mediaLink": ""}]}']
 )
-def test_what_is_no_listing(site, page):
-    site.meddle = lambda *_: Answer(200, {}, page)
-    refusal(lambda: opened(Bucket("bucket", "")), "not a bucket's listing")
+def test_an_invalid_listing_is_refused(site, page):
+    site.meddle = lambda *_: Reply(200, page)
+    assert_refused(lambda: opened(Bucket("bucket", "")), "listing")
 
 
 def test_a_read_that_hangs_does_not_hold_up_an_exit(site, url):
     script = f"""
 import sys, threading
-from trainer.data import hosts, http, mix, patience
-patience.TIMEOUT = 3600
+from trainer.data import hosts, http, mix, retry
+retry.TIMEOUT = 3600
 arguments = mix.Source({url!r}, 2), 10, 2000, hosts.Hosts(all_private=True)
 threading.Thread(target=http.open_http, args=arguments, daemon=True).start()
 sys.stdin.read()

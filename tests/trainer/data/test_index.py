@@ -28,7 +28,7 @@ def test_shuffle(case):
 
 
 @pytest.mark.parametrize("case", VECTORS["weighted"])
-def test_MixIndex(case):
+def test_a_mix_matches_the_vectors(case):
     seed = case["seed"] and bytes.fromhex(case["seed"])
     assert entries(MixIndex(case["weights"], case["sizes"], seed)) == case["source_and_sample"]
 
@@ -48,7 +48,7 @@ def entries(mix):
         ([7**-n for n in range(8)], [3000] * 8),
     ],
 )
-def test_a_mix_dealt_in_lanes_is_the_mix_dealt_in_turn(weights, sizes):
+def test_the_vectorized_mix_equals_the_sequential_one(weights, sizes):
     *_, total = accumulate(weights)
     drawn, expected = {source: 0 for source, size in enumerate(sizes) if size}, []
     for i in range(sum(sizes)):
@@ -63,14 +63,14 @@ def below(bound, words):
     return high + (low > 2**32 - bound and low + next(words) * bound // 2**32 >= 2**32)
 
 
-def test_draws_made_together_are_the_draws_made_in_turn():
+def test_vectorized_draws_equal_sequential_ones():
     bounds = [*range(1, 3000), *range(MAX_SHUFFLED - 3000, MAX_SHUFFLED), *range(2**32 - 3000, 2**32)]
     words, stream = iter(ChaCha8(bytes(32)).peek(20_000).tolist()), ChaCha8(bytes(32))
     drawn = np.concatenate([stream.below(part) for part in np.array_split(np.array(bounds, np.uint32), 7)])
     assert drawn.tolist() == [below(bound, words) for bound in bounds]
 
 
-def test_swaps_made_together_are_the_swaps_made_in_turn():
+def test_vectorized_swaps_equal_sequential_ones():
     order, words = list(range(150_000)), iter(ChaCha8(bytes(32)).peek(160_000).tolist())
     for i in range(len(order) - 1, 0, -1):
         j = below(i + 1, words)
@@ -103,6 +103,6 @@ def test_numbered_urls(case):
         lambda: sample_order(MAX_SHUFFLED + 1, bytes(32)),
     ],
 )
-def test_refusals(call):
+def test_invalid_arguments_are_refused(call):
     with pytest.raises(TrainerError):
         call()

@@ -32,7 +32,7 @@ def test_a_seed_shuffles_the_samples(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["fineweb", "dolma"])
-def test_upstreams_files(name):
+def test_psyches_sample_files(name):
     expected = conformance.load("upstream-files/data/expected.json")
     (case,) = (one for one in expected["files"] if one["file"].startswith(name))
     folder = conformance.path(f"upstream-files/data/{name}")
@@ -44,27 +44,27 @@ def test_upstreams_files(name):
 
 
 def test_unusable_folders(tmp_path):
-    with pytest.raises(TrainerError, match="No such file"):
+    with pytest.raises(TrainerError, match="absent"):
         LocalTokens(tmp_path / "absent", 4, 256)
-    with pytest.raises(TrainerError, match=r"has no \.ds"):
+    with pytest.raises(TrainerError, match=r"\.ds"):
         LocalTokens(tmp_path, 4, 256)
-    with pytest.raises(TrainerError, match="more than 4 tokens"):
+    with pytest.raises(TrainerError, match="4 tokens"):
         LocalTokens(write_tokens(tmp_path, range(4)), 4, 256)
-    with pytest.raises(TrainerError, match="Not a directory"):
+    with pytest.raises(TrainerError, match=r"000\.ds"):
         LocalTokens(tmp_path / "000.ds", 4, 256)
     np.save(tmp_path / "real.npy", np.arange(100, dtype=np.uint16))
-    with pytest.raises(TrainerError, match=r"real\.npy' has a NumPy header"):
+    with pytest.raises(TrainerError, match=r"real\.npy.*tofile"):
         LocalTokens(tmp_path, 4, 256)
 
 
 def test_unusable_samples(tmp_path):
     data = LocalTokens(write_tokens(tmp_path, [1, 2, 3, 256, 4]), 2, 256)
-    with pytest.raises(TrainerError, match="token 256, beyond the model's vocabulary of 256"):
+    with pytest.raises(TrainerError, match="token 256"):
         data.read(0, 1)
-    with pytest.raises(TrainerError, match=r"samples 1 to 2 .* holds 2"):
+    with pytest.raises(TrainerError, match=r"1 to 2.* 2"):
         data.read(1, 2)
     write_tokens(tmp_path, [1])
-    with pytest.raises(TrainerError, match="has shrunk"):
+    with pytest.raises(TrainerError, match=r"000\.ds"):
         data.read(0, 0)
 
 

@@ -43,7 +43,6 @@ def document(providers):
         TEXT.encode(),
         TEXT.replace("\n", "\r\n").encode("utf-8-sig"),
         TEXT.encode("utf-16"),
-        TEXT.replace("TwoBytes", " twobytes").replace("shuffle", "Shuffle ").replace("Gcp", "GCP").encode(),
         TEXT.replace('"https', '" https').replace("{\n", '{"note": 1,', 1).encode(),
     ],
 )
@@ -56,32 +55,38 @@ def test_a_mix_without_weights():
 
 
 @pytest.mark.parametrize(
-    ("text", "fault"),
+    ("text", "named"),
     [
-        (TEXT[:-2] + ",}", r"line \d+, column \d+ is not JSON"),
-        ("[]", "must be an object with the keys shuffle, providers"),
-        ("[" * 100_000, "nested too deeply"),
-        (TEXT.replace("0.5", "9" * 400), "too long a number"),
-        (TEXT.replace("0.5", "-1"), r"weight of providers\[0\]"),
-        (TEXT.replace("0.5", "NaN"), r"weight of providers\[0\]"),
-        (TEXT.replace("0.5", "true"), r"weight of providers\[0\]"),
-        (TEXT.replace("0.5", '"0.5"'), "without quotes"),
-        (TEXT.replace("FourBytes", "Four"), r"providers\[1\]\.token_size_in_bytes"),
-        (TEXT.replace("7,", "256,", 1), r"providers\[1\]\.shuffle must be"),
-        (TEXT.replace("SingleUrl", "Url"), "just one of the keys"),
-        (TEXT.replace("num_files", "files"), "NumberedFiles lacks num_files"),
-        (TEXT.replace(": 3,", ": 1000000000,"), "n_left_pad_zeros must be a whole number from 0 to 255"),
-        (TEXT.replace("A.ds", r"\ud800\u001b"), "one line of text"),
-        (TEXT.replace("{\n", '{"Shuffle": 1,', 1), "'shuffle' is given twice"),
-        (document([]), "1 to 64 sources"),
-        (document(SOURCES * 22), "1 to 64 sources"),
-        (document([SOURCES[0], PAIRS[1]]), r"all sources or all .* providers\[1\] is not"),
-        (document(PAIRS[2:]), "every weight is 0"),
-        (document([SOURCES[0] | {"weight": 3}]), r"weights go in \[source, weight\] pairs"),
+        (TEXT[:-2] + ",}", r"line \d+ column \d+"),
+        ("[]", "object"),
+        ("[" * 100_000, "depth"),
+        (TEXT.replace("0.5", "9" * 400), r"providers\.0\.1"),
+        (TEXT.replace("0.5", "-1"), r"providers\.0\.1"),
+        (TEXT.replace("0.5", "NaN"), r"providers\.0\.1"),
+        (TEXT.replace("0.5", "true"), r"providers\.0\.1"),
+        (TEXT.replace("0.5", '"0.5"'), r"providers\.0\.1.*quotes"),
+        (TEXT.replace("FourBytes", "fourbytes"), r"providers\.1\.0\.token_size_in_bytes.*FourBytes"),
+        (TEXT.replace("7,", "256,", 1), r"providers\.1\.0\.shuffle.*255"),
+        (TEXT.replace("shuffle", "Shuffle", 1), "shuffle"),
+        (TEXT.replace("SingleUrl", "Url"), r"location\.Url.*SingleUrl"),
+        (document([SOURCES[0] | {"location": {}}]), r"providers\.0\.location.*SingleUrl"),
+        (TEXT.replace("num_files", "files"), r"NumberedFiles\.num_files"),
+        (TEXT.replace(": 3,", ": 1000000000,"), "n_left_pad_zeros.*255"),
+        (TEXT.replace(": 3,", ': "3",'), "n_left_pad_zeros.*quotes"),
+        (TEXT.replace("A.ds", r"\ud800"), "SingleUrl"),
+        (TEXT.replace("A.ds", r"\u001b"), "SingleUrl"),
+        (TEXT.replace("SingleUrl", r"\u001b"), "location"),
+        (TEXT.replace("{\n", '{"shuffle": 1,', 1), "'shuffle'.*twice"),
+        (document([]), "providers.* 1"),
+        (document(SOURCES * 22), "providers.*64"),
+        (document([SOURCES[0], PAIRS[1]]), r"providers\.1"),
+        (document([PAIRS[1], SOURCES[0]]), r"providers\.1.*\[source, weight\]"),
+        (document(PAIRS[2:]), "weight.*0"),
+        (document([SOURCES[0] | {"weight": 3}]), r"\[source, weight\]"),
     ],
     ids=lambda value: value[:30],
 )
-def test_a_fault_is_named_and_no_value_quoted(text, fault):
-    with pytest.raises(TrainerError, match=fault) as caught:
+def test_an_error_names_the_key_and_quotes_no_value(text, named):
+    with pytest.raises(TrainerError, match=named) as caught:
         parse_mix(text.encode(), "it")
-    assert "hunter2" not in str(caught.value)
+    assert "hunter2" not in str(caught.value) and str(caught.value).isprintable()

@@ -35,7 +35,7 @@ def hub(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize("where", ["disk", "hub"])
-def test_the_hermes_sample_reads_as_upstream_has_it(where, request):
+def test_the_hermes_sample_reads_as_in_psyche(where, request):
     expected = conformance.load("upstream-files/data/expected.json")["files"]
     (expected,) = [entry for entry in expected if entry["file"] == HERMES]
     file = conformance.path(f"upstream-files/data/{HERMES}")
@@ -88,7 +88,7 @@ def test_a_large_row_group_is_decoded_once_and_never_held_whole(tmp_path, monkey
     samples = open_preprocessed(tmp_path, 4, 200)
     assert [firsts(samples, row, row + 1)[0] for row in range(0, 198, 7)] == list(range(0, 198, 7))
     assert len(opened) == 1
-    assert sum(map(len, samples._cache.values())) <= 3 * parquet._CACHED_BLOCKS
+    assert samples._block.cache_info().currsize == parquet._CACHED_BLOCKS
 
     wanted = np.random.default_rng(0).permutation(200).tolist()
     with ThreadPoolExecutor(4) as threads:
@@ -105,26 +105,26 @@ def test_any_list_of_integers_will_do(tmp_path, kind):
 
 def test_padding_that_the_lengths_leave_out_is_a_document(tmp_path):
     write(tmp_path / "train.parquet", range(3), sequence_lengths=[[1, 2], [4, 0], []])
-    assert open_preprocessed(tmp_path, 4, 4).read(0, 2).sequence_lengths == ((1, 2, 1), (4,), (4,))
+    assert open_preprocessed(tmp_path, 4, 4).read(0, 2).sequence_lengths == [[1, 2, 1], [4], [4]]
 
 
 @pytest.mark.parametrize(
     ("columns", "message"),
     [
-        ({"inputs": [[1, 2, 3]]}, "inputs are not 4 long"),
-        ({"inputs": [[1] * 3, [1] * 5]}, "inputs are not 4 long"),
-        ({"inputs": [[1, 2, 3, 9]]}, "holds 9 in inputs, outside the model's vocabulary of 9"),
-        ({"inputs": [[1, 2, 3, -100]]}, "holds -100 in inputs"),
-        ({"inputs": [[1, 2, 3, 2**32]]}, "holds 4294967296 in inputs"),
-        ({"inputs": [[1, 2, 3, None]]}, "nulls in inputs"),
-        ({"inputs": [[1.0] * 4]}, "not one column of lists of integers"),
-        ({"inputs": [[1] * 4], "labels": [[1, 2, 3, -1]]}, "holds -1 in labels"),
-        ({"inputs": [[1] * 4], "labels": [[1] * 5]}, "labels are not 4 long"),
-        ({"inputs": [[1] * 4], "position_ids": [[1, 2, 3, 4]]}, "holds 4 in position_ids"),
-        ({"inputs": [[1] * 4], "sequence_lengths": [[3, 2]]}, "do not fit a row of 4"),
-        ({"inputs": [[1] * 4], "sequence_lengths": [[5, -1]]}, "do not fit a row of 4"),
-        ({"text": ["hello"]}, "no inputs column"),
-        ({"inputs": pa.array([], pa.list_(pa.int32()))}, "has no rows"),
+        ({"inputs": [[1, 2, 3]]}, "inputs.* 4.*max_seq_len"),
+        ({"inputs": [[1] * 3, [1] * 5]}, "3 tokens"),
+        ({"inputs": [[1, 2, 3, 9]]}, "token 9"),
+        ({"inputs": [[1, 2, 3, -100]]}, "token -100"),
+        ({"inputs": [[1, 2, 3, 2**32]]}, "token 4294967296"),
+        ({"inputs": [[1, 2, 3, None]]}, "nulls.*inputs"),
+        ({"inputs": [[1.0] * 4]}, "inputs.*integers"),
+        ({"inputs": [[1] * 4], "labels": [[1, 2, 3, -1]]}, "label -1"),
+        ({"inputs": [[1] * 4], "labels": [[1] * 5]}, "labels.* 4"),
+        ({"inputs": [[1] * 4], "position_ids": [[1, 2, 3, 4]]}, "position 4"),
+        ({"inputs": [[1] * 4], "sequence_lengths": [[3, 2]]}, "lengths.* 4"),
+        ({"inputs": [[1] * 4], "sequence_lengths": [[5, -1]]}, "lengths.* 4"),
+        ({"text": ["hello"]}, "inputs.*tokenize"),
+        ({"inputs": pa.array([], pa.list_(pa.int32()))}, "no rows"),
     ],
 )
 def test_rows_that_would_train_wrongly_are_refused(tmp_path, columns, message):
@@ -139,15 +139,15 @@ def test_unusable_folders_are_refused_on_opening(tmp_path, monkeypatch):
             open_preprocessed(folder, 4, 9)
         return str(refused.value)
 
-    assert "No such file" in refusal(tmp_path / "absent")
-    assert "no train*.parquet" in refusal()
+    assert "absent" in refusal(tmp_path / "absent")
+    assert "train*.parquet" in refusal()
     write(tmp_path / "train-0.parquet", [1, 2])
     second = write(tmp_path / "train-1.parquet", [1], labels=[[1] * 4])
-    assert "other columns than 'train-0.parquet'" in refusal()
+    assert "train-0.parquet" in refusal()
     second.write_bytes(second.read_bytes()[:-20])
-    assert "train-1.parquet' as Parquet" in refusal()
+    assert "train-1.parquet" in refusal()
     monkeypatch.setattr(parquet, "_MAX_GROUP_TOKENS", 7)
-    assert "row group of over 7 tokens" in refusal()
+    assert "7 tokens" in refusal()
 
 
 def test_a_damaged_file_never_gives_another_error(tmp_path):
@@ -166,7 +166,7 @@ def test_a_file_that_shrinks_is_noticed(tmp_path):
     write(tmp_path / "train.parquet", range(6))
     samples = open_preprocessed(tmp_path, 4, 6)
     write(tmp_path / "train.parquet", range(3))
-    with pytest.raises(TrainerError, match="restore it"):
+    with pytest.raises(TrainerError, match=r"train\.parquet"):
         samples.read(4, 5)
 
 
@@ -178,11 +178,14 @@ def test_only_the_first_folders_training_files_are_downloaded(hub, tmp_path, mon
     cached = sorted(file.name for file in tmp_path.glob("home/hub/*/snapshots/*/*/*"))
     assert cached == ["train-0.parquet", "train-[1].parquet"]
 
+    outage = hub.fail("/api/", 500, times=float("inf"))
+    assert firsts(open_preprocessed("owner/rows", 4, 9)) == [1, 2]
+    assert outage.hits
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     assert firsts(open_preprocessed("owner/rows", 4, 9)) == [1, 2]
 
 
-def test_a_download_that_breaks_off_is_taken_up_again(hub, tmp_path):
+def test_an_interrupted_download_resumes(hub, tmp_path):
     hub.commit("owner/rows", {"train.parquet": write(tmp_path / "f", [1, 2]).read_bytes()}, kind="dataset")
     fault = hub.fail("GET .*parquet", CUT)
     assert firsts(open_preprocessed("owner/rows", 4, 9)) == [1, 2]
@@ -192,13 +195,13 @@ def test_a_download_that_breaks_off_is_taken_up_again(hub, tmp_path):
 @pytest.mark.parametrize(
     ("name", "message"),
     [
-        ("owner/absent", "has none of that name"),
-        ("owner/gated", "it is gated"),
-        ("owner/texts", r"no train\*.parquet"),
-        ("a/b/c", "looks like owner/name"),
+        ("owner/absent", "owner/absent.*HF_TOKEN"),
+        ("owner/gated", "gated.*terms"),
+        ("owner/texts", r"train\*.parquet"),
+        ("a/b/c", "owner/name"),
     ],
 )
-def test_a_data_set_that_cannot_be_had_is_explained(hub, name, message):
+def test_a_dataset_that_cannot_be_downloaded_is_explained(hub, name, message):
     hub.commit("owner/texts", {"train.jsonl": "{}"}, kind="dataset")
     hub.commit("owner/gated", {"train.parquet": ""}, kind="dataset")
     hub.repository("owner/gated", "dataset").gated = True

@@ -39,23 +39,23 @@ def refusal(folder):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"num_hidden_layers": 3}, "no weights for model.layers.2"),
-        ({"num_hidden_layers": 10**9}, "at most 1024"),
-        ({"vocab_size": 10**12}, "has shape [256, 32], but config.json means [1000000000000, 32]"),
-        ({"hidden_size": "wide\x1b[2J\n"}, "describes no causal language model"),
-        ({"model_type": "vit"}, "describes no causal language model"),
-        ({"model_type": "bert"}, "sees those after it"),
-        ({"is_causal": False}, "sees those after it"),
-        ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "sees those after it"),
-        ({"tie_word_embeddings": True}, "they differ: set tie_word_embeddings to false"),
+        ({"num_hidden_layers": 3}, "model.layers.2"),
+        ({"num_hidden_layers": 10**9}, "1024"),
+        ({"vocab_size": 10**12}, "[1000000000000, 32]"),
+        ({"hidden_size": "wide\x1b[2J\n"}, "config.json"),
+        ({"model_type": "vit"}, "config.json"),
+        ({"model_type": "bert"}, "bidirectional"),
+        ({"is_causal": False}, "bidirectional"),
+        ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "bidirectional"),
+        ({"tie_word_embeddings": True}, "tie_word_embeddings"),
         (
             {"model_type": "deepseek_v2", "n_routed_experts": 4, "scoring_func": "sigmoid"},
-            "only with 'softmax'",
+            "scoring_func",
         ),
-        ({"model_type": "deepseek_v3", "n_routed_experts": 4, "moe_layer_freq": 2}, "moe_layer_freq = 2"),
-        ({"model_type": None}, "has no model_type"),
-        ({"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}}, "own code is never run"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "is quantized"),
+        ({"model_type": "deepseek_v3", "n_routed_experts": 4, "moe_layer_freq": 2}, "moe_layer_freq"),
+        ({"model_type": None}, "model_type"),
+        ({"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}}, "'mine'"),
+        ({"quantization_config": {"quant_method": "fp8"}}, "quantized"),
     ],
 )
 def test_a_config_that_does_not_fit(llama, changes, message):
@@ -66,14 +66,14 @@ def test_a_config_that_does_not_fit(llama, changes, message):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("{", "not valid JSON"),
-        ("[]", "not a JSON object"),
-        ("[" * 100_000, "not valid JSON"),
-        (" " * (2 << 20), "over the limit of 1 MiB"),
+        ("{", "JSON"),
+        ("[]", "object"),
+        ("[" * 100_000, "JSON"),
+        (" " * (2 << 20), "1 MiB"),
     ],
     ids=["cut", "list", "deep", "large"],
 )
-def test_a_file_that_is_no_config(llama, text, message):
+def test_an_invalid_config_file(llama, text, message):
     (llama / CONFIG).write_text(text)
     assert message in refusal(llama)
 
@@ -100,28 +100,28 @@ def test_keys_that_select_code_are_dropped(llama):
 def test_an_index_cannot_name_other_files(llama, name):
     (llama / WEIGHTS).rename(llama.parent / "outside.safetensors")
     (llama / INDEX).write_text(json.dumps({"weight_map": {"lm_head.weight": name}}))
-    assert "not a safetensors file beside it" in refusal(llama)
+    assert repr(name) in refusal(llama)
 
 
 def test_unusable_weights(llama):
     tensors = load_file(llama / WEIGHTS)
     save_file(tensors | {"model.norm.weight": np.ones(32, np.int8)}, llama / WEIGHTS)
-    assert "is I8" in refusal(llama)
+    assert "I8" in refusal(llama)
     (llama / WEIGHTS).write_bytes((llama / WEIGHTS).read_bytes()[:-1])
-    assert "is damaged" in refusal(llama)
+    assert "corrupt" in refusal(llama)
     (llama / WEIGHTS).rename(llama / "pytorch_model.bin")
-    assert "only safetensors" in refusal(llama)
+    assert "model.safetensors" in refusal(llama)
     (llama / INDEX).write_text(json.dumps({"weight_map": {"lm_head.weight": "absent.safetensors"}}))
-    assert "absent.safetensors' is missing" in refusal(llama)
+    assert "absent.safetensors" in refusal(llama)
 
 
 def test_what_torchtitan_saves_is_explained(llama):
     save_file({"tok_embeddings.weight": np.ones((256, 32), np.float32)}, llama / WEIGHTS)
-    assert "torchtitan's own tensor names: convert it" in refusal(llama)
+    assert "convert_to_hf.py" in refusal(llama)
     (llama / WEIGHTS).rename(llama / "__0_0.distcp")
-    assert "distributed checkpoint, as torchtitan saves: convert it" in refusal(llama)
+    assert "convert_to_hf.py" in refusal(llama)
     (llama / CONFIG).unlink()
-    assert "distributed checkpoint" in refusal(llama)
+    assert "convert_to_hf.py" in refusal(llama)
 
 
 def assert_reads_as_transformers_does(folder):
@@ -166,9 +166,7 @@ def test_a_missing_expert_is_noticed(tmp_path):
     file = list_tensors(folder)[key].file
     kept = {name: tensor.clone() for name, tensor in safetensors.torch.load_file(file).items() if name != key}
     safetensors.torch.save_file(kept, file)
-    assert "has 5 tensors for model.layers.0.mlp.experts.gate_up_proj, but config.json means 6" in refusal(
-        folder
-    )
+    assert "model.layers.0.mlp.experts.gate_up_proj" in refusal(folder)
 
 
 @pytest.mark.parametrize(
@@ -187,7 +185,7 @@ def test_families_that_are_published_under_other_names(tmp_path, family, options
 
 def test_only_learned_positions_limit_the_length(llama):
     check_length(meta_model(read_config(llama)), 100_000)
-    with pytest.raises(TrainerError, match="has 16 positions, not 17"):
+    with pytest.raises(TrainerError, match=r"16.*17"):
         check_length(meta_model({"model_type": "gpt2", "n_layer": 1, "n_positions": 16}), 17)
 
 

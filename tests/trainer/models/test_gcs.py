@@ -41,7 +41,7 @@ def gcs(monkeypatch):
         return resolve(host, *arguments, **options)
 
     monkeypatch.setattr(socket, "getaddrinfo", only_loopback)
-    monkeypatch.setattr(gcs_download, "_PAUSE_SECONDS", 0)
+    monkeypatch.setattr(gcs_download, "_BACKOFF_SECONDS", 0)
     with Gcs() as server:
         server.put("models", "unrelated", "x")
         yield server.use(monkeypatch)
@@ -106,11 +106,11 @@ def test_psyches_shards_are_taken_by_its_manifest_and_given_an_index(gcs):
 def test_two_steps_are_never_mixed(gcs):
     fill(gcs, MODEL, listed=MODEL)
     gcs.put("models", "run/model.safetensors", b"of the next step")
-    with pytest.raises(TrainerError, match="replaced or removed since its manifest"):
+    with pytest.raises(TrainerError, match=r"model\.safetensors.*manifest"):
         fetch_model("models", "run")
 
 
-def test_a_broken_download_goes_on_from_where_it_was(gcs):
+def test_a_broken_download_resumes(gcs):
     fill(gcs, MODEL)
     gcs.fail(DOWNLOAD, CUT, times=2)
     assert contents(fetch_model("models", "run")) == MODEL
@@ -132,7 +132,7 @@ def test_a_download_that_fails_leaves_no_model_and_the_next_call_resumes_it(gcs)
 def test_damaged_bytes_are_fetched_again(gcs):
     fill(gcs, MODEL)
     gcs.fail(DOWNLOAD, DAMAGE, times=5)
-    with pytest.raises(TrainerError, match="keeps arriving damaged"):
+    with pytest.raises(TrainerError, match="checksum"):
         fetch_model("models", "run")
     assert contents(fetch_model("models", "run")) == MODEL
 
@@ -144,15 +144,15 @@ def index(name):
 @pytest.mark.parametrize(
     ("files", "listed", "message"),
     [
-        ({}, (), r"has no config\.json"),
-        (MODEL | {"config.json": b"{}"}, (), "has no model_type"),
-        ({"config.json": LLAMA, "pytorch_model.bin": b"x"}, (), "only safetensors"),
-        ({"config.json": LLAMA, "../out.safetensors": b"x"}, ["../out.safetensors"], "only safetensors"),
-        (index("../out.safetensors"), (), "not a safetensors file beside it"),
-        (index("absent.safetensors"), (), "has no 'absent.safetensors'"),
-        ({"config.json": LLAMA, "part.safetensors": b"x"}, (), "not a safetensors file"),
-        (MODEL | {"manifest.json": b"[]"}, (), "not a list of files"),
-        (MODEL | {"manifest.json": b'{"files": []}' + b" " * 2**20}, (), "not a list of files"),
+        ({}, (), r"config\.json"),
+        (MODEL | {"config.json": b"{}"}, (), "model_type"),
+        ({"config.json": LLAMA, "pytorch_model.bin": b"x"}, (), r"'model\.safetensors'"),
+        ({"config.json": LLAMA, "../out.safetensors": b"x"}, ["../out.safetensors"], r"'model\.safetensors'"),
+        (index("../out.safetensors"), (), r"\.\./out\.safetensors"),
+        (index("absent.safetensors"), (), r"absent\.safetensors"),
+        ({"config.json": LLAMA, "part.safetensors": b"x"}, (), r"part\.safetensors"),
+        (MODEL | {"manifest.json": b"[]"}, (), r"manifest\.json"),
+        (MODEL | {"manifest.json": b'{"files": []}' + b" " * 2**20}, (), r"manifest\.json"),
     ],
 )
 def test_a_bad_model_is_refused(gcs, files, listed, message):
@@ -164,10 +164,10 @@ def test_a_bad_model_is_refused(gcs, files, listed, message):
 @pytest.mark.parametrize(
     ("name", "fields", "message"),
     [
-        ("tokenizer.json", {"size": 2**30}, "over 128 MiB"),
-        ("model.safetensors", {"size": 10**18}, "GB free"),
-        ("model.safetensors", {"size": 10}, "longer than the bucket said"),
-        ("config.json", {"contentEncoding": "gzip"}, "stored compressed"),
+        ("tokenizer.json", {"size": 2**30}, "128 MiB"),
+        ("model.safetensors", {"size": 10**18}, "XDG_CACHE_HOME"),
+        ("model.safetensors", {"size": 10}, "longer"),
+        ("config.json", {"contentEncoding": "gzip"}, "compressed"),
     ],
 )
 def test_sizes_are_bounded(gcs, name, fields, message):
@@ -177,7 +177,7 @@ def test_sizes_are_bounded(gcs, name, fields, message):
         fetch_model("models", "run")
 
 
-@pytest.mark.parametrize(("bucket", "message"), [("absent", "does not exist"), ("a/../b\n", "not the name")])
+@pytest.mark.parametrize(("bucket", "message"), [("absent", "gs://absent"), ("a/../b\n", "bucket")])
 def test_a_bad_bucket_is_refused(gcs, bucket, message):
     with pytest.raises(TrainerError, match=message) as raised:
         fetch_config(bucket, "\x1b[2J")
@@ -187,7 +187,7 @@ def test_a_bad_bucket_is_refused(gcs, bucket, message):
 def test_a_private_bucket_needs_the_key(gcs, monkeypatch, tmp_path):
     fill(gcs, MODEL)
     gcs.private.add("models")
-    with pytest.raises(TrainerError, match=f"access is denied; set {CREDENTIALS}"):
+    with pytest.raises(TrainerError, match=CREDENTIALS):
         fetch_model("models", "run")
     monkeypatch.setenv(CREDENTIALS, gcs.key_file(tmp_path))
     assert contents(fetch_model("models", "run")) == MODEL
@@ -207,17 +207,17 @@ def test_a_bad_key_is_refused_and_not_shown(gcs, monkeypatch, tmp_path, text):
 
 def test_without_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "google.cloud.storage", None)
-    with pytest.raises(TrainerError, match="needs the `gcs` extra"):
+    with pytest.raises(TrainerError, match=r"\[gcs\]"):
         fetch_config("models", None)
 
 
 def test_the_check_finds_who_may_write_and_leaves_nothing(gcs, writer, monkeypatch):
     gcs_upload.check_access("models", "run")
     assert list(gcs.buckets["models"]) == ["unrelated"]
-    with pytest.raises(TrainerError, match="does not exist"):
+    with pytest.raises(TrainerError, match="gs://absent"):
         gcs_upload.check_access("absent", "run")
     monkeypatch.delenv(CREDENTIALS)
-    with pytest.raises(TrainerError, match="access is denied"):
+    with pytest.raises(TrainerError, match=CREDENTIALS):
         gcs_upload.check_access("models", "run")
 
 
@@ -243,7 +243,7 @@ def test_the_manifest_comes_last_and_names_each_generation(gcs, writer, folder):
 def test_a_failed_upload_has_no_manifest_and_the_next_sends_the_rest(gcs, writer, folder, fault):
     (folder / "model.safetensors").write_bytes(weights := os.urandom(9 << 20))  # enough to need a session
     gcs.fail("PUT /session", fault)
-    with pytest.raises(TrainerError, match="cannot write to 'gs://models/run/'") as raised:
+    with pytest.raises(TrainerError, match="gs://models/run/") as raised:
         upload(folder)
     assert "Secret" not in str(raised.value)
     assert "manifest.json" not in gcs.files("models", "run")

@@ -8,7 +8,7 @@ import pytest
 from tests.standins.hub import READ_TOKEN, TOKEN, Hub
 from tests.standins.server import CUT, DAMAGE
 from trainer.errors import TrainerError
-from trainer.models import hub_upload, source
+from trainer.models import hub_upload
 from trainer.models.transfer import no_progress
 
 REPO = "owner/model"
@@ -57,7 +57,7 @@ def test_a_failed_upload_changes_nothing_and_the_next_sends_only_the_rest(
     hub, upload, request_line, fault, after
 ):
     hub.fail(request_line, fault, after=after)
-    with pytest.raises(TrainerError, match="cannot write to 'owner/model'") as raised:
+    with pytest.raises(TrainerError, match="owner/model") as raised:
         upload()
     assert "Secret" not in str(raised.value)
     assert hub.repository(REPO).files == BEFORE
@@ -65,8 +65,8 @@ def test_a_failed_upload_changes_nothing_and_the_next_sends_only_the_rest(
     assert len(hub.asked("PUT", "lfs")) == 2 + after
 
 
-def test_a_server_that_falls_silent_is_given_up_on(hub, upload, monkeypatch):
-    monkeypatch.setattr(source, "_SILENCE_SECONDS", 2.0)
+def test_a_server_that_stops_answering_times_out(hub, upload, monkeypatch):
+    monkeypatch.setattr("trainer.hub._TIMEOUT_SECONDS", 2.0)
     hub.fail("/commit/", (over := threading.Event()).wait)
     with pytest.raises(TrainerError, match="ReadTimeout"):
         upload()
@@ -76,7 +76,7 @@ def test_a_server_that_falls_silent_is_given_up_on(hub, upload, monkeypatch):
 def test_another_commit_meanwhile_cannot_mix_two_steps(hub, upload):
     theirs = BEFORE | {"config.json": b"[]"}
     hub.fail("PUT /lfs", lambda: hub.commit(REPO, theirs))
-    with pytest.raises(TrainerError, match="someone else committed"):
+    with pytest.raises(TrainerError, match="committed"):
         upload()
     assert hub.repository(REPO).commits[upload()].items() >= MODEL.items()
 
@@ -90,10 +90,10 @@ def test_a_commit_that_lacks_a_file_is_a_failure(hub, upload):
 @pytest.mark.parametrize(
     ("repo", "token", "message"),
     [
-        (REPO, READ_TOKEN, "with write access"),
-        (REPO, "hf_SecretThatWasRevoked", "with write access"),
+        (REPO, READ_TOKEN, "HF_TOKEN.*write"),
+        (REPO, "hf_SecretThatWasRevoked", "HF_TOKEN.*write"),
         (REPO, "hf_Secret\u00e9", "HF_TOKEN"),
-        ("owner/absent", TOKEN, "create it there"),
+        ("owner/absent", TOKEN, "owner/absent.*create"),
     ],
 )
 def test_the_check_finds_who_may_write(hub, monkeypatch, repo, token, message):

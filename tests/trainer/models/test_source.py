@@ -68,7 +68,7 @@ def test_a_pinned_revision_stays_and_a_branch_that_moves_mixes_nothing(hub):
     assert (fetch_model("owner/whole", first) / "model.safetensors").read_text() == "w"
 
 
-def test_a_broken_download_goes_on_from_where_it_was(hub, monkeypatch):
+def test_a_broken_download_resumes(hub, monkeypatch):
     monkeypatch.setattr(constants, "DOWNLOAD_CHUNK_SIZE", 1000)
     weights, seen = random.Random(0).randbytes(20_000), []
     hub.commit("owner/large", {"config.json": LLAMA, "model.safetensors": weights})
@@ -81,14 +81,14 @@ def test_a_broken_download_goes_on_from_where_it_was(hub, monkeypatch):
 
 def test_a_failed_download_is_no_model_even_offline(hub, monkeypatch):
     hub.fail("GET .*safetensors", 400)
-    with pytest.raises(TrainerError, match="download failed"):
+    with pytest.raises(TrainerError, match="400"):
         fetch_model("owner/sharded")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    with pytest.raises(TrainerError, match="not cached"):
+    with pytest.raises(TrainerError, match="HF_HUB_OFFLINE"):
         fetch_model("owner/sharded")
 
 
-def test_shards_are_fetched_side_by_side(hub):
+def test_shards_are_fetched_concurrently(hub):
     shards = {f"{n}.safetensors": str(n) for n in range(4)}
     weight_map = json.dumps({"weight_map": {name: name for name in shards}})
     hub.commit("owner/large", {"config.json": LLAMA, "model.safetensors.index.json": weight_map} | shards)
@@ -100,7 +100,7 @@ def test_shards_are_fetched_side_by_side(hub):
 def test_a_model_that_cannot_be_trained_is_refused_before_its_weights_are_fetched(hub):
     config = json.dumps({"model_type": "llama", "quantization_config": {"bits": 4}})
     hub.commit("owner/quantized", {"config.json": config, "model.safetensors": "w"})
-    with pytest.raises(TrainerError, match="is quantized"):
+    with pytest.raises(TrainerError, match="quantized"):
         fetch_model("owner/quantized")
     assert not hub.asked("GET", "safetensors")
 
@@ -109,13 +109,13 @@ def test_a_mirrors_bare_404_means_absent_and_no_other_status_does(hub):
     hub.fail("HEAD .*absent.json", 404)
     assert fetch_side_file("owner/whole", None, "absent.json") is None
     hub.fail("HEAD .*absent.json", 400)
-    with pytest.raises(TrainerError, match="cannot be reached"):
+    with pytest.raises(TrainerError, match="network"):
         fetch_side_file("owner/whole", None, "absent.json")
 
 
 def test_a_side_file_past_the_limit_is_refused(monkeypatch):
     monkeypatch.setattr(source, "MAX_SIDE_FILE_BYTES", 1)
-    with pytest.raises(TrainerError, match="is over"):
+    with pytest.raises(TrainerError, match=r"config\.json.*MiB"):
         fetch_config("owner/whole")
 
 
@@ -123,7 +123,7 @@ def test_a_side_file_past_the_limit_is_refused(monkeypatch):
 def test_a_side_file_past_the_limit_is_not_downloaded(hub, monkeypatch, name):
     monkeypatch.setattr(source, "MAX_SIDE_FILE_BYTES", 100)
     hub.commit("owner/large", REPOS["whole"] | {name: "x" * 101})
-    with pytest.raises(TrainerError, match=f"{name} .* is over"):
+    with pytest.raises(TrainerError, match=f"{name}.*MiB"):
         fetch_model("owner/large")
     assert not (fetch_config("owner/large").parent / name).exists()
 
@@ -131,7 +131,7 @@ def test_a_side_file_past_the_limit_is_not_downloaded(hub, monkeypatch, name):
 def test_a_tokenizer_that_cannot_be_listed_does_not_pass_for_absent(hub, monkeypatch):
     commit = hub.repository("owner/whole").head
     hub.fail("GET .*/tree/", 400)
-    with pytest.raises(TrainerError, match="cannot be reached"):
+    with pytest.raises(TrainerError, match="network"):
         fetch_model("owner/whole", commit)
     hf_hub_download("owner/whole", "model.safetensors", revision=commit)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
@@ -150,28 +150,28 @@ def test_offline_only_the_cache_serves(monkeypatch):
     assert fetch_model("owner/sharded", None) == folder
     assert fetch_config("owner/sharded", None).parent == folder
     assert fetch_side_file("owner/sharded", None, "absent.json") is None
-    with pytest.raises(TrainerError, match="cannot be reached and it is not cached"):
+    with pytest.raises(TrainerError, match="HF_HUB_OFFLINE"):
         fetch_model("owner/whole", None)
 
 
 @pytest.mark.parametrize(
     ("fetch", "repo", "revision", "message"),
     [
-        (fetch_config, "owner/absent", None, "no such model"),
-        (fetch_model, "owner/absent", None, "no such model"),
-        (fetch_config, "owner/gated", None, "it is gated"),
-        (fetch_model, "owner/gated", None, "it is gated"),
-        (fetch_model, "owner/whole", "v9", "no such revision"),
-        (fetch_config, "owner/whole", "../../../outside", "not a branch, tag or commit"),
-        (fetch_model, "owner/whole", "/outside", "not a branch, tag or commit"),
-        (fetch_config, "/a/folder\n", None, "looks like owner/model"),
-        (fetch_config, "owner/bare", None, r"has no config\.json"),
-        (fetch_model, "owner/pickled", None, "only safetensors"),
-        (check_model, "owner/pickled", None, "only safetensors"),
-        (fetch_model, "owner/hostile", None, "not a safetensors file"),
+        (fetch_config, "owner/absent", None, "name.*HF_TOKEN"),
+        (fetch_model, "owner/absent", None, "name.*HF_TOKEN"),
+        (fetch_config, "owner/gated", None, "terms.*HF_TOKEN"),
+        (fetch_model, "owner/gated", None, "terms.*HF_TOKEN"),
+        (fetch_model, "owner/whole", "v9", "'v9'.*revision"),
+        (fetch_config, "owner/whole", "../../../outside", "/outside.*commit"),
+        (fetch_model, "owner/whole", "/outside", "/outside.*commit"),
+        (fetch_config, "/a/folder\n", None, "owner/name"),
+        (fetch_config, "owner/bare", None, r"config\.json"),
+        (fetch_model, "owner/pickled", None, r"model\.safetensors"),
+        (check_model, "owner/pickled", None, r"model\.safetensors"),
+        (fetch_model, "owner/hostile", None, r"modeling\.py"),
     ],
 )
-def test_refusals(fetch, repo, revision, message):
+def test_errors_name_what_is_wrong(fetch, repo, revision, message):
     with pytest.raises(TrainerError, match=message) as raised:
         fetch(repo, revision)
     assert str(raised.value).isprintable()
