@@ -34,7 +34,7 @@ def encode_example(example: Completion | Conversation, tokenizer: Tokenizer) -> 
 
 
 def _answers(conversation: Conversation) -> Iterator[int]:
-    """The numbers of the assistant's messages, but for a greeting and those of no weight."""
+    """The numbers of the assistant's messages, except an opening greeting and those of weight 0."""
     for number in range(max(1, conversation.first_answer), len(conversation.messages)):
         message = conversation.messages[number]
         has_answer = message["content"].strip() or message.get("tool_calls")
@@ -43,24 +43,24 @@ def _answers(conversation: Conversation) -> Iterator[int]:
 
 
 def _span(conversation: Conversation, tokenizer: Tokenizer, answer: int, text: str) -> tuple[int, int]:
-    """Where in `text` an answer lies, with the marker that ends its turn."""
-    start = _shared(_render(conversation, tokenizer, answer, prompting=True), text)
+    """The position of an answer in `text`, with the marker that ends its turn."""
+    start = _common_prefix(_render(conversation, tokenizer, answer, prompting=True), text)
     so_far = _render(conversation, tokenizer, answer + 1)
     content = conversation.messages[answer]["content"].strip()
     if text.startswith(so_far):
         return start, len(so_far)
-    # Some templates write the last turn in another way than the earlier ones.
+    # Some templates write the last turn differently from earlier ones.
     if not content or content not in text[start:]:
         raise TrainerError(
-            f"the chat template of {tokenizer.name!r} rewrites an answer in {conversation.place}: "
+            f"the chat template of {tokenizer.name!r} rewrites an answer in {conversation.origin}: "
             "make each answer the last message of a conversation"
         )
     end = text.index(content, start) + len(content)
-    return start, end + _shared(so_far.rpartition(content)[2], text[end:])
+    return start, end + _common_prefix(so_far.rpartition(content)[2], text[end:])
 
 
-def _shared(start: str, text: str) -> int:
-    """How many characters both begin with."""
+def _common_prefix(start: str, text: str) -> int:
+    """The length of the common prefix."""
     if text.startswith(start):
         return len(start)
     return next((at for at, (a, b) in enumerate(zip(start, text, strict=False)) if a != b), len(text))
@@ -72,8 +72,8 @@ def _render(conversation: Conversation, tokenizer: Tokenizer, count: int, *, pro
 
     if not tokenizer.chat_template:
         raise TrainerError(
-            f"{tokenizer.name!r} has no chat template for the conversation in {conversation.place}: "
-            "name its instruction-tuned release with --tokenizer"
+            f"{tokenizer.name!r} has no chat template for the conversation in {conversation.origin}: "
+            "give its instruction-tuned release with --tokenizer"
         )
     special_tokens: dict[str, Any] = tokenizer.special_tokens
     try:
@@ -85,9 +85,9 @@ def _render(conversation: Conversation, tokenizer: Tokenizer, count: int, *, pro
             **special_tokens,
         )[0][0]
         text.encode()  # fails on half a surrogate pair, which the tokenizer cannot take
-    except Exception as error:  # noqa: BLE001 - a template is a program, and fails as it likes
+    except Exception as error:  # noqa: BLE001 - a template is a program, and can raise anything
         raise TrainerError(
-            f"the chat template of {tokenizer.name!r} refuses {conversation.place} ({str(error)!r:.160}): "
-            "mend that conversation"
+            f"the chat template of {tokenizer.name!r} failed on {conversation.origin} ({str(error)!r:.160}): "
+            "fix that conversation"
         ) from None
     return text

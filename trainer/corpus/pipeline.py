@@ -2,16 +2,17 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from itertools import chain, groupby
 from pathlib import Path
 
 import numpy as np
 
-from trainer.corpus.documents import Document, Text, read_documents
+from trainer.corpus.documents import InputDocument, PlainText, read_documents
 from trainer.corpus.examples import encode_example
 from trainer.corpus.prepared import HELD_OUT, TRAIN, Part, Prepared, new_folder
-from trainer.corpus.sources import Source
+from trainer.corpus.sources import InputFile
 from trainer.corpus.spool import Spool
 from trainer.corpus.tokenizer import Tokenizer, Tokens, pieces
 from trainer.corpus.writers import write_rows, write_token_files
@@ -21,7 +22,7 @@ from trainer.errors import TrainerError
 DEFAULT_SEQ_LEN = 2048
 _CHARACTERS_AT_ONCE = 1 << 19
 _PIECES_AT_ONCE = 4096
-_LONGEST_TOKEN = 64  # characters. An example with more for each token of a row is not even tokenized.
+_LONGEST_TOKEN = 64  # characters. Examples too long even at this rate are skipped untokenized.
 
 Progress = Callable[[int, int], None]  # bytes read, and tokens made
 
@@ -29,27 +30,27 @@ Progress = Callable[[int, int], None]  # bytes read, and tokens made
 @dataclass(frozen=True)
 class Options:
     field: str | None = None
-    held_out: float = 0.0  # a share of the tokens
+    held_out: float = 0.0  # the fraction of the tokens to keep for validation
     seq_len: int | None = None
     shuffle: bool = True
 
 
 def prepare(
-    sources: Sequence[Source], tokenizer: Tokenizer, out: Path, options: Options, progress: Progress
+    sources: Sequence[InputFile], tokenizer: Tokenizer, out: Path, options: Options, progress: Progress
 ) -> Prepared:
-    """Text becomes token files, and examples Parquet. `out` appears whole or not at all."""
+    """Text becomes token files, and examples Parquet. `out` is created atomically."""
     if options.field is not None and not any(source.has_records for source in sources):
         raise TrainerError(
             f"{sources[0]} is plain text by its name, and has no fields: "
-            "end its name in .jsonl, or leave out --field"
+            "end its name in .jsonl, or omit --field"
         )
-    reader, skipped = _Reader(sources, options.field), Counter[str]()
+    reader, skipped = _DocumentReader(sources, options.field), Counter[str]()
     with new_folder(out) as (draft, scratch):
         documents = iter(reader)
         if (first := next(documents, None)) is None:
-            raise TrainerError("the input has no records: name files that have some")
+            raise TrainerError("the input has no records: give files that have some")
         documents = _of_one_kind(first, documents)
-        if isinstance(first, Text):
+        if isinstance(first, PlainText):
             if options.seq_len:
                 raise TrainerError("token files suit any sequence length: give --seq-len to init-run instead")
             seq_len, dtype = None, f"<u{token_bytes(tokenizer.vocab_size)}"
@@ -57,7 +58,7 @@ def prepare(
         else:
             seq_len, dtype = options.seq_len or DEFAULT_SEQ_LEN, "<i4"
             encoded = _encoded_examples(documents, tokenizer, seq_len, skipped)
-        with Spool(scratch, dtype) as spool:
+        with closing(Spool(scratch, dtype)) as spool:
             for tokens, is_last in encoded:
                 spool.add(tokens)
                 if is_last:
@@ -71,12 +72,14 @@ def prepare(
     return prepared
 
 
-class _Reader:
-    def __init__(self, sources: Sequence[Source], field: str | None) -> None:
+class _DocumentReader:
+    """Iterates over all the files' documents, and counts the bytes read."""
+
+    def __init__(self, sources: Sequence[InputFile], field: str | None) -> None:
         self._sources, self._field = sources, field
         self._before, self._current = 0, sources[0]
 
-    def __iter__(self) -> Iterator[Document]:
+    def __iter__(self) -> Iterator[InputDocument]:
         before = 0
         for source in self._sources:
             self._before, self._current = before, source
@@ -88,21 +91,21 @@ class _Reader:
         return self._before + self._current.done
 
 
-def _of_one_kind(first: Document, others: Iterable[Document]) -> Iterator[Document]:
+def _of_one_kind(first: InputDocument, others: Iterable[InputDocument]) -> Iterator[InputDocument]:
     for document in chain([first], others):
-        if isinstance(document, Text) != isinstance(first, Text):
-            text, example = (first, document) if isinstance(first, Text) else (document, first)
+        if isinstance(document, PlainText) != isinstance(first, PlainText):
+            text, example = (first, document) if isinstance(first, PlainText) else (document, first)
             raise TrainerError(
-                f"{text.place} is plain text and {example.place} is an example with an answer, "
-                "which make different formats: tokenize them apart"
+                f"{text.origin} is plain text and {example.origin} is an example with an answer, "
+                "which make different formats: tokenize them separately"
             )
         yield document
 
 
 def _encoded_texts(
-    documents: Iterable[Document], tokenizer: Tokenizer, skipped: Counter[str]
+    documents: Iterable[InputDocument], tokenizer: Tokenizer, skipped: Counter[str]
 ) -> Iterator[tuple[Tokens, bool]]:
-    """Stretches of tokens, each with whether it ends a document."""
+    """Chunks of tokens, each with whether it ends a document."""
     for batch in _batches(_cut(documents, skipped)):
         encoded = tokenizer.encode([(text, is_first) for text, is_first, _ in batch])
         for (_, is_first, is_last), tokens in zip(batch, encoded, strict=True):
@@ -110,11 +113,11 @@ def _encoded_texts(
             yield np.concatenate([start, tokens, end]), is_last
 
 
-def _cut(documents: Iterable[Document], skipped: Counter[str]) -> Iterator[tuple[str, bool, bool]]:
+def _cut(documents: Iterable[InputDocument], skipped: Counter[str]) -> Iterator[tuple[str, bool, bool]]:
     """Pieces of text, each with whether it is its document's first, and its last."""
     for document in documents:
-        assert isinstance(document, Text)
-        rest = pieces(document.stretches)
+        assert isinstance(document, PlainText)
+        rest = pieces(document.chunks)
         piece, is_first = next(rest, ""), True
         for following in rest:
             yield piece, is_first, False
@@ -137,10 +140,10 @@ def _batches(cut: Iterable[tuple[str, bool, bool]]) -> Iterator[list[tuple[str, 
 
 
 def _encoded_examples(
-    documents: Iterable[Document], tokenizer: Tokenizer, seq_len: int, skipped: Counter[str]
+    documents: Iterable[InputDocument], tokenizer: Tokenizer, seq_len: int, skipped: Counter[str]
 ) -> Iterator[tuple[Tokens, bool]]:
     for example in documents:
-        assert not isinstance(example, Text)
+        assert not isinstance(example, PlainText)
         fits = example.characters <= seq_len * _LONGEST_TOKEN
         if not fits or len(tokens := encode_example(example, tokenizer)) > seq_len:
             skipped["too long"] += 1
@@ -156,7 +159,7 @@ def _require_documents(spool: Spool, skipped: Counter[str], seq_len: int | None)
     if skipped["too long"]:
         raise TrainerError(f"no example fits into {seq_len} tokens: raise --seq-len")
     wanted = "text" if seq_len is None else "answer to learn from"
-    raise TrainerError(f"the input has no {wanted}: name files that have some")
+    raise TrainerError(f"the input has no {wanted}: give files that have some")
 
 
 def _write(
@@ -171,12 +174,12 @@ def _write(
             examples = (np.concatenate(list(document)) for document in documents)
             parts[name] = Part(*write_rows(folder / name, examples, seq_len, padding))
     if TRAIN not in parts or (options.held_out and HELD_OUT not in parts):
-        raise TrainerError("there is too little to split: add data, or leave out --held-out")
+        raise TrainerError("there is too little data for a validation split: add data, or omit --held-out")
     return parts[TRAIN], parts.get(HELD_OUT)
 
 
 def _split(spool: Spool, options: Options, *, may_cut: bool) -> Iterator[tuple[str, int, int]]:
-    """The last tokens are held out. The document at the border is cut, or else held out whole."""
+    """The last tokens are for validation. A document on the border is cut, or else all goes to validation."""
     room = int(spool.tokens * (1 - options.held_out))
     for start, end in spool.spans(shuffle=options.shuffle):
         border = end if end - start <= room else start + max(room, 0) * may_cut

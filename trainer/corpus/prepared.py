@@ -1,4 +1,4 @@
-"""The folder that `tokenize` leaves: train/, perhaps held-out/, and a record of how they were made."""
+"""The folder that `tokenize` writes: train/, held-out/ (the validation split, if any) and tokenized.json."""
 
 import json
 import tempfile
@@ -26,8 +26,8 @@ class Prepared:
     vocab_size: int
     seq_len: int | None  # of Parquet rows. Token files suit any.
     documents: int
-    empty: int  # documents left out for having nothing to learn
-    too_long: int  # examples left out for not fitting a row
+    empty: int  # documents skipped for having nothing to learn
+    too_long: int  # examples skipped for not fitting a row
     train: Part
     held_out: Part | None
 
@@ -36,7 +36,7 @@ class Prepared:
 
 
 def require_made_for(part: Path, vocab_size: int) -> None:
-    """Another model's tokens can pass for this one's, and only the record can tell."""
+    """Tokens made for another model can look valid, so this checks the vocabulary size in the record."""
     file = part.parent / RECORD
     if part.name not in (TRAIN, HELD_OUT) or not file.is_file():
         return
@@ -64,7 +64,7 @@ def new_folder(out: Path) -> Iterator[tuple[Path, Path]]:
     except OSError as error:
         reason = error.strerror or error
         raise TrainerError(
-            f"cannot write {str(out)!r} ({reason}): make room, or choose another --out"
+            f"cannot write {str(out)!r} ({reason}): free some space, or choose another --out"
         ) from None
 
 
@@ -73,5 +73,5 @@ def _unused(out: Path) -> Path:
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise TrainerError(f"{str(out)!r} already exists: remove it, or choose another --out")
     if target.is_mount() or target == Path.cwd():
-        raise TrainerError(f"{str(out)!r} cannot be replaced: name a new folder inside it with --out")
+        raise TrainerError(f"{str(out)!r} cannot be replaced: give a new folder inside it with --out")
     return target

@@ -1,9 +1,8 @@
 """Tokenized documents on disk, so that any number can be shuffled and split in a fixed amount of memory."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,17 +14,13 @@ _SPAN = np.dtype((np.void, 16))  # a document's first token and its end, moved a
 class Spool:
     def __init__(self, folder: Path, dtype: str) -> None:
         self._dtype = np.dtype(dtype)
-        self._files = ExitStack()
-        self._tokens = self._files.enter_context((folder / "tokens").open("w+b"))
-        self._spans = self._files.enter_context((folder / "spans").open("w+b"))
+        self._tokens, self._spans = (folder / "tokens").open("w+b"), (folder / "spans").open("w+b")
         self._start = 0
         self.tokens = self.documents = 0
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._files.close()
+    def close(self) -> None:
+        with self._tokens:
+            self._spans.close()
 
     def add(self, tokens: NDArray[Any]) -> None:
         self._tokens.write(tokens.astype(self._dtype).tobytes())

@@ -19,9 +19,9 @@ from trainer.models.source import fetch_config, fetch_side_file
 Tokens = NDArray[np.int32]
 
 PIECE = 1 << 14  # characters. The library needs a hundred times a text's size to tokenize it.
-# Tokens end where a word does: before a blank or, in a script without blanks, before punctuation.
+# Tokens end where a word does: before a space or, in a script without spaces, before punctuation.
 _CUTS = [re.compile(rf"(?s).*[^\W\d_](?={after})") for after in (" ", r"\s", r"\W")]
-_LEAD = "0"  # tokenizers keep a digit apart from what follows it
+_PREFIX = "0"  # tokenizers do not merge a digit with what follows it
 _FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
 
 
@@ -31,7 +31,7 @@ class Tokenizer:
         self.name, self.vocab_size = name, vocab_size
         files = read_companions(folder)
         if "tokenizer.json" not in files:
-            raise TrainerError(f"{name!r} has no tokenizer.json: name a model that has it with --tokenizer")
+            raise TrainerError(f"{name!r} has no tokenizer.json: give a model that has it with --tokenizer")
         try:
             self._backend = tokenizers.Tokenizer.from_buffer(files["tokenizer.json"])
             settings = {
@@ -43,24 +43,24 @@ class Tokenizer:
             self.chat_template = template or _chat_template(settings)
         except (ValueError, TypeError, KeyError, RecursionError) as error:
             raise TrainerError(
-                f"the tokenizer of {name!r} is damaged ({str(error)!r:.120}): download it again"
+                f"the tokenizer of {name!r} is corrupt ({str(error)!r:.120}): download it again"
             ) from None
         self._backend.no_truncation()
         self._backend.no_padding()
-        self._lead = self._backend.encode(_LEAD, add_special_tokens=False).ids
-        framed = self._backend.encode(_LEAD)
+        self._prefix = self._backend.encode(_PREFIX, add_special_tokens=False).ids
+        framed = self._backend.encode(_PREFIX)
         self.start = self._checked(framed.ids[: [*framed.special_tokens_mask, 0].index(0)])
         self.end = self._checked([self._end_of_text(folder)])
 
     def encode(self, pieces: Sequence[tuple[str, bool]]) -> Iterator[Tokens]:
         """Each piece comes with whether it starts a document. They are tokenized in parallel."""
-        # Some tokenizers put a blank before a text. With a lead, none gets into the middle of one.
-        texts = [text if first else _LEAD + text for text, first in pieces]
+        # Some tokenizers prepend a space. A prefix, removed afterwards, keeps it out of mid-document pieces.
+        texts = [text if first else _PREFIX + text for text, first in pieces]
         encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
         for (text, first), encoding in zip(pieces, encodings, strict=True):
             ids = encoding.ids
-            if not first and ids[: len(self._lead)] == self._lead:
-                ids = ids[len(self._lead) :]
+            if not first and ids[: len(self._prefix)] == self._prefix:
+                ids = ids[len(self._prefix) :]
             elif not first:
                 ids = self._backend.encode(text, add_special_tokens=False).ids
             yield self._checked(ids)
@@ -99,11 +99,11 @@ def fetch_tokenizer(repo_id: str, revision: str | None) -> Path:
     return folder
 
 
-def pieces(stretches: Iterable[str]) -> Iterator[str]:
-    """The same text, cut where that changes no token. Only a piece without a word's end is cut elsewhere."""
+def pieces(chunks: Iterable[str]) -> Iterator[str]:
+    """Cuts text at the ends of words, which changes no token. A piece with no word end is cut anywhere."""
     text = ""
-    for stretch in stretches:
-        text, start = text + stretch, 0
+    for chunk in chunks:
+        text, start = text + chunk, 0
         while len(text) - start > PIECE:
             words = (cut.match(text, start, start + PIECE) for cut in _CUTS)
             end = next((word.end() for word in words if word), start + PIECE)

@@ -11,19 +11,19 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from trainer.corpus.tokenizer import Tokens
-from trainer.data.parquet import INPUTS, LABELS, LENGTHS, POSITIONS
+from trainer.data.parquet import COLUMNS
 from trainer.data.samples import IGNORED
 
 FILE_TOKENS = 1 << 28
 GROUP_TOKENS = 1 << 19
 _OPEN_ROWS = 64
-_SCHEMA = pa.schema({name: pa.list_(pa.int32()) for name in (INPUTS, LABELS, POSITIONS, LENGTHS)})
+_SCHEMA = pa.schema({name: pa.list_(pa.int32()) for name in COLUMNS})
 
 
-def write_token_files(folder: Path, stretches: Iterable[NDArray[Any]]) -> int:
+def write_token_files(folder: Path, chunks: Iterable[NDArray[Any]]) -> int:
     """Returns how many tokens there were."""
     folder.mkdir()
-    source, written = iter(stretches), 0
+    source, written = iter(chunks), 0
     for number, first in enumerate(source):
         with (folder / f"{number:05}.ds").open("wb") as file:
             for tokens in chain([first], source):
@@ -41,7 +41,7 @@ def write_rows(folder: Path, examples: Iterable[Tokens], seq_len: int, padding: 
     groups = iter(lambda: list(islice(rows, max(1, GROUP_TOKENS // seq_len))), [])
     tokens = written = 0
     for number, first in enumerate(groups):
-        # A reader takes the files whose names start with "train", so held-out ones are named so too.
+        # A reader takes the files whose names start with "train", so validation files have that name too.
         with pq.ParquetWriter(folder / f"train-{number:05}.parquet", _SCHEMA, compression="zstd") as file:
             for group in islice(chain([first], groups), FILE_TOKENS // GROUP_TOKENS):
                 columns = zip(*(_row(row, seq_len, padding) for row in group), strict=True)

@@ -84,7 +84,7 @@ def test_tools_and_their_calls_reach_the_template(run, tmp_path):
 
 def test_a_completion_is_learned_with_its_end(run, tmp_path):
     file = write_records(tmp_path / "a.jsonl", [{"prompt": "Q: 1 + 1?\nA: ", "completion": "the sum"}])
-    # The blank and the first word are one token.
+    # The space and the first word are one token.
     assert only_example(run(file)[0]) == ("Q: 1 + 1?\nA: the sum</s>", " the sum</s>")
     inputs = rows_in(run(file, kind="blanks")[0] / "train").input_ids[0].tolist()
     assert inputs[: inputs.index(END)] == trained("blanks").encode("Q: 1 + 1?\nA: the sum").ids
@@ -115,22 +115,22 @@ def test_packing_keeps_every_example_whole_and_apart(run, tmp_path, monkeypatch)
 @pytest.mark.parametrize(
     ("record", "options", "message"),
     [
-        ({"messages": MESSAGES}, {"settings": {"chat_template": None}}, "no chat template.*--tokenizer"),
+        ({"messages": MESSAGES}, {"settings": {"chat_template": None}}, "template.*--tokenizer"),
         (
             {"messages": MESSAGES},
             {"settings": {"chat_template": "{{ raise_exception('No') }}"}},
             "line 1.*No",
         ),
         ({"messages": MESSAGES}, {"settings": {"chat_template": "{{ ''.__class__.mro() }}"}}, "unsafe"),
-        ({"messages": MESSAGES}, {"settings": {"chat_template": "{{ messages[-1] }}"}}, "rewrites an answer"),
-        ({"messages": MESSAGES}, {"seq_len": 8}, "raise --seq-len"),
-        ({"messages": MESSAGES}, {"held_out": 0.1}, "too little to split"),
-        ({"messages": MESSAGES[:2]}, {}, "no answer to learn from"),
-        ({"messages": "Hi"}, {}, "no list of messages"),
-        ({"messages": [{"role": "asistant", "content": "Hi"}]}, {}, "role is 'asistant'"),
-        ({"messages": [{"role": "user", "text": "Hi"}]}, {}, "without content"),
-        ({"prompt": "Hi", "completion": 4}, {}, "not a string"),
-        ({"text": "Hi"}, {"seq_len": 8}, "give --seq-len to init-run"),
+        ({"messages": MESSAGES}, {"settings": {"chat_template": "{{ messages[-1] }}"}}, "template.*line 1"),
+        ({"messages": MESSAGES}, {"seq_len": 8}, "--seq-len"),
+        ({"messages": MESSAGES}, {"held_out": 0.1}, "--held-out"),
+        ({"messages": MESSAGES[:2]}, {}, "no answer"),
+        ({"messages": "Hi"}, {}, "line 1.*'messages'"),
+        ({"messages": [{"role": "asistant", "content": "Hi"}]}, {}, "'asistant'"),
+        ({"messages": [{"role": "user", "text": "Hi"}]}, {}, "line 1.*content"),
+        ({"prompt": "Hi", "completion": 4}, {}, "'completion'"),
+        ({"text": "Hi"}, {"seq_len": 8}, "--seq-len.*init-run"),
     ],
 )
 def test_examples_that_cannot_be_used_are_explained(run, tmp_path, record, options, message):

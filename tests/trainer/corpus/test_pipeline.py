@@ -63,7 +63,7 @@ def test_memory_does_not_grow_with_a_file(run, tmp_path, monkeypatch):
         ("a.jsonl", JSONL.replace("\n", "\n\ufeff").encode()),
         ("a.jsonl", JSONL.replace('"text"', '" Text"').encode()),
         ("a.jsonl", b'{"text": null}\n{"text": " "}\n' + JSONL.encode()),
-        ("a.json.gz", gzip.compress(JSONL.encode())),
+        ("a.json.gz", b"".join(gzip.compress(f"{line}\n".encode()) for line in JSONL.split("\n"))),
         ("a.jsonl.zst", b"".join(zstandard.compress(f"{line}\n".encode()) for line in JSONL.split("\n"))),
     ],
     ids=["plain", "unended", "windows", "utf-16", "joined", "heading", "empty", "gzip", "zstd frames"],
@@ -82,7 +82,18 @@ def test_a_json_list_is_read_an_item_at_a_time(run, tmp_path, monkeypatch, at_on
     assert documents_in(run(tmp_path / "a.json")[0] / "train") == texts
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
+@pytest.mark.parametrize("at_once", [3, 7, 1000])
+def test_lines_are_numbered_wherever_a_read_ends(tmp_path, monkeypatch, at_once):
+    monkeypatch.setattr(sources, "_TEXT_AT_ONCE", at_once)
+    (tmp_path / "a.jsonl").write_text('\n{"text": "a"}\n\n{"text":\n "b"}\n{"text": "c"}\n{"text": "d"\n{}\n')
+    (file,), _ = find_sources([tmp_path / "a.jsonl"])
+    records = file.records(list)
+    assert [next(records)[0].split()[1] for _ in range(3)] == ["2", "4", "6"]
+    with pytest.raises(TrainerError, match="line 7 "):
+        next(records)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])
 def test_text_reads_alike_however_it_was_saved(run, tmp_path, encoding):
     (tmp_path / "a.py").write_text(DOCUMENTS[0], encoding, newline="\r\n")
     assert documents_in(run(tmp_path / "a.py")[0] / "train") == DOCUMENTS[:1]
@@ -109,24 +120,25 @@ def test_folders_are_read_in_name_order_and_each_file_once(run, tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.txt", "café".encode("latin-1"), "not UTF-8"),
+        ("a.txt", "café".encode("latin-1"), "UTF-8"),
         ("a.txt", b"cafe\0", "zero byte"),
-        ("a.ds", b"\1\0\2\3", "not text, JSONL or Parquet"),
-        ("a.txt", b" \n", "has no text"),
-        ("a.csv", b"text\nhello", "not text, JSONL or Parquet"),
-        ("a.jsonl", b"", "has no records"),
-        ("a.jsonl", b'{"text": "a"}\n\n{"text": "b', "line 3 of .* is not a JSON object"),
-        ("a.jsonl", b'{"a":' * 100_000, "is not a JSON object"),
-        ("a.json", b'[{"text": "a"},', "item 2 of .* is cut short"),
-        ("a.json", b'[{"text": "a"}, "b"]', "item 2 of .* is not a JSON object"),
-        ("a.json", b'[{"text": "a"}]\n[{"text": "b"}]', "goes on after its list"),
-        ("a.jsonl", b'{"body": "a"}', r"only \['body'\]: name the text's key with --field"),
-        ("a.jsonl", b'{"text": ["a"]}', "not a string"),
-        ("a.jsonl", b'{"text": "\\ud83d"}', "half of a surrogate pair"),
-        ("a.jsonl", b'{"text": "a"}\n{"prompt": "a", "completion": "b"}', "tokenize them apart"),
-        ("a.txt.gz", gzip.compress(TEXT.encode())[:-50], "cannot read"),
-        ("a.txt.zst", zstandard.compress(TEXT.encode())[:-50], "cannot read"),
-        ("a.parquet", b"PAR1", "cannot read"),
+        ("a.ds", b"\1\0\2\3", "JSONL"),
+        ("a.txt", b" \n", "no text"),
+        ("a.csv", b"text\nhello", "JSONL"),
+        ("a.jsonl", b"", "no records"),
+        ("a.jsonl", b'{"text": "a"}\n\n{"text": "b', "line 3 "),
+        ("a.jsonl", b'{"a":' * 100_000, "line 1 "),
+        ("a.json", b'[{"text": "a"},', "item 2 "),
+        ("a.json", b'[{"text": "a"}, "b"]', "item 2 "),
+        ("a.json", b'[{"text": "a"}]\n[{"text": "b"}]', r"a\.json.*list"),
+        ("a.jsonl", b'{"body": "a"}', r"\['body'\].*--field"),
+        ("a.jsonl", b'{"text": ["a"]}', "'text'.*string"),
+        ("a.jsonl", b'{"text": "\\ud83d"}', "surrogate"),
+        ("a.jsonl", b'{"text": "a"}\n{"prompt": "a", "completion": "b"}', "line 1 .*line 2 "),
+        ("a.txt.gz", gzip.compress(TEXT.encode())[:-50], r"a\.txt"),
+        ("a.txt.zst", zstandard.compress(TEXT.encode())[:-50], r"a\.txt"),
+        ("a.parquet", b"PAR1", r"a\.parquet"),
+        ("a.jsonl", gzip.compress(JSONL.encode(), mtime=0), r"\.gz"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -137,10 +149,12 @@ def test_bad_input_is_explained_and_leaves_nothing(run, tmp_path, name, content,
     assert {file.name for file in tmp_path.iterdir()} == {name, ".model"}
 
 
-def test_an_endless_line_is_refused(run, tmp_path, monkeypatch):
-    monkeypatch.setattr(sources, "MAX_LINE", 20)
-    with pytest.raises(TrainerError, match="over 20 characters"):
-        run(write_records(tmp_path / "a.jsonl", [{"text": "a" * 20}]))
+@pytest.mark.parametrize("at_once", [3, 1000])
+def test_a_record_over_the_limit_is_refused(run, tmp_path, monkeypatch, at_once):
+    monkeypatch.setattr(sources, "MAX_RECORD", 20)
+    monkeypatch.setattr(sources, "_TEXT_AT_ONCE", at_once)
+    with pytest.raises(TrainerError, match="line 2 "):
+        run(write_records(tmp_path / "a.jsonl", [{"text": "a"}, {"text": "a" * 200}]))
 
 
 @pytest.mark.parametrize(("vocab", "dtype"), [(1 << 16, "<u2"), ((1 << 16) + 1, "<u4")])
@@ -154,7 +168,7 @@ def test_the_width_is_the_one_that_a_client_assumes(run, tmp_path, vocab, dtype)
 
 def test_tokens_that_the_model_lacks_are_refused(run, tmp_path):
     (tmp_path / "a.txt").write_text(TEXT[:500])
-    with pytest.raises(TrainerError, match="beyond the model's vocabulary of 300"):
+    with pytest.raises(TrainerError, match=r"vocabulary.*300"):
         run(tmp_path / "a.txt", vocab=300)
 
 
@@ -169,7 +183,7 @@ def test_a_tokenizers_own_truncation_and_padding_are_off(tmp_path):
     assert loaded.end.tolist() == [END]
 
 
-def test_shuffling_and_holding_out_lose_and_repeat_nothing(run, tmp_path, monkeypatch):
+def test_shuffling_and_splitting_lose_and_repeat_nothing(run, tmp_path, monkeypatch):
     monkeypatch.setattr(writers, "FILE_TOKENS", 100)
     texts = [f"document {number}" for number in range(200)]
     file = write_records(tmp_path / "a.jsonl", [{"text": text} for text in texts])
@@ -187,10 +201,10 @@ def test_shuffling_and_holding_out_lose_and_repeat_nothing(run, tmp_path, monkey
 def test_older_files_are_never_replaced_or_joined(run, tmp_path):
     (file := tmp_path / "a.txt").write_text("hello")
     (out := tmp_path / "data").mkdir()
-    with pytest.raises(TrainerError, match="cannot write"):
+    with pytest.raises(TrainerError, match="--out"):
         run(file, out=out, progress=lambda *_: (out / "theirs").touch())
     for taken in (out, file):
-        with pytest.raises(TrainerError, match="already exists"):
+        with pytest.raises(TrainerError, match="--out"):
             run(file, out=taken)
     assert [entry.name for entry in out.iterdir()] == ["theirs"]
     (out / "theirs").unlink()
