@@ -3,8 +3,9 @@
     python benchmarks/planner_accuracy.py published.json           the scores, plain and cross-validated
     python benchmarks/planner_accuracy.py published.json --json    a prediction for each row
 
-The published runs used AdamW and other programs than ours, so each table's set-up is restated as a
-`Recipe`. Everything else is the product's code and constants.
+The published runs used AdamW, under nanotron or LLM Foundry. The subclasses of `Workload` below describe
+what those programs store, and how they synchronize gradients. The forward and backward passes are
+estimated by the product's own code and constants.
 """
 
 import argparse
@@ -27,14 +28,13 @@ from trainer.errors import TrainerError
 from trainer.files import read_object
 from trainer.layout import Layout
 from trainer.parallelism import Machine, ModelShape
-from trainer.parallelism.constants import FITTED, Constants
-from trainer.parallelism.cost_profile import Recipe, Spread, Workload
-from trainer.parallelism.hardware import Hardware
-from trainer.parallelism.machine import GIB
-from trainer.parallelism.memory import peak_memory
-from trainer.parallelism.speed import step_time
+from trainer.parallelism.machine import GIB, weakest
+from trainer.parallelism.memory import pass_memory
+from trainer.parallelism.speed import pass_time, remote_share, transfer_time
+from trainer.parallelism.workload import Constants, Workload
 
 GPUS_PER_MACHINE = 8
+UNCONGESTED_MACHINES = 32  # beyond this, all-reduce in small buckets collapsed in every published run
 FALSE_FIT_COST = 5  # running out of memory is this many times worse than passing over a layout that fits
 
 # Every fit starts from these round guesses, so that no fold inherits anything from the rows it leaves out.
@@ -54,11 +54,75 @@ SPEED_GUESSES = {
 
 
 @dataclass(frozen=True)
-class Setup:
-    """All that a prediction may know of a row."""
+class ClusterConstants(Constants):
+    """With the constants that only the published runs need."""
 
-    work: Workload
-    hardware: Hardware
+    network_gb_per_s: float = 172  # of one machine in a cluster
+    exposed_tensor_share: float = 0.559  # the part of tensor-parallel communication that is not overlapped
+    bucket_overlap: float = 0.335  # fraction of the last micro-batch that overlaps a bucketed all-reduce
+    bucket_congestion: float = 9.2  # how many times slower that all-reduce is on very many machines
+
+
+FITTED = ClusterConstants()
+
+
+class Foundry(Workload):
+    """LLM Foundry: FSDP keeps float32 shards whatever it computes in, and the loss is fused."""
+
+    weight_bytes = 4
+    gradient_bytes = 4
+    optimizer_bytes = 8
+    optimizer_traffic = 32
+    element_bytes = 2
+    logit_bytes = 2
+    norm_copy_bytes = 0
+    has_fused_attention = True
+
+    @property
+    def optimizer_parameters(self) -> float:
+        return self.worker_parameters
+
+    def sync_time(self, last_pass: float) -> float:
+        """An all-reduce of the gradients in many small buckets, which start during the last backward pass."""
+        congestion = self.constants.bucket_congestion if self.layout.machines > UNCONGESTED_MACHINES else 1
+        return max(0, self.replica_transfer_time(8) * congestion - self.constants.bucket_overlap * last_pass)
+
+    def replica_transfer_time(self, bytes_per_parameter: int) -> float:
+        layout = self.layout
+        size = self.worker_parameters * bytes_per_parameter * remote_share(layout.replicas)
+        return transfer_time(self, size, layout.tensor if layout.machines > 1 else 0)
+
+
+class Nanotron(Foundry):
+    """With sequence parallelism: tensor-parallel ranks also split norms, embeddings and logits."""
+
+    weight_bytes = 2
+    optimizer_bytes = 12  # master weights and two moments
+    logit_bytes = 10  # bfloat16, its float32 copy, and the float32 softmax that becomes the gradient
+
+    @property
+    def gradient_bytes(self) -> int:
+        """The float32 sum, and bfloat16 buckets if there are replicas."""
+        return 4 + (2 if self.layout.replicas > 1 else 0)
+
+    @property
+    def outer_split(self) -> int:
+        return self.layout.tensor
+
+    @property
+    def exposed_tensor_share(self) -> float:
+        return self.constants.exposed_tensor_share
+
+
+class NanotronZero(Nanotron):
+    """ZeRO stage 1: the optimizer state is divided among all workers."""
+
+    @property
+    def optimizer_parameters(self) -> float:
+        return self.model.parameters / self.layout.workers
+
+    def sync_time(self, last_pass: float) -> float:
+        return self.replica_transfer_time(8 + self.element_bytes)
 
 
 @dataclass(frozen=True)
@@ -71,23 +135,28 @@ class Result:
 @dataclass(frozen=True)
 class Run:
     model: str
-    setup: Setup
+    setup: Foundry  # all that a prediction may know of the row
     measured: Result
 
 
-def peak_gib(setup: Setup, constants: Constants) -> float:
-    return peak_memory(setup.work, constants).total / GIB
+def peak_gib(setup: Foundry, constants: Constants) -> float:
+    work = replace(setup, constants=constants)
+    state = work.worker_parameters * (work.weight_bytes + work.gradient_bytes)
+    return (state + work.optimizer_parameters * work.optimizer_bytes + sum(pass_memory(work))) / GIB
 
 
-def speed(setup: Setup, constants: Constants) -> float:
-    work = setup.work
-    seconds = step_time(work, setup.hardware, constants).total
+def speed(setup: Foundry, constants: Constants) -> float:
+    work = replace(setup, constants=constants)
+    compute, waiting = pass_time(work, work.micro_batch)
+    seconds = work.rank_samples // work.micro_batch * (compute + waiting) + work.sync_time(compute)
+    seconds += (work.layout.machines - 1) * constants.network_latency
+    seconds += work.optimizer_parameters * work.optimizer_traffic / work.device.bandwidth
     return work.samples * work.seq_len / seconds / work.layout.workers
 
 
-def predict(setup: Setup, constants: Constants = FITTED) -> Result:
+def predict(setup: Foundry, constants: Constants = FITTED) -> Result:
     peak = peak_gib(setup, constants)
-    fits = peak * GIB <= setup.hardware.usable_memory(constants)
+    fits = peak * GIB <= setup.device.free_memory * constants.usable_share
     return Result(fits, peak, speed(setup, constants))
 
 
@@ -96,8 +165,8 @@ def read_run(table: dict[str, Any], row: dict[str, Any]) -> Run:
     config = {"model_type": "llama" if nanotron else "mpt", **table["models"][row["model"]]}
     sharded = not nanotron and row["sharding"] != "NO_SHARD"
     machines = -(-row["gpus"] // GPUS_PER_MACHINE)
-    card = row.get("gpu") or re.split(r"[,;]", table["setup"]["gpu"])[0]
-    devices = Machine.from_text(f"{row['gpus'] // machines}x{card}").devices
+    gpu = row.get("gpu") or re.split(r"[,;]", table["setup"]["gpu"])[0]
+    devices = Machine.from_text(f"{row['gpus'] // machines}x{gpu}").devices
     layout = Layout(
         tuple(device.id for device in devices),
         replicas=1 if sharded else row["dp"],
@@ -107,29 +176,12 @@ def read_run(table: dict[str, Any], row: dict[str, Any]) -> Run:
         activation_checkpointing=row.get("activation_checkpointing", False),
         machines=machines,
     )
-    recipe = nanotron_recipe(row) if nanotron else foundry_recipe()
+    program = (NanotronZero if row["zero_stage"] else Nanotron) if nanotron else Foundry
     samples = row["dp"] * row["micro_batch"] * row["grad_accum"]
-    work = Workload(ModelShape.from_config(config), recipe, layout, row["seq_len"], samples)
+    work = program(ModelShape.from_config(config), weakest(devices), layout, row["seq_len"], samples)
     ran = {"ok": True, "oom": False}.get(row.get("status", ""))
     measured = Result(ran, row.get("reserved_gib"), row.get("tokens_per_s_per_gpu"))
-    return Run(row["model"], Setup(work, Hardware.of(devices)), measured)
-
-
-def nanotron_recipe(row: dict[str, Any]) -> Recipe:
-    return Recipe(
-        weights=2,
-        gradients=4 + (2 if row["dp"] > 1 else 0),  # the float32 sum, and bfloat16 buckets for replicas
-        optimizer=12,  # master weights and two moments
-        spread=Spread.EVENLY if row["zero_stage"] else Spread.WITH_WEIGHTS,
-        element=2,
-        logit=10,  # bfloat16, its float32 copy, and the float32 softmax that becomes the gradient
-        sequence_parallel=True,
-    )
-
-
-def foundry_recipe() -> Recipe:
-    """FSDP keeps float32 shards whatever it computes in, and the loss is fused."""
-    return Recipe(weights=4, gradients=4, optimizer=8, spread=Spread.WITH_WEIGHTS, element=2, logit=2)
+    return Run(row["model"], work, measured)
 
 
 def fit(runs: Sequence[Run]) -> Constants:
@@ -143,10 +195,10 @@ def fit(runs: Sequence[Run]) -> Constants:
 def least_errors(
     constants: Constants,
     guesses: dict[str, float],
-    estimate: Callable[[Setup, Constants], float],
-    measurements: Sequence[tuple[Setup, float]],
+    estimate: Callable[[Foundry, Constants], float],
+    measurements: Sequence[tuple[Foundry, float]],
 ) -> Constants:
-    """Damped Gauss-Newton on logarithms, reweighted so that a run slowed by a fault counts for little."""
+    """Damped Gauss-Newton on logarithms, reweighted so that outliers count for little."""
 
     def at(point: Any) -> Constants:
         return replace(constants, **dict(zip(guesses, np.exp(point).tolist(), strict=True)))
@@ -165,9 +217,9 @@ def least_errors(
 
 
 def best_threshold(runs: Sequence[Run], constants: Constants) -> float:
-    """The share of a card that best parts runs that fitted from those that did not: the widest best gap."""
+    """The fraction of GPU memory that best separates the runs that fitted from the others."""
     loads = sorted(
-        (peak_gib(run.setup, constants) * GIB / run.setup.hardware.free_memory, run.measured.fits)
+        (peak_gib(run.setup, constants) * GIB / run.setup.device.free_memory, run.measured.fits)
         for run in runs
         if run.measured.fits is not None
     )
@@ -211,10 +263,10 @@ def choices(runs: Sequence[Run], predictions: Sequence[Result], *, risky: bool) 
     """
     groups = defaultdict(list)
     for run, predicted in zip(runs, predictions, strict=True):
-        work = run.setup.work
+        work = run.setup
         if run.measured.tokens_per_s_per_gpu or (risky and run.measured.fits is False):
             rank = (risky and predicted.fits, predicted.tokens_per_s_per_gpu)
-            key = (run.model, work.layout.workers, run.setup.hardware, work.seq_len)
+            key = (run.model, work.layout.workers, run.setup.device, work.seq_len)
             groups[key].append((rank, run.measured.tokens_per_s_per_gpu or 0))
     return [
         max(group, key=lambda entry: entry[0])[1] / max(rate for _, rate in group)

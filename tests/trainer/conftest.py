@@ -1,10 +1,11 @@
 import pytest
 
-from trainer.models.folder import as_built
-from trainer.parallelism.param_count import count
+from trainer.parallelism import shape
 
 
 @pytest.fixture
 def counted_here(monkeypatch):
-    """The planner counts an unlisted family in this process, and spares the seconds that a child takes."""
-    monkeypatch.setattr("trainer.parallelism.shape.take_census", lambda config: count(as_built(config)))
+    """The planner builds an unlisted family in this process, which saves the seconds that a child takes."""
+    monkeypatch.setattr(shape, "call_in_child", lambda function, *arguments: function(*arguments))
+    yield
+    shape._build_in_child.cache_clear()

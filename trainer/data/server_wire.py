@@ -103,7 +103,7 @@ def read_reply(message: bytes, first: int, last: int) -> list[list[Numbers | Non
         if head == [_MESSAGE, _REFUSAL, first, last, refusal]:
             return refusal
     if head != [_MESSAGE, _SAMPLES, first, last, last - first + 1]:
-        raise Malformed("other samples than were requested")
+        raise Malformed("other samples than were asked for")
 
     def take(count: int) -> Numbers:
         nonlocal place

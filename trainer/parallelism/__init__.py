@@ -1,4 +1,4 @@
-"""Choosing how to spread training over the devices at hand. Imports no torch.
+"""Choosing how to spread training over the available devices. Imports no torch.
 
 job = Job(ModelShape.from_config("model/config.json"), seq_len=2048, samples=64, deadline=60)
 layout = plan(job, discover()).layout

@@ -8,10 +8,10 @@ from trainer.errors import TrainerError
 from trainer.parallelism import host
 from trainer.parallelism.gpu_specs import find_gpu
 from trainer.parallelism.machine import GIB, Device, Machine, pcie_speed
-from trainer.parallelism.nvml import Reading, read_cards
-from trainer.parallelism.torch_devices import CudaCard, TorchDevices, ask_torch
+from trainer.parallelism.nvml import GpuStatus, read_gpus
+from trainer.parallelism.torch_devices import NO_GPU, CudaGpu, TorchDevices, ask_torch
 
-# Guesses, good to a factor of a few. The probe corrects them.
+# Rough guesses, which the probe step corrects.
 CPU_FLOPS_PER_THREAD = 8e10
 CPU_BANDWIDTH_PER_THREAD = 1e10
 CPU_BANDWIDTH_LIMIT = 1e11
@@ -42,95 +42,96 @@ def _parse(device: str) -> tuple[str, list[int] | None]:
         raise TrainerError(f"unknown device {device!r}: use auto, cpu, mps, cuda, cuda:N or cuda:X,Y,Z")
     indices = [int(index) for index in text.removeprefix("cuda:").split(",")]
     if len(set(indices)) < len(indices):
-        raise TrainerError(f"device {device!r} names a card twice: list each once")
+        raise TrainerError(f"device {device!r} names a GPU twice: list each once")
     return "cuda", indices
 
 
 def _accelerators(kind: str, chosen: list[int] | None, host_memory: int) -> tuple[list[Device], list[str]]:
-    readings, notes = read_cards()
-    # Importing torch takes seconds, which a machine that plainly has no accelerator is spared.
-    if kind == "auto" and not readings and not notes and platform.system() != "Darwin":
+    statuses, notes = read_gpus()
+    # Importing torch takes seconds, so it is skipped on a machine that clearly has no accelerator.
+    if kind == "auto" and not statuses and not notes and platform.system() != "Darwin":
         return [], []
     torch = ask_torch()
     if kind != "cuda" and torch.mps_memory:
         memory = min(torch.mps_memory, host_memory)
         return [Device("mps", "Apple GPU", memory, MPS_FLOPS, MPS_BANDWIDTH, MPS_BANDWIDTH)], []
     if kind == "mps":
-        raise TrainerError("there is no MPS device here (it takes Apple silicon): use --device auto")
-    devices, left_out = _cuda_devices(torch, readings, chosen)
+        raise TrainerError("there is no MPS device here (it needs Apple silicon): use --device auto")
+    devices, skipped = _cuda_devices(torch, statuses, chosen)
     if kind == "cuda" and not devices:
-        reasons = "; ".join(notes + left_out) or torch.no_cuda
-        raise TrainerError(f"no CUDA device can be used ({reasons}): mend that, or use --device cpu")
-    return devices, notes + left_out
+        reasons = "; ".join(notes + skipped) or torch.no_cuda
+        raise TrainerError(f"no CUDA device can be used ({reasons}): fix that, or use --device cpu")
+    return devices, notes + skipped
 
 
 def _cuda_devices(
-    torch: TorchDevices, readings: list[Reading], chosen: list[int] | None
+    torch: TorchDevices, statuses: list[GpuStatus], chosen: list[int] | None
 ) -> tuple[list[Device], list[str]]:
     for index in chosen or ():
         if torch.cuda and index >= len(torch.cuda):
-            present = ", ".join(f"cuda:{number} ({card.name})" for number, card in enumerate(torch.cuda))
+            present = ", ".join(f"cuda:{number} ({gpu.name})" for number, gpu in enumerate(torch.cuda))
             raise TrainerError(f"there is no cuda:{index}: choose from {present}")
-    by_uuid = {reading.uuid: reading for reading in readings}
-    ids = {card.uuid: f"cuda:{index}" for index, card in enumerate(torch.cuda)}
+    by_uuid = {status.uuid: status for status in statuses}
+    ids = {gpu.uuid: f"cuda:{index}" for index, gpu in enumerate(torch.cuda)}
     notes = [
-        f"Left out GPU {reading.index} ({reading.name}): {_why_unseen(torch)}"
-        for reading in readings
-        if reading.uuid not in ids
+        f"Not using GPU {status.index} ({status.name}): {_why_hidden(torch)}"
+        for status in statuses
+        if status.uuid not in ids
     ]
     usable = {}
-    for index, card in enumerate(torch.cuda):
-        reading, label = by_uuid.get(card.uuid), f"cuda:{index} ({card.name})"
+    for index, gpu in enumerate(torch.cuda):
+        status, label = by_uuid.get(gpu.uuid), f"cuda:{index} ({gpu.name})"
         if chosen and index not in chosen:
-            notes.append(f"Left out {label}: --device does not list it")
-        elif fault := _why_unusable(card, reading):
+            notes.append(f"Not using {label}: --device does not list it")
+        elif reason := _why_unusable(gpu, status):
             if chosen:
-                raise TrainerError(f"{label} cannot be used: {fault}; choose another --device")
-            notes.append(f"Left out {label}: {fault}")
+                raise TrainerError(f"{label} cannot be used: {reason}; choose another --device")
+            notes.append(f"Not using {label}: {reason}")
         else:
-            usable[index] = _describe(card, reading, ids)
-            if reading is None:
-                notes.append(f"The driver does not report on {label}: taking all of its memory to be free")
-            elif reading.busy_percent >= BUSY_PERCENT:
-                notes.append(f"Another process keeps {label} {reading.busy_percent}% busy: expect half speed")
+            usable[index] = _describe(gpu, status, ids)
+            if status is None:
+                notes.append(
+                    f"The driver does not report on {label}: assuming that all of its memory is free"
+                )
+            elif status.busy_percent >= BUSY_PERCENT:
+                notes.append(f"Another process keeps {label} {status.busy_percent}% busy: expect half speed")
     return [usable[index] for index in chosen or usable if index in usable], notes
 
 
-def _why_unseen(torch: TorchDevices) -> str:
+def _why_hidden(torch: TorchDevices) -> str:
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if visible is not None and torch.no_cuda in ("", "CUDA sees no card"):
+    if visible is not None and torch.no_cuda in ("", NO_GPU):
         return f"CUDA_VISIBLE_DEVICES={visible!r} hides it"
     return torch.no_cuda or "CUDA does not list it"
 
 
-def _why_unusable(card: CudaCard, reading: Reading | None) -> str | None:
-    if not card.has_kernels:
-        return f"this torch has no kernels for compute capability {card.major}.{card.minor}"
-    if reading and reading.free_memory < MIN_FREE_MEMORY:
-        return f"it is in use, with only {reading.free_memory / GIB:.1f} GiB free"
+def _why_unusable(gpu: CudaGpu, status: GpuStatus | None) -> str | None:
+    if not gpu.has_kernels:
+        return f"this torch has no kernels for compute capability {gpu.major}.{gpu.minor}"
+    if status and status.free_memory < MIN_FREE_MEMORY:
+        return f"it is in use, with only {status.free_memory / GIB:.1f} GiB free"
     return None
 
 
-def _describe(card: CudaCard, reading: Reading | None, ids: dict[str, str]) -> Device:
-    known = find_gpu(card.name)
-    flops = card.multiprocessors * FLOPS_PER_MULTIPROCESSOR[card.major >= 8]
-    bandwidth = card.multiprocessors * BANDWIDTH_PER_MULTIPROCESSOR
+def _describe(gpu: CudaGpu, status: GpuStatus | None, ids: dict[str, str]) -> Device:
+    known = find_gpu(gpu.name)
+    flops = gpu.multiprocessors * FLOPS_PER_MULTIPROCESSOR[gpu.major >= 8]
+    bandwidth = gpu.multiprocessors * BANDWIDTH_PER_MULTIPROCESSOR
     if known:
         flops, bandwidth = known.teraflops * 1e12, known.memory_gb_per_s * 1e9
-    busy = reading is not None and reading.busy_percent >= BUSY_PERCENT
+    busy = status is not None and status.busy_percent >= BUSY_PERCENT
     share = 0.5 if busy else 1  # the driver gives two processes equal slices of time
+    peers = status.nvlink_peers & ids.keys() if status else ()
     return Device(
-        id=ids[card.uuid],
-        name=card.name,
-        free_memory=min(reading.free_memory, card.total_memory) if reading else card.total_memory,
+        id=ids[gpu.uuid],
+        name=gpu.name,
+        free_memory=min(status.free_memory, gpu.total_memory) if status else gpu.total_memory,
         flops=flops * share,
         bandwidth=bandwidth * share,
-        host_link=reading.pcie if reading else pcie_speed(3, 16),
-        nvlink=reading.nvlink if reading else 0,
-        nvlink_peers=frozenset(ids[uuid] for uuid in reading.nvlink_peers if uuid in ids)
-        if reading
-        else frozenset(),
-        capability=(card.major, card.minor),
+        host_link=status.pcie if status else pcie_speed(3, 16),
+        nvlink=status.nvlink if status else 0,
+        nvlink_peers=frozenset(ids[uuid] for uuid in peers),
+        capability=(gpu.major, gpu.minor),
         speed_known=known is not None and not busy,
     )
 

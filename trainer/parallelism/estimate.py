@@ -1,19 +1,15 @@
-"""What one layout would cost this project's engine."""
+"""The memory and time that one layout would take."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from trainer.layout import Layout
-from trainer.parallelism.constants import FITTED
-from trainer.parallelism.cost_profile import Workload, engine_recipe
-from trainer.parallelism.hardware import Hardware
 from trainer.parallelism.job import Job
-from trainer.parallelism.machine import GIB, MIB
+from trainer.parallelism.machine import GIB, MIB, Device
 from trainer.parallelism.memory import Memory, peak_memory
 from trainer.parallelism.speed import Timing, step_time
+from trainer.parallelism.workload import Workload
 
-# A client's machines are taken to share 100 Gb/s Ethernet, not the fabric of the published runs.
-CONSTANTS = replace(FITTED, network_gb_per_s=12.5)
-HOST_MEMORY_PER_WORKER = {"cuda": 2 * GIB, "mps": GIB // 2, "cpu": 0}  # on the CPU it is in the peak
+HOST_MEMORY_PER_WORKER = {"cuda": 2 * GIB, "mps": GIB // 2, "cpu": 0}  # on the CPU it is part of the peak
 
 
 @dataclass(frozen=True)
@@ -21,9 +17,9 @@ class Estimate:
     layout: Layout
     memory: Memory
     usable_memory: int  # bytes, on the device that has least
-    host_memory: int  # bytes on each machine, beside the devices' own
+    host_memory: int  # bytes on each machine, not counting GPU memory
     timing: Timing
-    rough: bool  # the speed is a guess: of a CPU, MPS, an unknown or busy card, or a network
+    rough: bool  # the speed is a guess, as for a CPU, MPS, an unknown or busy GPU, or several machines
 
     @property
     def seconds(self) -> float:
@@ -37,35 +33,36 @@ class Estimate:
         return self.fits_devices and (host_memory is None or self.host_memory <= host_memory)
 
 
-def estimate(job: Job, hardware: Hardware, layout: Layout) -> Estimate:
+def estimate(job: Job, device: Device, layout: Layout) -> Estimate:
+    """`device` is the `weakest` of the layout's devices."""
     model = job.model
-    work = Workload(model, engine_recipe(model, hardware), layout, job.seq_len, job.samples)
-    host_memory = len(layout.devices) * HOST_MEMORY_PER_WORKER[hardware.kind]
-    if hardware.kind == "cuda":  # weights are loaded and saved through the host, a tensor at a time
+    work = Workload(model, device, layout, job.seq_len, job.samples)
+    host_memory = len(layout.devices) * HOST_MEMORY_PER_WORKER[device.kind]
+    if device.kind == "cuda":  # weights are loaded and saved through the host, a tensor at a time
         host_memory += 8 * model.largest_tensor
     if layout.host_state:
-        host_memory += work.recipe.optimizer * model.parameters // layout.machines
+        host_memory += work.optimizer_bytes * model.parameters // layout.machines
     if layout.host_gradients:
-        host_memory += round(work.recipe.gradients * work.worker_parameters * len(layout.devices))
+        host_memory += round(work.gradient_bytes * work.worker_parameters * len(layout.devices))
     return Estimate(
         layout=layout,
-        memory=peak_memory(work, CONSTANTS),
-        usable_memory=hardware.usable_memory(CONSTANTS),
+        memory=peak_memory(work),
+        usable_memory=int(device.free_memory * work.constants.usable_share),
         host_memory=host_memory,
-        timing=step_time(work, hardware, CONSTANTS),
-        rough=not hardware.speed_known or layout.machines > 1,
+        timing=step_time(work),
+        rough=not device.speed_known or layout.machines > 1,
     )
 
 
 def describe(layout: Layout) -> str:
-    """Such as "2 replicas x 4 shards, micro batch 2, activation checkpointing"."""
-    axes = ((layout.replicas, "replicas"), (layout.shards, "shards"), (layout.tensor, "tensor ranks"))
-    parts = [" x ".join(f"{count} {name}" for count, name in axes if count > 1) or "1 worker"]
+    """Such as "data parallel 2 x FSDP 4, micro batch 2, activation checkpointing"."""
+    axes = ((layout.replicas, "data parallel"), (layout.shards, "FSDP"), (layout.tensor, "tensor parallel"))
+    parts = [" x ".join(f"{name} {count}" for count, name in axes if count > 1) or "1 worker"]
     parts.append(f"micro batch {layout.micro_batch}")
     if layout.activation_checkpointing:
         parts.append("activation checkpointing")
     if layout.host_state:
-        parts.append(f"state {'and gradients ' if layout.host_gradients else ''}in host memory")
+        parts.append(f"CPU offload of optimizer state{' and gradients' if layout.host_gradients else ''}")
     return ", ".join(parts)
 
 

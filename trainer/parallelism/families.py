@@ -18,12 +18,12 @@ class Family:
     qk_norm: Literal["head", "full"] | None = None
     gated: bool = True
     mlp_states: int = 4  # tensors of the MLP's width kept for backward: gate, activation, up and product
-    learnt_positions: bool = False
+    learned_positions: bool = False
     attention_sinks: bool = False
     latent_attention: bool = False
     has_experts: bool = False
     eager_attention: bool = False  # transformers cannot use scaled-dot-product attention for it
-    splits: bool = False  # the engine's tensor parallelism divides all of a layer's projections
+    tensor_parallel: bool = False  # whether the engine can split all of a layer's projections
 
 
 _TIED = {"tie_word_embeddings": True}
@@ -40,16 +40,24 @@ FAMILIES = {
         latent_attention=True,
         has_experts=True,
     ),
-    "gemma": Family({**_GEMMA, "num_key_value_heads": 16}, splits=True),
-    "gemma2": Family(_GEMMA, norms=4, eager_attention=True, splits=True),
+    "gemma": Family({**_GEMMA, "num_key_value_heads": 16}, tensor_parallel=True),
+    "gemma2": Family(_GEMMA, norms=4, eager_attention=True, tensor_parallel=True),
     "gemma3_text": Family(
-        {**_GEMMA, "vocab_size": 262_208, "num_attention_heads": 8}, norms=4, qk_norm="head", splits=True
+        {**_GEMMA, "vocab_size": 262_208, "num_attention_heads": 8},
+        norms=4,
+        qk_norm="head",
+        tensor_parallel=True,
     ),
     "gpt2": Family(
-        _TIED, True, True, mlp_bias=True, norm_bias=True, gated=False, mlp_states=5, learnt_positions=True
+        _TIED, True, True, mlp_bias=True, norm_bias=True, gated=False, mlp_states=5, learned_positions=True
     ),
     "gpt_neox": Family(
-        {"attention_bias": True}, mlp_bias=True, norm_bias=True, gated=False, mlp_states=2, splits=True
+        {"attention_bias": True},
+        mlp_bias=True,
+        norm_bias=True,
+        gated=False,
+        mlp_states=2,
+        tensor_parallel=True,
     ),
     "gpt_oss": Family(
         {"attention_bias": True, "head_dim": 64, "num_key_value_heads": 8},
@@ -59,25 +67,25 @@ FAMILIES = {
         has_experts=True,
         eager_attention=True,
     ),
-    "granite": Family(mlp_bias="mlp_bias", splits=True),
-    "llama": Family(mlp_bias="mlp_bias", splits=True),
-    "mistral": Family({"num_key_value_heads": 8}, False, False, splits=True),
+    "granite": Family(mlp_bias="mlp_bias", tensor_parallel=True),
+    "llama": Family(mlp_bias="mlp_bias", tensor_parallel=True),
+    "mistral": Family({"num_key_value_heads": 8}, False, False, tensor_parallel=True),
     "mixtral": Family({"num_key_value_heads": 8}, False, False, has_experts=True),
     "mpt": Family(_TIED, False, False, gated=False, mlp_states=2, eager_attention=True),
     "olmo2": Family(qk_norm="full"),
     "olmoe": Family(qk_norm="full", has_experts=True),
     "phi3": Family({}, False, False),
-    "qwen2": Family({"num_key_value_heads": 32}, True, False, splits=True),
+    "qwen2": Family({"num_key_value_heads": 32}, True, False, tensor_parallel=True),
     "qwen2_moe": Family({"num_key_value_heads": 16, "qkv_bias": True}, "qkv_bias", False, has_experts=True),
-    "qwen3": Family({"num_key_value_heads": 32, "head_dim": 128}, qk_norm="head", splits=True),
+    "qwen3": Family({"num_key_value_heads": 32, "head_dim": 128}, qk_norm="head", tensor_parallel=True),
     "qwen3_moe": Family({"num_key_value_heads": 4}, qk_norm="head", has_experts=True),
     "seed_oss": Family(
         {"attention_bias": True, "num_key_value_heads": 8, "head_dim": 128},
         output_bias="attention_out_bias",
         mlp_bias="mlp_bias",
-        splits=True,
+        tensor_parallel=True,
     ),
-    "smollm3": Family({**_TIED, "num_key_value_heads": 4}, mlp_bias="mlp_bias", splits=True),
+    "smollm3": Family({**_TIED, "num_key_value_heads": 4}, mlp_bias="mlp_bias", tensor_parallel=True),
 }
 
 # Other families' names for Llama's keys.

@@ -1,4 +1,4 @@
-"""Makers' figures for common cards."""
+"""The specifications of common GPUs."""
 
 import math
 import re
@@ -8,16 +8,16 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class GpuSpec:
     name: str
-    memory_gib: float  # as CUDA sees it, a little under the size on the box
+    memory_gib: float  # as CUDA sees it, a little under the advertised size
     capability: tuple[int, int]
-    teraflops: float  # dense bfloat16 with float32 sums; float32 before Ampere, which has no bfloat16
+    teraflops: float  # dense bfloat16 with float32 accumulation; float32 before Ampere, which has no bfloat16
     memory_gb_per_s: float
-    nvlink_gb_per_s: float = 0  # one way, in the servers that the card is usually found in
+    nvlink_gb_per_s: float = 0  # one way, in the servers that the GPU is usually found in
     pcie_generation: int = 4
 
 
 # A name without a variant means the first that matches.
-CARDS = (
+GPUS = (
     GpuSpec("B200", 178.3, (10, 0), 2250, 8000, 900, 5),
     GpuSpec("H200", 139.8, (9, 0), 989, 4800, 450, 5),
     GpuSpec("GH200", 95.0, (9, 0), 989, 4000, 0, 5),
@@ -52,25 +52,25 @@ CARDS = (
 )
 
 
-_DECORATION = {"NVIDIA", "GEFORCE", "TESLA", "GENERATION", "SXM", "SXM2", "SXM4", "SXM5", "HBM3", "HBM3E"}
+_IGNORED_WORDS = {"NVIDIA", "GEFORCE", "TESLA", "GENERATION", "SXM", "SXM2", "SXM4", "SXM5", "HBM3", "HBM3E"}
 
 
 def find_gpu(name: str) -> GpuSpec | None:
     """The closest entry to a driver's name, such as "NVIDIA A100-SXM4-40GB"."""
     words = _words(name)
-    if words & {"LAPTOP", "MIG", "QUADRO"}:  # these share a number with a much faster card
+    if words & {"LAPTOP", "MIG", "QUADRO"}:  # these share a number with a much faster GPU
         return None
-    matches = [card for card in CARDS if _words(card.name) <= words]
-    return max(matches, key=lambda card: len(_words(card.name)), default=None)
+    matches = [spec for spec in GPUS if _words(spec.name) <= words]
+    return max(matches, key=lambda spec: len(_words(spec.name)), default=None)
 
 
 def named_gpu(name: str) -> GpuSpec | None:
     """The entry that a person means by "rtx4090" or "A100-80GB". Every word must agree with it."""
-    card = find_gpu(name)
-    if card is None:
+    spec = find_gpu(name)
+    if spec is None:
         return None
-    sizes = {f"{size}GB" for size in range(math.ceil(card.memory_gib), math.ceil(card.memory_gib * 1.08) + 1)}
-    return card if _words(name) <= _words(card.name) | _DECORATION | sizes else None
+    sizes = {f"{size}GB" for size in range(math.ceil(spec.memory_gib), math.ceil(spec.memory_gib * 1.08) + 1)}
+    return spec if _words(name) <= _words(spec.name) | _IGNORED_WORDS | sizes else None
 
 
 def _words(name: str) -> set[str]:

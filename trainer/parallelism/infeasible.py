@@ -1,4 +1,4 @@
-"""Why there is no plan, and what would give one."""
+"""Messages that say why no layout works, and what would."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -6,18 +6,18 @@ from dataclasses import replace
 from trainer.parallelism.estimate import Estimate, amount, describe, duration
 from trainer.parallelism.job import Job, Pins
 from trainer.parallelism.machine import Machine
-from trainer.parallelism.search import MAX_CPU_WORKERS, ranked, survey
+from trainer.parallelism.search import MAX_CPU_WORKERS, candidate_layouts, ranked
 
-# Machines to suggest, the most modest first.
-LADDER = ("RTX 4090", "2xRTX 4090", "H100", "2xH100", "4xH100", "8xH100", "8xH200", "8xB200")
+# Machines to suggest, the smallest first.
+SUGGESTED_MACHINES = ("RTX 4090", "2xRTX 4090", "H100", "2xH100", "4xH100", "8xH100", "8xH200", "8xB200")
 
 
 def impossible_pins(job: Job, machine: Machine, pins: Pins) -> str:
     model, tensor, workers = job.model, pins.tensor_parallelism or 1, pins.least_workers
-    on_cpu = machine.devices[0].id == "cpu"
+    on_cpu = machine.devices[0].kind == "cpu"
     present = MAX_CPU_WORKERS if on_cpu else len(machine.devices) * machine.machines
     if model.max_tensor == 1 < tensor:
-        return f"this {model.family} model cannot use tensor parallelism: leave it out, and it is sharded"
+        return f"this {model.family} model cannot use tensor parallelism: omit it to use FSDP"
     if model.max_tensor % tensor:
         return (
             f"a tensor parallelism of {tensor} does not divide the model's key-value heads and MLP: "
@@ -25,10 +25,10 @@ def impossible_pins(job: Job, machine: Machine, pins: Pins) -> str:
         )
     if workers > present:
         limit = f"at most {present} can run on the CPU" if on_cpu else f"this is {machine}"
-        return f"the parallelism asked for needs {workers} workers, but {limit}: lower it, or leave it out"
+        return f"the requested parallelism needs {workers} workers, but {limit}: lower it, or omit it"
     return (
-        f"the parallelism asked for cannot be laid out on {machine}, where every machine has as many "
-        "workers and tensor ranks share a machine: leave it out"
+        f"the requested parallelism is impossible on {machine}, since every machine needs the same number "
+        "of workers and tensor parallelism must stay within a machine: omit it"
     )
 
 
@@ -37,34 +37,32 @@ def too_large(job: Job, machine: Machine, pins: Pins, tried: Sequence[Estimate])
     if short_of_host and machine.host_memory is not None:
         least = min(candidate.host_memory for candidate in short_of_host)
         cause = f"it needs {amount(least)} of host memory, and {amount(machine.host_memory)} is available"
-        remedies = [f"with {amount(least - machine.host_memory)} more host memory"]
+        fixes = [f"with {amount(least - machine.host_memory)} more host memory"]
     else:
         closest = min(tried, key=lambda candidate: candidate.memory.total / candidate.usable_memory)
         cause = (
             f"at best ({describe(closest.layout)}) a worker needs {amount(closest.memory.total)}, "
             f"and {amount(closest.usable_memory)} is usable"
         )
-        remedies = []
-    remedies += _other_setups(job, machine, pins)
-    return f"the model does not fit on {machine}: {cause}. {_advice('It would fit', remedies)}"
+        fixes = []
+    fixes += _other_setups(job, machine, pins)
+    return f"the model does not fit on {machine}: {cause}. {_advice('It would fit', fixes)}"
 
 
 def too_slow(job: Job, machine: Machine, pins: Pins, best: Estimate, deadline: float) -> str:
-    remedies = _other_setups(job, machine, pins)
+    fixes = _other_setups(job, machine, pins)
     if samples := _most_samples(job, machine, pins, best, deadline):
-        remedies.append(
-            f"with a share of at most {samples} of the batch's samples, as more clients would give"
-        )
+        fixes.append(f"with at most {samples} samples for this client, as in a run with more clients")
     return (
-        f"a share of {job.samples} samples takes about {duration(best.seconds)} on {machine}, but a round "
-        f"allows {duration(deadline)}. {_advice('It would be in time', remedies)}"
+        f"a batch of {job.samples} samples takes about {duration(best.seconds)} on {machine}, but a round "
+        f"allows {duration(deadline)}. {_advice('It would meet the deadline', fixes)}"
     )
 
 
-def _advice(opening: str, remedies: Sequence[str]) -> str:
-    if not remedies:
-        return f"No single machine up to {Machine.from_text(LADDER[-1])} would do: use several, with torchrun"
-    return f"{opening} {', or '.join(remedies)}"
+def _advice(opening: str, fixes: Sequence[str]) -> str:
+    if not fixes:
+        return f"No single machine up to {SUGGESTED_MACHINES[-1]} is enough: use several, with torchrun"
+    return f"{opening} {', or '.join(fixes)}"
 
 
 def _other_setups(job: Job, machine: Machine, pins: Pins) -> list[str]:
@@ -78,18 +76,18 @@ def _other_setups(job: Job, machine: Machine, pins: Pins) -> list[str]:
 
 
 def _larger_machines(machine: Machine) -> Iterator[Machine]:
-    """More of the same card first, then common ones."""
+    """More of the same GPU first, then common ones."""
     first = machine.devices[0]
-    if first.id.startswith("cuda"):
+    if first.kind == "cuda":
         for count in (count for count in (2, 4, 8) if count > len(machine.devices)):
             ids = [f"cuda:{index}" for index in range(count)]
             peers = frozenset(ids if first.nvlink else ())
             yield Machine(tuple(replace(first, id=name, nvlink_peers=peers) for name in ids))
-    yield from (other for other in map(Machine.from_text, LADDER) if str(other) != str(machine))
+    yield from (other for other in map(Machine.from_text, SUGGESTED_MACHINES) if str(other) != str(machine))
 
 
 def _most_samples(job: Job, machine: Machine, pins: Pins, best: Estimate, deadline: float) -> int:
-    """A share that is in time and close to the largest, or 0. The update costs the same for any share."""
+    """About the most samples that meet the deadline, or 0. The optimizer step takes a fixed time."""
     samples = int(job.samples * (deadline - best.timing.update) / (best.seconds - best.timing.update))
     tries = (int(samples * part) for part in (0.95, 0.75, 0.4))
     return next(
@@ -98,5 +96,5 @@ def _most_samples(job: Job, machine: Machine, pins: Pins, best: Estimate, deadli
 
 
 def _solve(job: Job, machine: Machine, pins: Pins) -> Estimate | None:
-    fitting = ranked(survey(job, machine, pins), machine.host_memory)
+    fitting = ranked(candidate_layouts(job, machine, pins), machine.host_memory)
     return fitting[0] if fitting and (job.deadline is None or fitting[0].seconds <= job.deadline) else None

@@ -1,9 +1,10 @@
-"""What the planner is asked."""
+"""The planner's input."""
 
 from dataclasses import dataclass, fields
 
 from trainer.errors import TrainerError
-from trainer.parallelism.shape import MAX_DIMENSION, ModelShape
+from trainer.parallelism.layers import MAX_DIMENSION
+from trainer.parallelism.shape import ModelShape
 
 
 @dataclass(frozen=True)
@@ -25,9 +26,9 @@ class Job:
 
 @dataclass(frozen=True)
 class Pins:
-    """Choices that the user has made. The planner settles whatever is None."""
+    """Choices that the user has made. The planner chooses whatever is None."""
 
-    data_parallelism: int | None = None  # replicas x shards
+    data_parallelism: int | None = None  # counts FSDP shards as well as replicas
     tensor_parallelism: int | None = None
     micro_batch: int | None = None
     shards: int | None = None
@@ -40,7 +41,7 @@ class Pins:
                 raise TrainerError(f"{name} must be from 1 to {MAX_DIMENSION:,}, not {value}")
         if self.data_parallelism and self.shards and self.data_parallelism % self.shards:
             raise TrainerError(
-                f"{self.shards} shards do not divide a data parallelism of {self.data_parallelism}: "
+                f"{self.shards} FSDP shards do not divide a data parallelism of {self.data_parallelism}: "
                 "change one of them"
             )
 

@@ -2,10 +2,11 @@
 
 import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from trainer.errors import TrainerError
-from trainer.parallelism.gpu_specs import CARDS, GpuSpec, named_gpu
+from trainer.parallelism.gpu_specs import GPUS, GpuSpec, named_gpu
 
 MIB, GIB = 1 << 20, 1 << 30
 MAX_DEVICES = 64  # in one machine
@@ -18,13 +19,17 @@ class Device:
     id: str  # torch's name: "cpu", "mps", "cuda:1"
     name: str
     free_memory: int  # bytes
-    flops: float  # a second, at best, in the type that it computes in
+    flops: float  # peak, in the dtype that it computes in
     bandwidth: float  # bytes a second, to its own memory
     host_link: float  # bytes a second, one way
     nvlink: float = 0  # bytes a second, one way
     nvlink_peers: frozenset[str] = frozenset()  # ids
-    capability: tuple[int, int] | None = None  # CUDA's
-    speed_known: bool = False  # whether `flops` is the maker's figure, and not a guess
+    capability: tuple[int, int] | None = None  # CUDA compute capability
+    speed_known: bool = False  # whether `flops` is from the GPU's specification, and not a guess
+
+    @property
+    def kind(self) -> str:
+        return self.id.partition(":")[0]
 
     @property
     def has_bfloat16(self) -> bool:
@@ -33,13 +38,13 @@ class Device:
 
 @dataclass(frozen=True)
 class Machine:
-    """This host, or each of `machines` like hosts under torchrun."""
+    """This host, or each of `machines` identical hosts under torchrun."""
 
     devices: tuple[Device, ...]
-    host_memory: int | None = None  # bytes available; None to assume that there are enough
+    host_memory: int | None = None  # bytes available; None to assume that there is enough
     cpu_threads: int = 16
     machines: int = 1
-    notes: tuple[str, ...] = ()  # each device that was left out, and why
+    notes: tuple[str, ...] = ()  # each device that is not used, and why
 
     def __post_init__(self) -> None:
         _check_count(len(self.devices))
@@ -48,35 +53,35 @@ class Machine:
 
     @classmethod
     def from_text(cls, text: str, *, host_memory: int | None = None, machines: int = 1) -> "Machine":
-        """An idle machine with the cards named, as in "8xH100", "4090,3090" or "2xA100-40GB"."""
-        cards = [card for part in re.split(r"[,+]", text) if part.strip() for card in _parse_cards(part)]
-        _check_count(len(cards))
-        ids = [f"cuda:{index}" for index in range(len(cards))]
-        devices = tuple(
-            Device(
-                id=own,
-                name=card.name,
-                free_memory=int(card.memory_gib * GIB),
-                flops=card.teraflops * 1e12,
-                bandwidth=card.memory_gb_per_s * 1e9,
-                host_link=pcie_speed(card.pcie_generation, 16),
-                nvlink=card.nvlink_gb_per_s * 1e9,
-                nvlink_peers=frozenset(
-                    other
-                    for other, peer in zip(ids, cards, strict=True)
-                    if card.nvlink_gb_per_s and peer == card and other != own
-                ),
-                capability=card.capability,
-                speed_known=True,
-            )
-            for own, card in zip(ids, cards, strict=True)
+        """An idle machine with these GPUs, as in "8xH100", "4090,3090" or "2xA100-40GB"."""
+        specs = [spec for part in re.split(r"[,+]", text) if part.strip() for spec in _parse_gpus(part)]
+        _check_count(len(specs))
+        return cls(
+            tuple(_idle_gpu(index, specs) for index in range(len(specs))), host_memory, machines=machines
         )
-        return cls(devices, host_memory, machines=machines)
 
     def __str__(self) -> str:
         counts = Counter(device.name for device in self.devices)
-        cards = " + ".join(name if count == 1 else f"{count} x {name}" for name, count in counts.items())
-        return cards if self.machines == 1 else f"{self.machines} machines of {cards}"
+        gpus = " + ".join(name if count == 1 else f"{count} x {name}" for name, count in counts.items())
+        return gpus if self.machines == 1 else f"{self.machines} machines of {gpus}"
+
+
+def weakest(devices: Sequence[Device]) -> Device:
+    """The least that each worker's device offers. Workers wait for each other, so this sets their speed."""
+    ids = {device.id for device in devices}
+    sharing = len(devices) // len(ids)  # workers on the CPU all name the same device
+    all_linked = all(ids - {device.id} <= device.nvlink_peers for device in devices)
+    return Device(
+        id=devices[0].kind,
+        name="",
+        free_memory=min(device.free_memory for device in devices) // sharing,
+        flops=min(device.flops for device in devices) / sharing,
+        bandwidth=min(device.bandwidth for device in devices) / sharing,
+        host_link=min(device.host_link for device in devices),
+        nvlink=min(device.nvlink for device in devices) if all_linked else 0,
+        capability=min(device.capability or (0, 0) for device in devices),
+        speed_known=all(device.speed_known for device in devices),
+    )
 
 
 def pcie_speed(generation: int, lanes: int) -> float:
@@ -84,16 +89,33 @@ def pcie_speed(generation: int, lanes: int) -> float:
     return 0.985e9 * lanes * 2.0 ** (generation - 3)
 
 
-def _parse_cards(text: str) -> list[GpuSpec]:
+def _idle_gpu(index: int, specs: Sequence[GpuSpec]) -> Device:
+    spec = specs[index]
+    twins = (f"cuda:{other}" for other, peer in enumerate(specs) if peer == spec and other != index)
+    return Device(
+        id=f"cuda:{index}",
+        name=spec.name,
+        free_memory=int(spec.memory_gib * GIB),
+        flops=spec.teraflops * 1e12,
+        bandwidth=spec.memory_gb_per_s * 1e9,
+        host_link=pcie_speed(spec.pcie_generation, 16),
+        nvlink=spec.nvlink_gb_per_s * 1e9,
+        nvlink_peers=frozenset(twins if spec.nvlink_gb_per_s else ()),
+        capability=spec.capability,
+        speed_known=True,
+    )
+
+
+def _parse_gpus(text: str) -> list[GpuSpec]:
     count, name = 1, text.strip()
     if counted := re.fullmatch(r"(\d{1,6})\s*[xX*\N{MULTIPLICATION SIGN}]\s*(.+)", name):
         count, name = int(counted[1]), counted[2]
-    card = named_gpu(name)
-    if card is None:
-        known = ", ".join(card.name for card in CARDS)
-        raise TrainerError(f"unknown card {name!r}: write it as in 8xH100 or 4090,3090, from {known}")
+    spec = named_gpu(name)
+    if spec is None:
+        known = ", ".join(spec.name for spec in GPUS)
+        raise TrainerError(f"unknown GPU {name!r}: write it as in 8xH100 or 4090,3090, from {known}")
     _check_count(count)
-    return [card] * count
+    return [spec] * count
 
 
 def _check_count(devices: int) -> None:

@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 
-from trainer.parallelism.constants import Constants
-from trainer.parallelism.cost_profile import Spread, Workload
-from trainer.parallelism.shape import FeedForward
+from trainer.parallelism.layers import FeedForward
+from trainer.parallelism.machine import MIB
+from trainer.parallelism.workload import Workload
 
 
 @dataclass(frozen=True)
 class Memory:
-    """Bytes on the fullest worker's device."""
+    """Bytes on the device of the worker that needs most."""
 
     weights: int
     gradients: int
@@ -24,75 +24,70 @@ class Memory:
         return state + self.activations + self.logits + self.workspace
 
 
-def peak_memory(work: Workload, constants: Constants) -> Memory:
-    recipe, tokens = work.recipe, work.micro_batch * work.seq_len
-    activations = tokens * _kept_activations(work)
-    logits = tokens * work.model.vocab_size * recipe.logit / work.outer_split
-    workspace = constants.allocator_slack * (activations + logits) + _backward_workspace(work)
-    if work.rank_samples > work.micro_batch:
-        workspace += constants.stale_logits * logits
-    # The update comes when the activations are gone, so it needs only what they leave short.
-    workspace = max(workspace, _update_workspace(work) - activations - logits)
+def peak_memory(work: Workload) -> Memory:
+    layout, largest = work.layout, work.model.largest_tensor
+    activations, logits, workspace = pass_memory(work)
+    if layout.shards == 1:  # one tensor's gradient, until it is added to the float32 sum
+        workspace += work.element_bytes * largest
+    # The optimizer step works on whole float32 tensors, and holds two where a gradient is gathered or copied
+    # in. By then the activations and logits are freed, and it reuses their memory.
+    copies = 2 if layout.host_gradients or layout.shards * layout.tensor > 1 else 1
+    workspace = max(workspace, 4 * largest * copies - activations - logits)
+    # The tiles of the loss and of DisTrO. On the CPU, torch and transformers themselves count too.
+    fixed = (450 if work.device.kind == "cpu" else 640) * MIB
     return Memory(
-        weights=round(work.worker_parameters * recipe.weights),
-        gradients=0 if work.layout.host_gradients else round(work.worker_parameters * recipe.gradients),
-        optimizer=0 if work.layout.host_state else round(work.optimizer_parameters * recipe.optimizer),
+        weights=round(work.worker_parameters * work.element_bytes),
+        gradients=0 if layout.host_gradients else round(work.worker_parameters * work.gradient_bytes),
+        optimizer=0 if layout.host_state else round(work.optimizer_parameters * work.optimizer_bytes),
         activations=round(activations),
         logits=round(logits),
-        workspace=round(workspace) + recipe.fixed_workspace,
+        workspace=round(workspace) + fixed,
     )
+
+
+def pass_memory(work: Workload) -> tuple[float, float, float]:
+    """Bytes of activations, logits and workspace in one forward and backward pass."""
+    model, layout, element = work.model, work.layout, work.element_bytes
+    tokens = work.micro_batch * work.seq_len
+    activations = tokens * _kept_activations(work)
+    logits = tokens * model.vocab_size * work.logit_bytes / work.outer_split
+    workspace = work.constants.allocator_slack * (activations + logits)
+    workspace += 2 * tokens * _score_bytes(work) / layout.tensor  # one layer's scores and their gradients
+    if work.rank_samples > work.micro_batch:
+        workspace += work.constants.stale_logits * logits
+    if layout.shards > 1:
+        outer, layer = model.outer_parameters / work.outer_split, model.largest_layer / layout.tensor
+        # FSDP keeps the embeddings gathered, with their gradients. It also holds two layers, one layer's
+        # gradient and the float32 buffer that reduces it, or at the end the embeddings' own buffer.
+        workspace += 2 * element * outer + max((3 * element + 4) * layer, 4 * outer)
+    return activations, logits, workspace
 
 
 def layer_activations(work: Workload, block: FeedForward) -> float:
     """Bytes that one layer keeps of each token for the backward pass."""
-    model, recipe, attention = work.model, work.recipe, work.model.attention
-    norm = recipe.element + (0 if recipe.fused_norms else 4)
+    model, attention = work.model, work.model.attention
+    norm = work.element_bytes + work.norm_copy_bytes
     between = model.norms * model.hidden_size * norm / work.outer_split
-    # Attention and the MLP each read a whole hidden state, and each expert has its own in, out and weighted.
-    whole = (2 + 3 * block.routes) * model.hidden_size * recipe.element
+    # Attention and the MLP each keep their input. An expert keeps its input, output and weighted output.
+    whole = (2 + 3 * block.routes) * model.hidden_size * work.element_bytes
     # Queries and outputs, keys and values.
     inner = (attention.heads + attention.kv_heads) * (attention.key_size + attention.value_size)
     inner += block.width * model.mlp_states
-    split = inner * recipe.element + attention.normalised * norm + _scores(work)
+    split = inner * work.element_bytes + attention.normalised * norm + _score_bytes(work)
     return between + whole + split / work.layout.tensor
 
 
 def _kept_activations(work: Workload) -> float:
     model = work.model
     layers = [(block.layers, layer_activations(work, block)) for block in model.feed_forwards]
-    if work.layout.activation_checkpointing:  # each layer's input, and the one layer being computed again
-        inputs = model.layers * model.hidden_size * work.recipe.element / work.outer_split
+    if work.layout.activation_checkpointing:  # each layer's input, and the one layer being recomputed
+        inputs = model.layers * model.hidden_size * work.element_bytes / work.outer_split
         return inputs + max(size for _, size in layers)
     return sum(count * size for count, size in layers)
 
 
-def _scores(work: Workload) -> int:
+def _score_bytes(work: Workload) -> int:
     """Bytes of attention weights for each token: the float32 softmax, and its bfloat16 copy if any."""
-    if work.recipe.fused_attention:
+    if work.has_fused_attention:
         return 0
-    return work.model.attention.heads * work.seq_len * (6 if work.recipe.element == 2 else 4)
-
-
-def _backward_workspace(work: Workload) -> float:
-    model, layout, element = work.model, work.layout, work.recipe.element
-    scores = 2 * work.micro_batch * work.seq_len * _scores(work) / layout.tensor  # and their gradients
-    if layout.shards > 1:
-        outer, layer = model.outer_parameters / work.outer_split, model.largest_layer / layout.tensor
-        # The embeddings stay gathered, with their gradients. Beside them are two layers, the gradient of one
-        # and the float32 buffer that reduces it, or at the end the embeddings' own buffer.
-        return scores + 2 * element * outer + max((3 * element + 4) * layer, 4 * outer)
-    if work.recipe.spread is Spread.BY_TENSOR:  # a tensor's gradient, until it joins the float32 sum
-        return scores + element * model.largest_tensor
-    return scores
-
-
-def _update_workspace(work: Workload) -> float:
-    """An owner works on whole float32 tensors. It holds two where a gradient is gathered or fetched."""
-    if work.recipe.spread is not Spread.BY_TENSOR:
-        return 0
-    layout = work.layout
-    return (
-        4
-        * work.model.largest_tensor
-        * (2 if layout.host_gradients or layout.shards * layout.tensor > 1 else 1)
-    )
+    return work.model.attention.heads * work.seq_len * (6 if work.element_bytes == 2 else 4)

@@ -1,4 +1,4 @@
-"""What NVIDIA's driver says about each card. Reading it creates no CUDA context."""
+"""What NVIDIA's driver says about each GPU. Asking creates no CUDA context."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,11 +10,11 @@ from trainer.parallelism.machine import pcie_speed
 
 T = TypeVar("T")
 
-NVLINK_LANE = 25e9  # bytes a second, one way; Blackwell's are faster, which the catalogue knows
+NVLINK_LANE = 25e9  # bytes a second, one way; Blackwell's are faster, as gpu_specs records
 
 
 @dataclass(frozen=True)
-class Reading:
+class GpuStatus:
     index: int  # nvidia-smi's number, which need not be CUDA's
     uuid: str
     name: str
@@ -25,47 +25,45 @@ class Reading:
     nvlink_peers: frozenset[str]  # UUIDs
 
 
-def read_cards() -> tuple[list[Reading], list[str]]:
-    """The cards, and a line for each that does not answer. Nothing where there is no driver."""
+def read_gpus() -> tuple[list[GpuStatus], list[str]]:
+    """The GPUs, and a note for each that does not answer. Both are empty if there is no driver."""
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError as error:
         absent = error.value in (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
         return [], [] if absent else [f"NVIDIA's driver does not answer ({error}): check nvidia-smi"]
     try:
-        handles, readings, faults = {}, [], {}
-        for index in range(_ask(0, pynvml.nvmlDeviceGetCount)):
+        indices = range(_ask(0, pynvml.nvmlDeviceGetCount))
+        handles = filter(None, (_ask(None, pynvml.nvmlDeviceGetHandleByIndex, index) for index in indices))
+        by_uuid = {uuid: handle for handle in handles if (uuid := _ask("", pynvml.nvmlDeviceGetUUID, handle))}
+        statuses, notes = [], []
+        for index in indices:
             try:
-                handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-                handles[index] = (pynvml.nvmlDeviceGetUUID(handle), handle)
+                statuses.append(_read(index, by_uuid))
             except pynvml.NVMLError as error:
-                faults[index] = str(error)
-        for index, (uuid, handle) in handles.items():
-            try:
-                readings.append(_read(index, uuid, handle, dict(handles.values())))
-            except pynvml.NVMLError as error:
-                faults[index] = str(error)
-        return readings, [f"The driver cannot read GPU {index}: {fault}" for index, fault in faults.items()]
+                notes.append(f"The driver cannot read GPU {index}: {error}")
+        return statuses, notes
     finally:
         pynvml.nvmlShutdown()
 
 
-def _read(index: int, uuid: str, handle: Any, cards: dict[str, Any]) -> Reading:
-    memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
+def _read(index: int, handles: dict[str, Any]) -> GpuStatus:
+    handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+    uuid, memory = pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetMemoryInfo(handle)
     load = _ask(None, pynvml.nvmlDeviceGetUtilizationRates, handle)
     links = range(pynvml.NVML_NVLINK_MAX_LINKS)
     lanes = sum(bool(_ask(0, pynvml.nvmlDeviceGetNvLinkState, handle, link)) for link in links)
     peers = frozenset(
         other
-        for other, peer in cards.items()
+        for other, peer in handles.items()
         if other != uuid
         and _ask(None, pynvml.nvmlDeviceGetP2PStatus, handle, peer, pynvml.NVML_P2P_CAPS_INDEX_NVLINK)
         == pynvml.NVML_P2P_STATUS_OK
     )
-    # An idle card lowers its link's generation but keeps its width, which a riser or the slot may narrow.
+    # An idle GPU lowers its link's generation but keeps its width, which a riser or the slot may narrow.
     generation = _ask(3, pynvml.nvmlDeviceGetMaxPcieLinkGeneration, handle)
     width = _ask(16, pynvml.nvmlDeviceGetCurrPcieLinkWidth, handle)
-    return Reading(
+    return GpuStatus(
         index=index,
         uuid=uuid,
         name=pynvml.nvmlDeviceGetName(handle),
@@ -78,7 +76,7 @@ def _read(index: int, uuid: str, handle: Any, cards: dict[str, Any]) -> Reading:
 
 
 def _ask(default: T, query: Callable[..., T], *arguments: Any) -> T:
-    """Cards, drivers and hypervisors each leave out different queries."""
+    """GPUs, drivers and hypervisors each leave different queries unsupported."""
     try:
         return query(*arguments)
     except pynvml.NVMLError:

@@ -10,12 +10,12 @@ from trainer.parallelism.estimate import Estimate, amount, describe, duration
 from trainer.parallelism.job import Job, Pins
 from trainer.parallelism.machine import Machine
 from trainer.parallelism.probes import Corrections
-from trainer.parallelism.search import ranked, survey
+from trainer.parallelism.search import candidate_layouts, ranked
 from trainer.parallelism.table import pins_from_table
 
 RUNNERS_UP = 4
-# By how many times an estimate must miss the deadline to refuse on it. Short of that, the probe decides.
-CERTAIN_MISS, CERTAIN_ROUGH_MISS = 1.25, 10
+# A layout is refused if its estimate is this many times the deadline. Below that, the probe step decides.
+MAX_OVERRUN, MAX_ROUGH_OVERRUN = 1.25, 10
 
 
 class NoPlan(TrainerError):
@@ -26,7 +26,7 @@ class NoPlan(TrainerError):
 class Plan:
     estimate: Estimate
     runners_up: tuple[Estimate, ...]  # other arrangements that fit, fastest first
-    notes: tuple[str, ...]  # what was left out, assumed or overruled, a line each
+    notes: tuple[str, ...]  # what was skipped, assumed or overridden, a line each
     warning: str | None = None  # the note, if any, on a table that was not followed
 
     @property
@@ -61,45 +61,43 @@ def plan(job: Job, machine: Machine, pins: Pins | None = None, table: Path | Non
         except TrainerError as error:
             notes.append(warning := f"Not following {table.name}: {error}")
     choice, *others = candidates or _candidates(job, machine, pins, corrections)
-    notes += _remarks(job, machine, choice, corrections)
+    notes += _notes(job, machine, choice, corrections)
     return Plan(choice, _distinct(choice, others), tuple(notes), warning)
 
 
 def _candidates(job: Job, machine: Machine, pins: Pins, corrections: Corrections) -> list[Estimate]:
-    tried = survey(job, machine, pins)
+    tried = candidate_layouts(job, machine, pins)
     if not tried:
         raise NoPlan(infeasible.impossible_pins(job, machine, pins))
     counted = ranked(tried, machine.host_memory)
     if not counted:
         raise NoPlan(infeasible.too_large(job, machine, pins, tried))
-    # An old probe may have run on a loaded machine. It steers the choice, but never refuses a run alone:
-    # no new probe would ever replace it.
+    # An old probe may have run on a loaded machine. It affects the choice, but must never cause a refusal,
+    # because then no new probe would ever replace it.
     corrected = []
     if corrections.measured:
-        corrected = ranked(survey(job, machine, pins, corrections), machine.host_memory)
+        corrected = ranked(candidate_layouts(job, machine, pins, corrections), machine.host_memory)
     best = min(counted[:1] + corrected[:1], key=lambda candidate: candidate.seconds)
-    if job.deadline and best.seconds > job.deadline * (CERTAIN_ROUGH_MISS if best.rough else CERTAIN_MISS):
+    if job.deadline and best.seconds > job.deadline * (MAX_ROUGH_OVERRUN if best.rough else MAX_OVERRUN):
         raise NoPlan(infeasible.too_slow(job, machine, pins, best, job.deadline))
     return corrected or counted
 
 
-def _remarks(job: Job, machine: Machine, choice: Estimate, corrections: Corrections) -> list[str]:
+def _notes(job: Job, machine: Machine, choice: Estimate, corrections: Corrections) -> list[str]:
     notes = []
     if not job.model.exact:
-        notes.append(
-            f"The layers of {job.model.family} are unfamiliar, so their work is estimated as a Llama's"
-        )
+        notes.append(f"The planner has no profile of {job.model.family}: estimating its layers as Llama's")
     idle = [device for device in machine.devices if device.id not in choice.layout.devices]
     if idle:
         names = ", ".join(f"{device.id} ({device.name})" for device in idle)
-        notes.append(f"Left out {names}: no layout that is allowed is faster with more")
+        notes.append(f"Not using {names}: no allowed layout is faster with more GPUs")
     if corrections.measured:
         which = "this layout" if choice.layout in corrections.measured else "other layouts"
         notes.append(f"The estimates are corrected by earlier probes of {which}")
     if job.deadline and choice.seconds > job.deadline:
         notes.append(
             f"The estimate of {duration(choice.seconds)} is over the round's {duration(job.deadline)}, "
-            "but too uncertain to refuse on: the probe step will tell"
+            "but it is uncertain: the probe step will measure it"
         )
     return notes
 
@@ -107,7 +105,7 @@ def _remarks(job: Job, machine: Machine, choice: Estimate, corrections: Correcti
 def _distinct(choice: Estimate, others: list[Estimate]) -> tuple[Estimate, ...]:
     """The best of each other arrangement, so that the runners-up are not one layout's small variations.
 
-    A lone worker has nothing but variations, so they are shown.
+    A single worker has only such variations, so then they are shown.
     """
     best: dict[object, Estimate] = {}
     for candidate in (choice, *others):

@@ -1,7 +1,7 @@
-"""What real probe steps measured, kept between runs to correct the estimates.
+"""Measurements of probe steps, cached between runs to correct the estimates.
 
-A folder for each model, sequence length, set of cards and torch version holds a file for each layout, so
-clients on one machine never rewrite each other's results.
+There is a folder for each model, sequence length, set of GPUs and torch version, and a file for each layout,
+so clients on one machine never overwrite each other's results.
 """
 
 import hashlib
@@ -20,13 +20,12 @@ from trainer.errors import TrainerError
 from trainer.files import read_object
 from trainer.layout import Layout
 from trainer.parallelism.estimate import Estimate, estimate
-from trainer.parallelism.hardware import Hardware
 from trainer.parallelism.job import Job
-from trainer.parallelism.machine import Machine
+from trainer.parallelism.machine import Machine, weakest
 from trainer.parallelism.speed import Timing
 
 VERSION = 1
-MAX_RATIO = 1e4  # a measurement further than this from its estimate is damage
+MAX_RATIO = 1e4  # a measurement further than this from its estimate is taken to be corrupt
 
 
 @dataclass(frozen=True)
@@ -47,10 +46,10 @@ class Corrections:
             with suppress(TrainerError, LookupError, TypeError, ValueError, ArithmeticError):
                 record = read_object(path)
                 if _is_newer(record):
-                    self.notes.append(f"Not reading {path}: a newer chain-client wrote it")
+                    self.notes.append(f"Ignoring {path}: a newer chain-client wrote it")
                 elif record["version"] == VERSION:
                     self._add(record, job, machine)
-        # An untried layout is expected to err as the tried ones did, though never to need less memory.
+        # A layout with no probe gets the median correction, but is never assumed to need less memory.
         self._typical = Ratios(
             median([ratios.seconds for ratios in self.measured.values()] or [1]),
             max(1, median([ratios.memory for ratios in self.measured.values()] or [1])),
@@ -60,7 +59,7 @@ class Corrections:
         if not self.measured:
             return guess
         ratios, memory, timing = self.measured.get(guess.layout, self._typical), guess.memory, guess.timing
-        # The counted tensors are certain, so the difference is put down to the workspace.
+        # The counted tensors are certain, so the difference is attributed to the workspace.
         workspace = max(0, memory.workspace + round(memory.total * (ratios.memory - 1)))
         parts = (timing.compute, timing.communication, timing.update)
         return replace(
@@ -72,8 +71,8 @@ class Corrections:
     def _add(self, record: dict[str, Any], job: Job, machine: Machine) -> None:
         layout = Layout(**{**record["layout"], "devices": tuple(record["layout"]["devices"])})
         by_id = {device.id: device for device in machine.devices}
-        hardware = Hardware.of([by_id[name] for name in layout.devices])
-        guess = estimate(replace(job, samples=record["samples"]), hardware, layout)
+        device = weakest([by_id[name] for name in layout.devices])
+        guess = estimate(replace(job, samples=record["samples"]), device, layout)
         ratios = Ratios(record["seconds"] / guess.seconds, record["peak_bytes"] / guess.memory.total)
         if all(1 / MAX_RATIO < ratio < MAX_RATIO for ratio in (ratios.seconds, ratios.memory)):
             self.measured[layout] = ratios
@@ -82,7 +81,7 @@ class Corrections:
 def record_probe(job: Job, machine: Machine, layout: Layout, seconds: float, peak_bytes: int) -> None:
     """Remember what `Engine.probe(job.samples)` measured, with the engine's layout as it was afterwards.
 
-    A cache that cannot be written is no reason to stop training, so that is no error.
+    A cache that cannot be written is ignored: it must not stop training.
     """
     path = _folder(job, machine) / f"{_digest(layout)}.json"
     with suppress(TrainerError):
@@ -102,7 +101,7 @@ def _is_newer(record: dict[str, Any]) -> bool:
 
 
 def _folder(job: Job, machine: Machine) -> Path:
-    # A card's speed is part of the key, so a probe taken while it was busy does not outlast that.
+    # A GPU's speed is part of the key, so a probe of a busy GPU is not applied to the idle GPU.
     devices = [(device.id, device.name, device.flops) for device in machine.devices]
     key = _digest((job.model, job.seq_len, devices, machine.machines, metadata.version("torch")))
     return Path(platformdirs.user_cache_dir("chain-client")) / "probes" / key

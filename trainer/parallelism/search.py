@@ -6,39 +6,40 @@ from itertools import product
 
 from trainer.layout import Layout
 from trainer.parallelism.estimate import Estimate, estimate
-from trainer.parallelism.hardware import Hardware
 from trainer.parallelism.job import Job, Pins
-from trainer.parallelism.machine import Device, Machine
+from trainer.parallelism.machine import Device, Machine, weakest
 
 Correction = Callable[[Estimate], Estimate]
 
-CLOSE = 1.02  # the model cannot tell apart times this close, so fewer devices and smaller batches win
-EVERY_COUNT_UP_TO = 8  # of devices; beyond it, only whole eights and all of them are tried
-HOMES = (False, False), (True, False), (True, True)  # state, and gradients, in host memory
+CLOSE = 1.02  # estimates within this ratio count as equal, and fewer devices and smaller batches win
+EVERY_COUNT_UP_TO = 8  # devices; above this, only multiples of 8 and the full count are tried
+OFFLOADS = (False, False), (True, False), (True, True)  # CPU offload of (optimizer state, gradients)
 MAX_CPU_WORKERS = 256
-MAX_PASS_TOKENS = 1 << 17  # every device is busy long before this
+MAX_PASS_TOKENS = 1 << 17  # every GPU is saturated long before this
 
 
-def survey(job: Job, machine: Machine, pins: Pins, correct: Correction = lambda same: same) -> list[Estimate]:
-    """Each arrangement of devices at its best micro batch, or at its smallest if none fits."""
+def candidate_layouts(
+    job: Job, machine: Machine, pins: Pins, correct: Correction = lambda same: same
+) -> list[Estimate]:
+    """Each arrangement of devices at its best micro-batch, or at its smallest if none fits."""
     found = []
     for devices in _device_sets(machine, pins):
-        hardware, ids = Hardware.of(devices), tuple(device.id for device in devices)
-        homes = HOMES if hardware.kind == "cuda" else HOMES[:1]  # only CUDA's memory is not the host's
+        device, ids = weakest(devices), tuple(device.id for device in devices)
+        offloads = OFFLOADS if device.kind == "cuda" else OFFLOADS[:1]  # others use host memory
         for replicas, shards, tensor in _meshes(job, len(devices), machine.machines, pins):
             sizes = _micro_batches(job, replicas * shards, pins)
-            for checkpointing, (host_state, host_gradients) in product((False, True), homes):
+            for checkpointing, (host_state, host_gradients) in product((False, True), offloads):
                 options = checkpointing, host_state, machine.machines, host_gradients
                 layouts = (Layout(ids, replicas, shards, tensor, size, *options) for size in sizes)
-                best, roomy = _best_micro_batch(correct(estimate(job, hardware, one)) for one in layouts)
+                best, all_fit = _best_micro_batch(correct(estimate(job, device, one)) for one in layouts)
                 found.append(best)
-                if roomy and not (checkpointing or host_state):  # then saving memory would only cost time
+                if all_fit and not (checkpointing or host_state):  # then saving memory would only cost time
                     break
     return found
 
 
 def ranked(estimates: Sequence[Estimate], host_memory: int | None) -> list[Estimate]:
-    """Those that fit, the choice first and then by speed."""
+    """The estimates that fit: the chosen one, and then the others by speed."""
     fitting = sorted((one for one in estimates if one.fits(host_memory)), key=lambda one: one.seconds)
     if not fitting:
         return []
@@ -48,7 +49,7 @@ def ranked(estimates: Sequence[Estimate], host_memory: int | None) -> list[Estim
 
 
 def _best_micro_batch(growing: Iterator[Estimate]) -> tuple[Estimate, bool]:
-    """The smallest that is about as fast as any that fits, and whether all of them fit."""
+    """The smallest micro-batch that is about as fast as any that fits, and whether all sizes fit."""
     fitting: list[Estimate] = []
     for candidate in growing:
         if not candidate.fits_devices:
@@ -63,38 +64,38 @@ def _smallest_fast(growing: Sequence[Estimate]) -> Estimate:
 
 
 def _device_sets(machine: Machine, pins: Pins) -> Iterator[Sequence[Device]]:
-    if machine.devices[0].id == "cpu":  # one process uses every core, so more are started only on request
+    if machine.devices[0].kind == "cpu":  # one process uses every core, so more are started only on request
         workers = pins.least_workers // math.gcd(pins.least_workers, machine.machines)
         if workers <= MAX_CPU_WORKERS:
             yield machine.devices * workers
         return
     seen = set()
-    for pool in _pools(machine.devices):
-        wanted = (len(pool), pins.least_workers // machine.machines)
-        for count in range(1, len(pool) + 1):
-            chosen = frozenset(device.id for device in pool[:count])
-            # Sets of like cards are interchangeable, and one of them is enough.
-            key = count, Hardware.of(pool[:count])
+    for order in _device_orders(machine.devices):
+        wanted = (len(order), pins.least_workers // machine.machines)
+        for count in range(1, len(order) + 1):
+            chosen = frozenset(device.id for device in order[:count])
+            # Sets of identical GPUs are interchangeable, and one of them is enough.
+            key = count, weakest(order[:count])
             if key not in seen and (count <= EVERY_COUNT_UP_TO or count % 8 == 0 or count in wanted):
                 seen.add(key)
                 yield [device for device in machine.devices if device.id in chosen]
 
 
-def _pools(devices: Sequence[Device]) -> Iterator[list[Device]]:
-    """Orders in which to take cards. One without bfloat16 makes all of them compute in float32."""
+def _device_orders(devices: Sequence[Device]) -> Iterator[list[Device]]:
+    """Orders in which to take GPUs. One GPU without bfloat16 makes all of them compute in float32."""
     recent = [device for device in devices if device.has_bfloat16]
-    for pool in [recent] if len(recent) == len(devices) else [recent, list(devices)]:
-        fastest = sorted(pool, key=lambda device: (-device.flops, -device.free_memory))
+    for order in [recent] if len(recent) == len(devices) else [recent, list(devices)]:
+        fastest = sorted(order, key=lambda device: (-device.flops, -device.free_memory))
         yield fastest
-        yield sorted(pool, key=lambda device: (-device.free_memory, -device.flops))
+        yield sorted(order, key=lambda device: (-device.free_memory, -device.flops))
         yield sorted(fastest, key=lambda device: -device.host_link)
         for island in dict.fromkeys(one.nvlink_peers | {one.id} for one in fastest if one.nvlink_peers):
             yield [device for device in fastest if device.id in island]
 
 
 def _meshes(job: Job, devices: int, machines: int, pins: Pins) -> Iterator[tuple[int, int, int]]:
-    """Replicas, shards and tensor ranks. Tensor ranks stay within a machine."""
-    # Whether the engine can split an unknown family is unknown too, so only the user may choose that.
+    """Data parallel, FSDP and tensor parallel sizes. Tensor parallelism stays within a machine."""
+    # Tensor parallelism may not work for an unlisted family, so it is used only on request.
     pinned_tensor = pins.tensor_parallelism or (None if job.model.exact else 1)
     for tensor in _divisors(devices):
         data_ranks = devices * machines // tensor
@@ -107,7 +108,7 @@ def _meshes(job: Job, devices: int, machines: int, pins: Pins) -> Iterator[tuple
 
 
 def _micro_batches(job: Job, data_ranks: int, pins: Pins) -> list[int]:
-    """Growing by about half each time, and evened out so that the last pass is not nearly empty."""
+    """Sizes that grow by about half each time, evened out so that the last pass is not nearly empty."""
     if pins.micro_batch:
         return [pins.micro_batch]
     share = -(-job.samples // data_ranks)

@@ -1,21 +1,20 @@
 """The devices that this build of torch can use, asked in a child process.
 
-CUDA numbers cards fastest first and the driver by bus, and CUDA_VISIBLE_DEVICES takes indices, UUIDs
-and MIG slices. So CUDA itself says which cards are visible and in what order, as it will to the workers.
+CUDA numbers GPUs fastest first and the driver by bus, and CUDA_VISIBLE_DEVICES takes indices, UUIDs
+and MIG slices. So CUDA itself says which GPUs are visible and in what order, as it will to the workers.
 """
 
-import json
 import re
-import subprocess
-import sys
 import warnings
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 
-TIMEOUT_SECONDS = 120
+from trainer.parallelism.child import ChildFailed, call_in_child
+
+NO_GPU = "CUDA sees no GPU"
 
 
 @dataclass(frozen=True)
-class CudaCard:
+class CudaGpu:
     uuid: str
     name: str
     total_memory: int
@@ -27,29 +26,20 @@ class CudaCard:
 
 @dataclass(frozen=True)
 class TorchDevices:
-    cuda: list[CudaCard] = field(default_factory=list)  # in CUDA's order
-    no_cuda: str = ""  # why there is none
+    cuda: list[CudaGpu] = field(default_factory=list)  # in CUDA's order
+    no_cuda: str = ""  # why `cuda` is empty
     mps_memory: int = 0
 
 
 def ask_torch() -> TorchDevices:
-    # -P keeps the working directory, and this file's, off the child's import path.
-    command = [sys.executable, "-P", __file__]
     try:
-        child = subprocess.run(
-            command, capture_output=True, text=True, errors="replace", timeout=TIMEOUT_SECONDS, check=False
-        )
-    except subprocess.TimeoutExpired:
-        return TorchDevices(no_cuda=f"torch did not list its devices within {TIMEOUT_SECONDS} s")
-    if child.returncode:
-        cause = child.stderr.strip().rpartition("\n")[2] or f"exit status {child.returncode}"
-        return TorchDevices(no_cuda=f"torch failed to list its devices ({cause})")
-    answer = json.loads(child.stdout.splitlines()[-1])
-    return TorchDevices(**{**answer, "cuda": [CudaCard(**card) for card in answer["cuda"]]})
+        return call_in_child(_list_devices)
+    except ChildFailed as error:
+        return TorchDevices(no_cuda=f"torch failed to list its devices ({error})")
 
 
 def has_kernels(architectures: list[str], major: int, minor: int) -> bool:
-    """Machine code (sm_) runs on later cards of its major version, and PTX (compute_) on any later card.
+    """Machine code (sm_) runs on later GPUs of its major version, and PTX (compute_) on any later GPU.
 
     The suffix "a" ties either to one version, and "f" to one major version.
     """
@@ -59,38 +49,25 @@ def has_kernels(architectures: list[str], major: int, minor: int) -> bool:
         newest = oldest if suffix == "a" else (oldest[0], 9) if kind == "sm" or suffix else (major, minor)
         if oldest <= (major, minor) <= newest:
             return True
-    return not targets  # a build that names none cannot be judged
+    return not targets  # a build that lists no targets is assumed to work
 
 
-def _look() -> TorchDevices:
+def _list_devices() -> TorchDevices:
     import torch
 
     if torch.backends.mps.is_available():
         return TorchDevices(no_cuda="this is a Mac", mps_memory=torch.mps.recommended_max_memory())
     if not torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
         return TorchDevices(no_cuda=f"torch {torch.__version__} was built without CUDA: install a CUDA build")
-    with warnings.catch_warnings(record=True) as complaints:
+    with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         if not torch.cuda.is_available():
-            cause = str(complaints[0].message).split(". ")[0] if complaints else "CUDA sees no card"
+            cause = str(caught[0].message).split(". ")[0] if caught else NO_GPU
             return TorchDevices(no_cuda=cause)
-    torch.cuda.init()  # type: ignore[no-untyped-call]  # until now torch counts cards without asking CUDA
-    cards = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
-    return TorchDevices(
-        [
-            CudaCard(
-                f"GPU-{card.uuid}",
-                card.name,
-                card.total_memory,
-                card.major,
-                card.minor,
-                card.multi_processor_count,
-                has_kernels=has_kernels(torch.cuda.get_arch_list(), card.major, card.minor),
-            )
-            for card in cards
-        ]
-    )
-
-
-if __name__ == "__main__":
-    print(json.dumps(asdict(_look())))
+    torch.cuda.init()  # type: ignore[no-untyped-call]  # until now torch counts GPUs without asking CUDA
+    gpus = []
+    for gpu in map(torch.cuda.get_device_properties, range(torch.cuda.device_count())):
+        usable = has_kernels(torch.cuda.get_arch_list(), gpu.major, gpu.minor)
+        details = gpu.total_memory, gpu.major, gpu.minor, gpu.multi_processor_count
+        gpus.append(CudaGpu(f"GPU-{gpu.uuid}", gpu.name, *details, usable))
+    return TorchDevices(gpus)

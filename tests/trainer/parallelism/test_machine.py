@@ -2,7 +2,7 @@ import pytest
 
 from trainer.errors import TrainerError
 from trainer.parallelism import Machine
-from trainer.parallelism.gpu_specs import CARDS, find_gpu
+from trainer.parallelism.gpu_specs import GPUS, find_gpu
 
 
 @pytest.mark.parametrize(
@@ -18,21 +18,21 @@ from trainer.parallelism.gpu_specs import CARDS, find_gpu
         ("A100-80GB", "A100"),
     ],
 )
-def test_reads_cards_as_people_write_them(text, shown):
+def test_reads_gpus_as_people_write_them(text, shown):
     assert str(Machine.from_text(text)) == shown
 
 
 @pytest.mark.parametrize(
     "text", ["", "8x", "0xH100", "65xH100", "64xH100,H100", "999999xH100", "8xH101", "8 H100", "4090 3090"]
 )
-def test_refuses_what_is_no_machine(text):
+def test_an_invalid_description_is_refused(text):
     with pytest.raises(TrainerError):
         Machine.from_text(text)
 
 
 @pytest.mark.parametrize("text", ["RTX 3080 Ti", "RTX 3060 8GB", "H100 94GB"])
 def test_a_variant_that_is_not_listed_is_not_taken_for_another(text):
-    with pytest.raises(TrainerError, match="unknown card"):
+    with pytest.raises(TrainerError, match=text):
         Machine.from_text(text)
 
 
@@ -51,15 +51,15 @@ def test_a_variant_that_is_not_listed_is_not_taken_for_another(text):
         ("NVIDIA RTX A400", None),
     ],
 )
-def test_knows_cards_by_the_drivers_names(driver_name, entry):
-    card = find_gpu(driver_name)
-    assert (card and card.name) == entry
+def test_knows_gpus_by_the_drivers_names(driver_name, entry):
+    gpu = find_gpu(driver_name)
+    assert (gpu and gpu.name) == entry
 
 
 def test_every_entry_can_be_named():
-    assert [Machine.from_text(card.name).devices[0].name for card in CARDS] == [card.name for card in CARDS]
+    assert [Machine.from_text(gpu.name).devices[0].name for gpu in GPUS] == [gpu.name for gpu in GPUS]
 
 
-def test_only_like_server_cards_share_nvlink():
+def test_only_identical_server_gpus_share_nvlink():
     devices = Machine.from_text("2xH100,2x4090").devices
     assert [device.nvlink_peers for device in devices] == [{"cuda:1"}, {"cuda:0"}, set(), set()]

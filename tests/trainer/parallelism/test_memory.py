@@ -1,7 +1,5 @@
 """The memory model against the real engine, and against what autograd really keeps."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 import transformers
@@ -12,12 +10,11 @@ from trainer.engine import Engine
 from trainer.engine.worker.tensor_parallel import plan_splits
 from trainer.layout import Layout
 from trainer.parallelism import Job, ModelShape, discover
-from trainer.parallelism.constants import FITTED
-from trainer.parallelism.cost_profile import Workload, engine_recipe
 from trainer.parallelism.estimate import estimate
 from trainer.parallelism.families import FAMILIES
-from trainer.parallelism.hardware import Hardware
+from trainer.parallelism.machine import weakest
 from trainer.parallelism.memory import peak_memory
+from trainer.parallelism.workload import Workload
 
 # In each, another part dominates.
 CPU_SHAPES = {
@@ -29,7 +26,7 @@ CUDA_SHAPE = {"vocab": 32000, "hidden": 1024, "mlp": 2816, "layers": 12, "heads"
 
 
 async def predicted_over_measured(folder, layout, seq_len):
-    hardware = Hardware.of(discover(layout.devices[0]).devices)
+    hardware = weakest(discover(layout.devices[0]).devices)
     job = Job(ModelShape.from_config(folder), seq_len, layout.micro_batch)
     async with Engine(layout, DistroSettings(), 1.0, seq_len, threads=1) as engine:
         await engine.load(folder)
@@ -120,14 +117,17 @@ def bytes_kept_for_backward(model, tokens):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_activations_are_about_what_autograd_keeps(family, dtype):
     model, shape = build(family, dtype)
-    recipe = replace(engine_recipe(shape, Hardware.of(discover("cpu").devices)), element=dtype.itemsize)
-    counted = peak_memory(Workload(shape, recipe, Layout(("cpu",)), 64, 1), FITTED).activations
+
+    class InThisDtype(Workload):
+        element_bytes = dtype.itemsize
+
+    counted = peak_memory(InThisDtype(shape, discover("cpu").devices[0], Layout(("cpu",)), 64, 1)).activations
     assert counted == pytest.approx(
         bytes_kept_for_backward(model, 64), rel=0.06 if family == "llama" else 0.25
     )
 
 
-@pytest.mark.parametrize("family", [name for name, traits in FAMILIES.items() if traits.splits])
+@pytest.mark.parametrize("family", [name for name, traits in FAMILIES.items() if traits.tensor_parallel])
 def test_the_engine_can_split_whatever_the_planner_would(family):
     with torch.device("meta"):
         model, shape = build(family, torch.float32)

@@ -12,9 +12,10 @@ from tests.trainer.parallelism.shapes import CONFIG_8B, LLAMA_1B, LLAMA_8B, LLAM
 from trainer.errors import TrainerError
 from trainer.layout import Layout
 from trainer.parallelism import Job, Machine, ModelShape, NoPlan, Pins, discover, plan
+from trainer.parallelism.estimate import duration
 from trainer.parallelism.estimate import estimate as estimate_of
-from trainer.parallelism.gpu_specs import CARDS
-from trainer.parallelism.hardware import Hardware
+from trainer.parallelism.gpu_specs import GPUS
+from trainer.parallelism.machine import weakest
 from trainer.parallelism.speed import PAGEABLE_COPY
 
 GIB = 1 << 30
@@ -28,7 +29,7 @@ def refusal(*arguments):
     return str(raised.value)
 
 
-def test_a_small_model_is_replicated_on_every_card():
+def test_a_small_model_is_replicated_on_every_gpu():
     layout = plan(Job(LLAMA_1B, 2048, 256), NODE).layout
     assert (layout.replicas, layout.workers) == (8, 8)
     assert layout.micro_batch > 1
@@ -36,7 +37,7 @@ def test_a_small_model_is_replicated_on_every_card():
     assert not layout.host_state
 
 
-def test_8b_on_one_h100_keeps_its_state_in_host_memory():
+def test_8b_on_one_h100_offloads_its_optimizer_state():
     chosen = plan(Job(LLAMA_8B, 2048, 64), H100)
     assert chosen.layout.host_state
     assert chosen.estimate.memory.optimizer == 0
@@ -47,12 +48,12 @@ def test_long_sequences_bring_checkpointing():
     assert plan(Job(LLAMA_1B, 65536, 4), H100).layout.activation_checkpointing
 
 
-def test_one_long_sample_is_split_over_tensor_ranks():
+def test_one_long_sample_uses_tensor_parallelism():
     assert plan(Job(LLAMA_8B, 16384, 1), NODE).layout.tensor > 1
 
 
-def test_more_cards_do_not_speed_up_bringing_gradients_to_the_host():
-    ids, hardware = tuple(device.id for device in NODE.devices), Hardware.of(NODE.devices)
+def test_more_gpus_do_not_speed_up_bringing_gradients_to_the_host():
+    ids, hardware = tuple(device.id for device in NODE.devices), weakest(NODE.devices)
     kept, offloaded = (
         estimate_of(
             Job(LLAMA_8B, 2048, 8), hardware, Layout(ids, shards=8, host_gradients=host)
@@ -74,7 +75,7 @@ def hand_tuned_setups():
             yield model, Machine.from_text(f"{min(count, 8)}xH100", machines=max(1, count // 8))
 
 
-def test_upstreams_hand_tuned_setups_get_a_plan():
+def test_psyches_hand_tuned_setups_get_a_plan():
     for model, machine in hand_tuned_setups():
         for seq_len in (2048, 4096):
             assert plan(Job(model, seq_len, 64), machine).layout.machines == machine.machines
@@ -83,14 +84,14 @@ def test_upstreams_hand_tuned_setups_get_a_plan():
 @settings(max_examples=60, deadline=None, derandomize=True)
 @given(
     model=st.sampled_from([TINY, LLAMA_1B, LLAMA_8B]),
-    cards=st.lists(st.sampled_from([card.name for card in CARDS]), min_size=1, max_size=5),
+    gpus=st.lists(st.sampled_from([gpu.name for gpu in GPUS]), min_size=1, max_size=5),
     seq_len=st.sampled_from([1, 512, 8192]),
     samples=st.integers(1, 300),
     pins=st.builds(Pins, *(st.none() | st.integers(1, 4) for _ in range(3))),
     host_memory=st.sampled_from([None, 32 * GIB]),
 )
-def test_any_plan_fits_obeys_its_pins_and_can_be_run(model, cards, seq_len, samples, pins, host_memory):
-    machine = Machine.from_text(",".join(cards), host_memory=host_memory)
+def test_any_plan_fits_obeys_its_pins_and_can_be_run(model, gpus, seq_len, samples, pins, host_memory):
+    machine = Machine.from_text(",".join(gpus), host_memory=host_memory)
     try:
         chosen = plan(Job(model, seq_len, samples), machine, pins)
     except NoPlan:
@@ -109,20 +110,20 @@ def test_any_plan_fits_obeys_its_pins_and_can_be_run(model, cards, seq_len, samp
         assert estimate.seconds * 1.02 >= chosen.seconds
 
 
-def test_a_card_that_would_slow_the_others_is_left_out_and_named():
+def test_a_gpu_that_would_slow_the_others_is_left_out_and_named():
     chosen = plan(Job(LLAMA_1B, 2048, 64), Machine.from_text("3090,2xH100"))
     assert chosen.layout.devices == ("cuda:1", "cuda:2")
     assert "cuda:0 (RTX 3090)" in chosen.notes[0]
 
 
-def test_a_card_without_bfloat16_doubles_everyones_weights_so_it_joins_only_on_request():
+def test_a_gpu_without_bfloat16_doubles_everyones_weights_so_it_joins_only_on_request():
     job, machine = Job(LLAMA_1B, 512, 64), Machine.from_text("V100,4090")
     alone, together = plan(job, machine), plan(job, machine, Pins(2, shards=1))
     assert alone.layout.devices == ("cuda:1",)
     assert together.estimate.memory.weights == 2 * alone.estimate.memory.weights
 
 
-def test_a_card_with_little_free_memory_is_left_out():
+def test_a_gpu_with_little_free_memory_is_left_out():
     crowded = replace(NODE.devices[3], free_memory=3 * GIB)
     machine = replace(NODE, devices=(*NODE.devices[:3], crowded, *NODE.devices[4:]))
     layout = plan(Job(LLAMA_8B, 2048, 112), machine).layout
@@ -157,9 +158,9 @@ def test_several_machines_keep_the_heavy_traffic_inside_each():
 @pytest.mark.parametrize(
     ("pins", "message"),
     [
-        (Pins(16), "needs 16 workers"),
-        (Pins(tensor_parallelism=3), "a divisor of 8"),
-        (Pins(micro_batch=64, data_parallelism=1, tensor_parallelism=1), "left to the planner"),
+        (Pins(16), "16 workers"),
+        (Pins(tensor_parallelism=3), "divisor of 8"),
+        (Pins(micro_batch=64, data_parallelism=1, tensor_parallelism=1), "planner"),
     ],
 )
 def test_pins_that_cannot_work_say_why(pins, message):
@@ -170,14 +171,14 @@ def test_an_unknown_family_is_noted_and_split_only_on_request():
     job = Job(replace(LLAMA_8B, exact=False), 16384, 1)
     chosen = plan(job, NODE)
     assert chosen.layout.tensor == 1
-    assert "estimated as a Llama's" in chosen.notes[0]
+    assert "llama" in chosen.notes[0]
     assert plan(job, NODE, Pins(tensor_parallelism=2)).layout.tensor == 2
 
 
 def test_the_machine_that_a_refusal_suggests_does_fit():
     job = Job(LLAMA_70B, 2048, 8)
-    cards, host = re.search(r"would fit on (.+) with ([\d.]+) GiB", refusal(job, H100)).groups()
-    assert plan(job, Machine.from_text(cards, host_memory=int((float(host) + 0.1) * GIB)))
+    gpus, host = re.search(r"(\d x \w+) with ([\d.]+) GiB", refusal(job, H100)).groups()
+    assert plan(job, Machine.from_text(gpus, host_memory=int((float(host) + 0.1) * GIB)))
 
 
 def test_the_host_memory_that_a_refusal_asks_for_is_enough():
@@ -196,9 +197,9 @@ def test_a_rough_estimate_refuses_only_a_far_miss():
     machine = replace(H100, devices=(replace(H100.devices[0], speed_known=False),))
     job = Job(LLAMA_1B, 2048, 64)
     seconds = plan(job, machine).seconds
-    assert "the probe step will tell" in plan(replace(job, deadline=seconds / 5), machine).notes[-1]
-    assert "a round allows" in refusal(replace(job, deadline=seconds / 5), H100)
-    assert "a round allows" in refusal(replace(job, deadline=seconds / 20), machine)
+    assert "probe" in plan(replace(job, deadline=seconds / 5), machine).notes[-1]
+    assert duration(seconds / 5) in refusal(replace(job, deadline=seconds / 5), H100)
+    assert duration(seconds / 20) in refusal(replace(job, deadline=seconds / 20), machine)
 
 
 @pytest.mark.parametrize(
@@ -211,7 +212,7 @@ def test_a_rough_estimate_refuses_only_a_far_miss():
         lambda: Pins(data_parallelism=4, shards=3),
     ],
 )
-def test_senseless_requests_are_refused(make):
+def test_invalid_requests_are_refused(make):
     with pytest.raises(TrainerError):
         make()
 

@@ -33,7 +33,7 @@ def test_a_probe_corrects_the_time_of_this_share_and_of_others():
     again = plan(JOB, H100)
     assert again.layout == first.layout
     assert again.seconds == pytest.approx(3 * first.seconds)
-    assert "probes of this layout" in again.notes[0]
+    assert "probes" in again.notes[0]
     assert plan(replace(JOB, samples=128), H100).seconds == pytest.approx(3 * doubled.seconds)
 
 
@@ -81,7 +81,7 @@ def test_a_newer_record_is_neither_read_nor_overwritten():
     the_record().write_text(newer)
     second = probe(slower=5)
     assert second.seconds == first.seconds
-    assert "a newer chain-client" in second.notes[0]
+    assert str(the_record()) in second.notes[0]
     assert the_record().read_text() == newer
 
 

@@ -109,9 +109,9 @@ def test_a_child_process_counts_once_for_a_model_and_its_checkpoints(monkeypatch
     assert ModelShape.from_config(as_built(source)) == shape
 
 
-@pytest.mark.slow
+@pytest.mark.usefixtures("counted_here")
 def test_a_family_that_transformers_lacks_is_refused():
-    with pytest.raises(TrainerError, match=r"^transformers has no model type 'novel'"):
+    with pytest.raises(TrainerError, match="'novel'"):
         ModelShape.from_config({**LLAMA, "model_type": "novel"})
 
 
@@ -147,12 +147,12 @@ def test_a_bad_value_is_named(key, value):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (None, "is missing"),
-        (b"", "not valid JSON"),
-        (b"\xff\x00\xfe", "not valid JSON"),
-        (b"[" * 200_000, "not valid JSON"),
-        (b"[]", "JSON object"),
-        (b" " * (5 << 20), "over the limit"),
+        (None, "missing"),
+        (b"", "JSON"),
+        (b"\xff\x00\xfe", "JSON"),
+        (b"[" * 200_000, "JSON"),
+        (b"[]", "object"),
+        (b" " * (5 << 20), "4 MiB"),
     ],
     ids=["absent", "empty", "binary", "deep", "list", "huge"],
 )

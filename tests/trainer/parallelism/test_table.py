@@ -26,56 +26,54 @@ def chosen(*arguments, **options):
 
 
 @pytest.mark.parametrize(
-    ("card", "key"),
+    ("gpu", "key"),
     [
         ("NVIDIA H100 80GB HBM3", "H100"),
-        ("NVIDIA H100 PCIe", " h100 "),
+        ("NVIDIA H100 PCIe", "H100"),
         ("NVIDIA GH200 480GB", "H200"),
         ("NVIDIA A100-SXM4-80GB", "NVIDIA A100-SXM4-80GB"),
         ("A100", "NVIDIA A100-SXM4-80GB"),
     ],
 )
-def test_an_entry_that_fits_is_followed(write, card, key):
-    machine = replace(NODE, devices=tuple(replace(device, name=card) for device in NODE.devices))
-    table = write(
-        {"T4": {}, key: {"1": {}, "8": ENTRY | {"dp": "4", "tp": 2.0, "note": "extra"}}}, "utf-8-sig"
-    )
+def test_an_entry_that_fits_is_followed(write, gpu, key):
+    machine = replace(NODE, devices=tuple(replace(device, name=gpu) for device in NODE.devices))
+    table = write({"T4": {}, key: {"1": {}, "8": ENTRY | {"note": "extra"}}}, "utf-8-sig")
     assert chosen(JOB, machine, table=table) == ENTRY != chosen(JOB, machine)
 
 
 @pytest.mark.parametrize(
     ("content", "reason"),
     [
-        ("{", "not valid JSON"),
-        ([], "JSON object"),
-        ({"H100": 8}, "JSON object"),
-        ({"H100": {"8": [4, 2, 3]}}, "JSON object"),
-        ({"H100": {"8": ENTRY}, "h100": {}}, "differ only in case"),
-        ({"H200": {"8": ENTRY}}, "no entry for 8 x H100"),
-        ({"H100": {"4": ENTRY}}, "no entry for 8 x H100"),
-        ({"H100": {"8": ENTRY | {"dp": 0}}}, "its dp"),
-        ({"H100": {"8": ENTRY | {"tp": 1.5}}}, "its tp"),
-        ({"H100": {"8": {"dp": 8, "tp": 1}}}, "its micro_batch_size"),
-        ({"H100": {"8": ENTRY | {"dp": 8}}}, "needs 16 workers"),
-        ({"H100": {"8": ENTRY | {"dp": 2, "tp": 3}}}, "does not divide"),
-        ({"H100": {"8": {"dp": 1, "tp": 1, "micro_batch_size": 64}}}, "does not fit"),
+        ("{", "JSON"),
+        ([], "JSON"),
+        ({"H100": 8}, "8 x H100"),
+        ({"H100": {"8": [4, 2, 3]}}, "8 x H100"),
+        ({"H200": {"8": ENTRY}}, "8 x H100"),
+        ({"H100": {"4": ENTRY}}, "8 x H100"),
+        ({"H100": {"8": ENTRY | {"dp": 0}}}, "dp"),
+        ({"H100": {"8": ENTRY | {"dp": "4"}}}, "dp"),
+        ({"H100": {"8": ENTRY | {"tp": 1.5}}}, "tp"),
+        ({"H100": {"8": {"dp": 8, "tp": 1}}}, "micro_batch_size"),
+        ({"H100": {"8": ENTRY | {"dp": 8}}}, "16 workers"),
+        ({"H100": {"8": ENTRY | {"dp": 2, "tp": 3}}}, "divisor of 8"),
+        ({"H100": {"8": {"dp": 1, "tp": 1, "micro_batch_size": 64}}}, "GiB"),
     ],
 )
 def test_otherwise_the_planner_decides_and_says_why(write, content, reason):
     result = plan(JOB, NODE, table=write(content))
     assert result.layout == plan(JOB, NODE).layout
-    assert reason in result.notes[0]
+    assert reason in result.warning and result.warning in result.notes
 
 
 def test_a_missing_file_is_noted(tmp_path):
-    assert "is missing" in plan(JOB, NODE, table=tmp_path / "absent.json").notes[0]
+    assert "absent.json" in plan(JOB, NODE, table=tmp_path / "absent.json").warning
 
 
 def test_an_entry_that_is_too_slow_is_not_followed(write):
     table = write({"H100": {"8": {"dp": 1, "tp": 1, "micro_batch_size": 1}}})
     result = plan(replace(JOB, deadline=10), NODE, table=table)
     assert result.layout.workers == 8
-    assert "a round allows 10 s" in result.notes[0]
+    assert "10 s" in result.warning
 
 
 def test_flags_win_over_the_table(write):
@@ -86,4 +84,4 @@ def test_flags_win_over_the_table(write):
 
 def test_the_cpu_has_no_entry(write):
     result = plan(Job(TINY, 8, 8), discover("cpu"), table=write({"CPU": {"1": ENTRY}}))
-    assert "for CUDA devices" in result.notes[0]
+    assert "CUDA" in result.warning

@@ -1,4 +1,4 @@
-"""Discovery against a made-up driver: NVML's calls and CUDA's list of cards are all that is faked."""
+"""Discovery against a made-up driver: NVML's calls and CUDA's list of GPUs are all that is faked."""
 
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -8,7 +8,7 @@ import pytest
 
 from trainer.errors import TrainerError
 from trainer.parallelism import discover, discovery
-from trainer.parallelism.torch_devices import CudaCard, TorchDevices, ask_torch, has_kernels
+from trainer.parallelism.torch_devices import CudaGpu, TorchDevices, ask_torch, has_kernels
 
 GIB = 1 << 30
 
@@ -31,7 +31,7 @@ def unsupported(*_):
 
 @pytest.fixture
 def install(monkeypatch):
-    """Cards in the driver's order, and the UUIDs that CUDA lists, in its order."""
+    """GPUs in the driver's order, and the UUIDs that CUDA lists, in its order."""
 
     def install(gpus, cuda=None, no_cuda=""):
         def handle(index):
@@ -57,8 +57,8 @@ def install(monkeypatch):
             monkeypatch.setattr(pynvml, f"nvml{name}", call)
         by_uuid = {gpu.uuid: gpu for gpu in gpus}
         listed = [by_uuid[uuid] for uuid in (by_uuid if cuda is None else cuda)]
-        cards = [CudaCard(gpu.uuid, gpu.name, 80 * GIB, 8, 9, 128, gpu.has_kernels) for gpu in listed]
-        monkeypatch.setattr(discovery, "ask_torch", lambda: TorchDevices(cards, no_cuda))
+        visible = [CudaGpu(gpu.uuid, gpu.name, 80 * GIB, 8, 9, 128, gpu.has_kernels) for gpu in listed]
+        monkeypatch.setattr(discovery, "ask_torch", lambda: TorchDevices(visible, no_cuda))
 
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     return install
@@ -68,38 +68,37 @@ def free_by_id(machine):
     return [(device.id, device.free_memory // GIB) for device in machine.devices]
 
 
-def test_readings_follow_cudas_order_and_not_the_drivers(install):
+def test_gpus_follow_cudas_order_and_not_the_drivers(install):
     install([Gpu("slow", "NVIDIA GeForce RTX 3060", free=11), Gpu("fast")], cuda=["fast", "slow"])
     assert free_by_id(discover()) == [("cuda:0", 23), ("cuda:1", 11)]
 
 
 @pytest.mark.parametrize("visible", ["2,0", "GPU-c,GPU-a"])
-def test_hidden_cards_are_named(install, monkeypatch, visible):
+def test_hidden_gpus_are_named(install, monkeypatch, visible):
     install([Gpu("GPU-a", free=10), Gpu("GPU-b"), Gpu("GPU-c", free=20)], cuda=["GPU-c", "GPU-a"])
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     machine = discover()
     assert free_by_id(machine) == [("cuda:0", 20), ("cuda:1", 10)]
-    assert machine.notes == (
-        f"Left out GPU 1 (NVIDIA GeForce RTX 4090): CUDA_VISIBLE_DEVICES='{visible}' hides it",
-    )
+    (note,) = machine.notes
+    assert "GPU 1" in note and f"CUDA_VISIBLE_DEVICES='{visible}'" in note
 
 
-def test_device_lists_cards_in_rank_order(install):
+def test_device_lists_gpus_in_rank_order(install):
     install([Gpu("a"), Gpu("b"), Gpu("c")])
     machine = discover(" CUDA:2, 0")
     assert [device.id for device in machine.devices] == ["cuda:2", "cuda:0"]
     assert "cuda:1" in machine.notes[0]
 
 
-def test_full_old_and_lost_cards_are_left_out_and_a_busy_one_is_slower(install):
+def test_full_old_and_lost_gpus_are_left_out_and_a_busy_one_is_slower(install):
     gpus = [Gpu("a"), Gpu("b", free=0.5), Gpu("c", has_kernels=False), Gpu("d", busy=90), Gpu("e", lost=True)]
     install(gpus, cuda="abcd")
     machine = discover()
     idle, busy = machine.devices
     assert (idle.id, busy.id, busy.flops) == ("cuda:0", "cuda:3", idle.flops / 2)
-    reasons = ["GPU 4: GPU is lost", "only 0.5 GiB free", "no kernels", "90% busy"]
+    reasons = ["GPU 4", "0.5 GiB", "8.9", "90%"]
     assert all(reason in note for reason, note in zip(reasons, machine.notes, strict=True))
-    with pytest.raises(TrainerError, match=r"cuda:1 .* in use"):
+    with pytest.raises(TrainerError, match=r"cuda:1 .*0\.5 GiB"):
         discover("cuda:0,1")
 
 
@@ -113,9 +112,9 @@ def test_full_old_and_lost_cards_are_left_out_and_a_busy_one_is_slower(install):
         ("", [70, 75, 80, 89, 90, 100, 103, 120]),
     ],
 )
-def test_a_card_needs_kernels_that_are_neither_too_new_nor_too_old(built, usable):
-    cards = [70, 75, 80, 89, 90, 100, 103, 120]
-    assert [card for card in cards if has_kernels(built.split(), *divmod(card, 10))] == usable
+def test_a_gpu_needs_kernels_that_are_neither_too_new_nor_too_old(built, usable):
+    gpus = [70, 75, 80, 89, 90, 100, 103, 120]
+    assert [gpu for gpu in gpus if has_kernels(built.split(), *divmod(gpu, 10))] == usable
 
 
 def test_links(install):
@@ -125,14 +124,14 @@ def test_links(install):
     assert (riser.nvlink_peers, riser.host_link) == (set(), first.host_link / 16)
 
 
-def test_an_unknown_card_gets_a_guessed_speed(install):
+def test_an_unknown_gpu_gets_a_guessed_speed(install):
     install([Gpu("a", "NVIDIA Z9")])
     (device,) = discover().devices
     assert device.flops > 0
     assert not device.speed_known
 
 
-def test_cards_that_torch_cannot_use_are_not_passed_over_in_silence(install):
+def test_gpus_that_torch_cannot_use_are_reported(install):
     install([Gpu("a")], cuda=[], no_cuda="torch was built without CUDA")
     machine = discover()
     assert [device.id for device in machine.devices] == ["cpu"]

@@ -66,7 +66,7 @@ def test_one_model_with_results_among_several_is_scored(tmp_path):
     (tmp_path / "few.json").write_text(json.dumps({"tables": [table]}))
     result = benchmark(tmp_path / "few.json")
     assert (result.returncode, result.stderr) == (0, "")
-    assert "median error of speed" in result.stdout
+    assert "% of 1 " in result.stdout
 
 
 def test_another_kind_of_file_gets_one_line(tmp_path):
