@@ -12,23 +12,23 @@ from contextlib import suppress
 
 import pyte
 
-PATIENCE = 240
+TIMEOUT = 240
 _ALTERNATE_SCREEN = 1049
 
 
 class _Screen(pyte.Screen):
     """With the alternate screen, which pyte lacks."""
 
-    behind = None
+    main_screen = None
 
     def set_mode(self, *modes, **kind):
         if _ALTERNATE_SCREEN in modes:
-            self.behind = copy.deepcopy(self.buffer), self.cursor.x, self.cursor.y
+            self.main_screen = copy.deepcopy(self.buffer), self.cursor.x, self.cursor.y
         super().set_mode(*modes, **kind)
 
     def reset_mode(self, *modes, **kind):
-        if _ALTERNATE_SCREEN in modes and self.behind:
-            (self.buffer, self.cursor.x, self.cursor.y), self.behind = self.behind, None
+        if _ALTERNATE_SCREEN in modes and self.main_screen:
+            (self.buffer, self.cursor.x, self.cursor.y), self.main_screen = self.main_screen, None
         super().reset_mode(*modes, **kind)
 
 
@@ -47,12 +47,12 @@ class Terminal:
             list(map(str, command)),
             env=inherited | usual | (variables or {}),
             start_new_session=True,
-            preexec_fn=self._adopt,
+            preexec_fn=self._become_controlling,
             **dict.fromkeys(("stdin", "stdout", "stderr"), self.slave) | options,
         )
         return self
 
-    def _adopt(self):
+    def _become_controlling(self):
         fcntl.ioctl(self.slave, termios.TIOCSCTTY, 0)
         for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP):
             signal.signal(number, signal.SIG_DFL)  # however the tests were started
@@ -70,16 +70,16 @@ class Terminal:
 
     @property
     def is_full_screen(self):
-        return self.screen.behind is not None
+        return self.screen.main_screen is not None
 
     @property
-    def has_its_modes(self):
+    def has_original_modes(self):
         return termios.tcgetattr(self.master) == self._modes
 
     @property
     def is_restored(self):
         wraps, has_cursor = pyte.modes.DECAWM in self.screen.mode, not self.screen.cursor.hidden
-        return wraps and has_cursor and self.has_its_modes and not self.is_full_screen
+        return wraps and has_cursor and self.has_original_modes and not self.is_full_screen
 
     def read(self, seconds=0.0):
         before = len(self.received)
@@ -89,7 +89,7 @@ class Terminal:
         return len(self.received) - before
 
     def wait_until(self, condition):
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + TIMEOUT
         while not (found := condition()):
             has_ended = self.process.poll() is not None
             self.read(0.2)

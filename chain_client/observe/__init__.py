@@ -1,1 +1,1 @@
-"""Readers of what the node and the chain report."""
+"""Monitoring: logs, metrics and a terminal view of the node's events, and a web dashboard of the chain."""

@@ -1,4 +1,4 @@
-"""Handing things to a thread, so that a stalled pipe, disk or server holds up nothing else."""
+"""A bounded queue to a thread, so that a stalled pipe, disk or server cannot block the node."""
 
 import os
 import select
@@ -18,44 +18,44 @@ CLOSING_SECONDS = 5.0
 def background_sink(
     name: str, consume: Callable[[Iterator[T]], None], warn: Callable[[str], None]
 ) -> Iterator[Callable[[T], None]]:
-    """Yields a function that never waits. `consume` gets what it is given, until the block ends.
+    """Yields a non-blocking `put`. A thread runs `consume` on the items that are put, until the block ends.
 
-    What a slow consumer has no room for is dropped, and a consumer that fails is not tried again.
+    Items beyond `BACKLOG` are dropped, and a consumer that fails is not restarted.
     """
-    waiting = SimpleQueue[tuple[T] | None]()
+    queue = SimpleQueue[T | None]()  # None ends it
     dropped = 0
 
     def put(item: T) -> None:
         nonlocal dropped
         if not thread.is_alive():
             return
-        if waiting.qsize() < BACKLOG:
-            waiting.put((item,))
+        if queue.qsize() < BACKLOG:
+            queue.put(item)
         else:
             dropped += 1
 
     def items() -> Iterator[T]:
-        admitted = 0
-        while entry := waiting.get():
-            yield entry[0]
-            if (lost := dropped - admitted) and waiting.qsize() <= 1:
-                admitted += lost
-                warn(f"{name} fell behind, and missed {lost:,} entries")
+        reported = 0
+        while (item := queue.get()) is not None:
+            yield item
+            if (lost := dropped - reported) and queue.qsize() <= 1:
+                reported += lost
+                warn(f"{name} fell behind and dropped {lost:,} entries")
 
     def run() -> None:
         try:
             consume(items())
-        except Exception as error:  # noqa: BLE001 - a full disk or a library's fault must not end training
-            # Only the system's words are repeated: a library's may quote a key.
+        except Exception as error:  # noqa: BLE001 - a full disk or a library's bug must not stop training
+            # Only an OS error's text is shown: a library's message may contain an API key.
             cause = (isinstance(error, OSError) and error.strerror) or type(error).__name__
-            warn(f"{name} has failed ({cause}); training goes on without it")
+            warn(f"{name} failed ({cause}); training continues without it")
 
     thread = threading.Thread(target=run, name=name, daemon=True)
     thread.start()
     try:
         yield put
     finally:
-        waiting.put(None)
+        queue.put(None)
         thread.join(CLOSING_SECONDS)
 
 
@@ -65,7 +65,7 @@ def write_lines(stream: TextIO, lines: Iterator[str]) -> None:
 
 
 def write_all(descriptor: int, data: bytes) -> None:
-    """Past Python's buffers: a thread that is stuck inside one makes the interpreter abort as it exits."""
+    """Bypasses Python's buffers: a thread blocked inside one makes the interpreter abort at exit."""
     while data:
         try:
             data = data[os.write(descriptor, data) :]

@@ -1,4 +1,4 @@
-"""A curve, drawn in text."""
+"""A chart of values by step, drawn in text."""
 
 from collections.abc import Mapping
 from statistics import fmean
@@ -8,7 +8,7 @@ _PLAIN_EIGHTHS = "   ...###"
 
 
 def chart(values: Mapping[int, float], *, width: int = 64, height: int = 8, plain: bool = False) -> list[str]:
-    """Columns of values by step, each the mean of its steps. `plain` keeps to ASCII."""
+    """The chart's rows. Each column is the mean of its steps, and `plain` uses only ASCII."""
     if not values:
         return []
     steps, blocks = sorted(values), _PLAIN_EIGHTHS if plain else _EIGHTHS

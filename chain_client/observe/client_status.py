@@ -1,38 +1,38 @@
-"""The client's state, folded from its events. The terminal and every exporter read this, and nothing else."""
+"""The client's status, accumulated from its events. The terminal view and every metrics exporter read it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import astuple, dataclass, field, replace
+from statistics import fmean
 from typing import TypeVar
 
 from chain_client.node import events
 from chain_client.observe.series import DownsampledSeries
 from chain_client.protocol.state import MAX_CLIENTS, STORED_ROUNDS, RunState
 
-K = TypeVar("K")
 V = TypeVar("V")
 
 _RECENT_ROUNDS = 8
 _RECENT_BATCHES = 100
-_MOST_TASKS = 64
-_MOST_TRANSFERS = 4
-_QUIET_TRANSFER_SECONDS = 60.0  # one that fails just stops reporting
-_QUIET_RPC_SECONDS = 90.0  # the balance is read every 30
-_IDLE_ROUNDS = 3  # nobody trains in an epoch's last two
+_MAX_EVAL_TASKS = 64
+_MAX_TRANSFERS = 4
+_TRANSFER_TIMEOUT_SECONDS = 60.0  # a failed transfer just stops reporting
+_RPC_TIMEOUT_SECONDS = 90.0  # the balance is read every 30
+_MAX_IDLE_ROUNDS = 2  # nobody trains in an epoch's last two rounds
 
 
 @dataclass(frozen=True)
-class RoundStatus:
-    """What one round took and brought, or the mean of several."""
+class RoundStats:
+    """The timings and traffic of one round, or the mean of several."""
 
     seconds: float = 0.0
     compute: float = 0.0  # seconds in forward and backward passes
-    encode: float = 0.0  # the rest of making our result
+    encode: float = 0.0  # the remaining seconds spent making our result
     apply: float = 0.0
-    tokens: float = 0.0  # everyone's
-    downloaded: float = 0.0
+    tokens: float = 0.0  # over all clients
+    downloaded: float = 0.0  # bytes
 
-    def __add__(self, other: "RoundStatus") -> "RoundStatus":
-        return RoundStatus(**{name: value + getattr(other, name) for name, value in vars(self).items()})
+    def plus(self, **amounts: float) -> "RoundStats":
+        return replace(self, **{name: getattr(self, name) + amount for name, amount in amounts.items()})
 
     @property
     def parts(self) -> dict[str, float]:
@@ -42,40 +42,40 @@ class RoundStatus:
 
 @dataclass(frozen=True)
 class ClientStatus:
-    """It never changes, so any thread may read it. Every `_at` is a reading of `time.monotonic`."""
+    """Immutable, so any thread may read it. Each `_at` field is a reading of `time.monotonic`."""
 
+    # The latest event of each kind.
     started: events.Started | None = None
     described: events.Described | None = None
     plan: events.Planned | None = None
     phase: events.PhaseChanged | None = None
-    phase_at: float = 0.0
     health: events.HealthChanged | None = None
-    heard_at: float = 0.0  # from the RPC
-    is_dropped: bool = False  # from this epoch
-    idle_rounds: int = 0  # the latest ones that were ours to train, and passed without a result
-
-    trained: tuple[events.Trained, ...] = ()  # the recent ones
-    losses: DownsampledSeries = field(default_factory=DownsampledSeries)
-    rounds: tuple[RoundStatus, ...] = ()  # the last few that ended
-    this_round: RoundStatus = field(default_factory=RoundStatus)
-    round_at: float = 0.0
-
-    peers: tuple[str, ...] = ()
-    received: Mapping[str, events.Received] = field(default_factory=dict)  # each wallet's latest
-    moving: Mapping[str, tuple[events.Transferring, float]] = field(default_factory=dict)
-
     witnessed: events.Witnessed | None = None
-    witnessed_at: float = 0.0
     earned: events.Earned | None = None
     balance: events.BalanceRead | None = None
-    evaluations: Mapping[str, events.Evaluated] = field(default_factory=dict)
     sample: events.Generated | None = None
     saved: events.Saved | None = None
     uploaded: events.Uploaded | None = None
-    trouble: events.Trouble | None = None
-    trouble_at: float = 0.0
+    warning: events.Trouble | None = None
+    received: Mapping[str, events.Received] = field(default_factory=dict)  # by wallet
+    evaluations: Mapping[str, events.Evaluated] = field(default_factory=dict)  # by task
+    transfer_reports: Mapping[str, tuple[events.Transferring, float]] = field(default_factory=dict)
 
-    # Since this process started.
+    phase_at: float = 0.0
+    round_at: float = 0.0
+    witnessed_at: float = 0.0
+    warning_at: float = 0.0
+    rpc_answered_at: float = 0.0
+
+    peers: tuple[str, ...] = ()
+    is_dropped: bool = False  # from this epoch
+    idle_rounds: int = 0  # consecutive rounds in which we had a batch and published no result
+    recent_batches: tuple[events.Trained, ...] = ()
+    recent_rounds: tuple[RoundStats, ...] = ()
+    this_round: RoundStats = field(default_factory=RoundStats)
+    losses: DownsampledSeries = field(default_factory=DownsampledSeries)
+
+    # Totals since this process started.
     tokens_trained: int = 0
     results_published: int = 0
     results_counted: int = 0
@@ -91,41 +91,38 @@ class ClientStatus:
         return self.phase is not None and self.phase.role in ("trainer", "witness")
 
     @property
-    def latest(self) -> events.Trained | None:
-        return self.trained[-1] if self.trained else None
+    def batch(self) -> events.Trained | None:
+        """The latest batch that this client trained."""
+        return self.recent_batches[-1] if self.recent_batches else None
 
     @property
-    def usual_round(self) -> RoundStatus | None:
-        total = sum(self.rounds, RoundStatus())
-        if total.seconds <= 0:
-            return None
-        return RoundStatus(**{name: value / len(self.rounds) for name, value in vars(total).items()})
+    def mean_round(self) -> RoundStats | None:
+        mean = RoundStats(*map(fmean, zip(*map(astuple, self.recent_rounds), strict=True)))
+        return mean if mean.seconds > 0 else None
 
     @property
     def own_speed(self) -> float | None:
-        """Tokens a second while it worked on its latest batch."""
-        return self.latest.tokens / self.latest.seconds if self.latest and self.latest.seconds else None
+        """This client's tokens per second on its latest batch."""
+        return self.batch.tokens / self.batch.seconds if self.batch and self.batch.seconds else None
 
     @property
     def run_speed(self) -> float | None:
-        """Everyone's tokens a second, waits included. A client outside the rounds cannot know it."""
-        usual = self.usual_round
-        return usual.tokens / usual.seconds if usual and self.is_training else None
+        """All clients' tokens per second, waits included. Unknown unless this client is training."""
+        return mean.tokens / mean.seconds if self.is_training and (mean := self.mean_round) else None
 
     @property
     def bandwidth(self) -> float | None:
-        usual = self.usual_round
-        return usual.downloaded / usual.seconds if usual and self.is_training else None
+        return mean.downloaded / mean.seconds if self.is_training and (mean := self.mean_round) else None
 
-    def fault(self, now: float) -> str | None:
-        """Why the client is unhealthy, if it is. Of several, the one that may have caused the rest."""
-        if self.balance and now - self.heard_at > _QUIET_RPC_SECONDS:
-            return f"the RPC has not answered for over {_QUIET_RPC_SECONDS:.0f} s"
+    def unhealthy_reason(self, now: float) -> str | None:
+        """None if healthy. The checks are ordered so that a cause comes before its effects."""
+        if self.balance and now - self.rpc_answered_at > _RPC_TIMEOUT_SECONDS:
+            return f"the RPC has not answered for over {_RPC_TIMEOUT_SECONDS:.0f} s"
         if self.health and not self.health.healthy:
             return self.health.reason
         if self.is_dropped:
-            return "the chain has dropped this client, which is out until the next epoch"
-        if self.idle_rounds >= _IDLE_ROUNDS:
+            return "the coordinator has dropped this client until the next epoch"
+        if self.idle_rounds > _MAX_IDLE_ROUNDS:
             return f"this client has published no result for {self.idle_rounds:,} rounds"
         return None
 
@@ -134,11 +131,11 @@ class ClientStatus:
             return None
         return max(self.phase.seconds_left - (now - self.phase_at), 0.0)
 
-    def transfers(self, now: float) -> list[events.Transferring]:
+    def active_transfers(self, now: float) -> list[events.Transferring]:
         return [
             transfer
-            for transfer, reported_at in self.moving.values()
-            if transfer.done_bytes < transfer.total_bytes and now - reported_at < _QUIET_TRANSFER_SECONDS
+            for transfer, reported_at in self.transfer_reports.values()
+            if transfer.done_bytes < transfer.total_bytes and now - reported_at < _TRANSFER_TIMEOUT_SECONDS
         ]
 
     def after(self, event: events.Event, now: float) -> "ClientStatus":
@@ -166,17 +163,17 @@ class ClientStatus:
             case events.PeersChanged():
                 return replace(self, peers=event.connected)
             case events.Transferring():
-                return replace(self, moving=_put(self.moving, event.what, (event, now), _MOST_TRANSFERS))
+                reports = _put(self.transfer_reports, event.what, (event, now), _MAX_TRANSFERS)
+                return replace(self, transfer_reports=reports)
             case events.Witnessed():
-                return replace(
-                    self, witnessed=event, witnessed_at=now, witnesses_landed=self.witnesses_landed + 1
-                )
+                landed = self.witnesses_landed + 1
+                return replace(self, witnessed=event, witnessed_at=now, witnesses_landed=landed)
             case events.Earned():
                 return replace(self, earned=event)
             case events.BalanceRead():
-                return replace(self, balance=event, heard_at=now)
+                return replace(self, balance=event, rpc_answered_at=now)
             case events.Evaluated():
-                return replace(self, evaluations=_put(self.evaluations, event.task, event, _MOST_TASKS))
+                return replace(self, evaluations=_put(self.evaluations, event.task, event, _MAX_EVAL_TASKS))
             case events.Generated():
                 return replace(self, sample=event)
             case events.Saved():
@@ -184,49 +181,47 @@ class ClientStatus:
             case events.Uploaded():
                 return replace(self, uploaded=event)
             case events.Trouble():
-                return replace(self, trouble=event, trouble_at=now, warnings=self.warnings + 1)
+                return replace(self, warning=event, warning_at=now, warnings=self.warnings + 1)
         return self
 
     def _after_phase(self, phase: events.PhaseChanged, now: float) -> "ClientStatus":
-        picture = replace(self._clocked(phase, now), phase=phase, phase_at=now, heard_at=now)
+        status = replace(self._with_round_timed(phase, now), phase=phase, phase_at=now, rpc_answered_at=now)
         if self.phase and self.phase.epoch == phase.epoch and RunState(phase.run_state).in_epoch:
-            return picture
-        return replace(picture, is_dropped=False, idle_rounds=0)
+            return status
+        return replace(status, is_dropped=False, idle_rounds=0)
 
-    def _clocked(self, phase: events.PhaseChanged, now: float) -> "ClientStatus":
-        """A round lasts until the step moves on, or the rounds stop."""
+    def _with_round_timed(self, phase: events.PhaseChanged, now: float) -> "ClientStatus":
+        """A round ends when the step changes, or when the run leaves its training phases."""
         before = self.phase if self.is_training else None
         if before and before.step == phase.step and RunState(phase.run_state).in_round:
             return self
-        begun = replace(self, this_round=RoundStatus(), round_at=now)
+        status = replace(self, this_round=RoundStats(), round_at=now)
         if before is None:
-            return begun
-        ended = replace(self.this_round, seconds=now - self.round_at)
-        was_idle = self.latest is None or self.latest.step != before.step
-        return replace(
-            begun, rounds=(*self.rounds, ended)[-_RECENT_ROUNDS:], idle_rounds=self.idle_rounds + was_idle
-        )
+            return status
+        rounds = (*self.recent_rounds, self.this_round.plus(seconds=now - self.round_at))[-_RECENT_ROUNDS:]
+        was_idle = self.batch is None or self.batch.step != before.step
+        return replace(status, recent_rounds=rounds, idle_rounds=self.idle_rounds + was_idle)
 
     def _after_training(self, event: events.Trained) -> "ClientStatus":
-        rest = max(event.seconds - event.compute_seconds, 0.0)
+        encode = max(event.seconds - event.compute_seconds, 0.0)
         return replace(
             self,
-            trained=(*self.trained, event)[-_RECENT_BATCHES:],
+            recent_batches=(*self.recent_batches, event)[-_RECENT_BATCHES:],
             idle_rounds=0,
             losses=self.losses.plus(event.step, event.loss),
-            this_round=self.this_round
-            + RoundStatus(compute=event.compute_seconds, encode=rest, tokens=event.tokens),
+            this_round=self.this_round.plus(
+                compute=event.compute_seconds, encode=encode, tokens=event.tokens
+            ),
             tokens_trained=self.tokens_trained + event.tokens,
             results_published=self.results_published + 1,
         )
 
     def _after_applying(self, event: events.Applied) -> "ClientStatus":
-        undecided = self.trained[-STORED_ROUNDS:]
-        ours = [(mine.first_sample, mine.last_sample) for mine in undecided if mine.step == event.step]
-        missed = sum(batch in event.untrained for batch in ours)
+        ours = [batch for batch in self.recent_batches[-STORED_ROUNDS:] if batch.step == event.step]
+        missed = sum((batch.first_sample, batch.last_sample) in event.untrained for batch in ours)
         return replace(
             self,
-            this_round=self.this_round + RoundStatus(apply=event.seconds),
+            this_round=self.this_round.plus(apply=event.seconds),
             results_counted=self.results_counted + len(ours) - missed,
             results_missed=self.results_missed + missed,
         )
@@ -235,15 +230,12 @@ class ClientStatus:
         return replace(
             self,
             received=_put(self.received, event.wallet, event, MAX_CLIENTS),
-            this_round=self.this_round + RoundStatus(tokens=event.tokens, downloaded=event.payload_bytes),
+            this_round=self.this_round.plus(tokens=event.tokens, downloaded=event.payload_bytes),
             results_received=self.results_received + 1,
             bytes_received=self.bytes_received + event.payload_bytes,
         )
 
 
-def _put(mapping: Mapping[K, V], key: K, value: V, limit: int) -> dict[K, V]:
-    """A copy with this entry. Past the limit, the key that came first goes."""
-    grown = {**mapping, key: value}
-    if len(grown) > limit:
-        del grown[next(iter(grown))]
-    return grown
+def _put(mapping: Mapping[str, V], key: str, value: V, limit: int) -> dict[str, V]:
+    """A copy with this entry. Past the limit, the oldest key is dropped."""
+    return dict(list({**mapping, key: value}.items())[-limit:])

@@ -1,4 +1,4 @@
-"""The node's events as lines: for a person to read, or one JSON object each."""
+"""The node's events as log lines: plain text, or one JSON object each."""
 
 import json
 import logging
@@ -42,17 +42,17 @@ class JsonLog:
             key: None if isinstance(value, float) and not math.isfinite(value) else value
             for key, value in asdict(event).items()
         }
-        heading = {
+        header = {
             "version": LOG_VERSION,
             "time": datetime.now(UTC).isoformat(),
             "event": type(event).__name__,
         }
-        self._write(json.dumps(heading | fields))
+        self._write(json.dumps(header | fields))
 
 
 @contextmanager
 def warnings_as_events(report: events.Report) -> Iterator[None]:
-    """The chain's code logs its outages and fail-overs. Within this block they join the node's events."""
+    """Within this block, logged warnings such as RPC outages and failovers are reported as events."""
 
     class Forward(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
@@ -72,7 +72,7 @@ def _lines(event: events.Event) -> Iterator[str]:
             yield f"run {event.run_id} on {event.cluster}; fees are paid by {event.wallet} ({event.balance})"
             yield f"checkpoints go to {event.checkpoint_dir}"
         case events.Described() if event.name:
-            yield f"the run's name is {event.name}"
+            yield f"run name: {event.name}"
         case events.Listening():
             yield f"listening for peers as {event.peer_id}@{event.addresses[0]}"
         case events.Planned():
@@ -97,7 +97,7 @@ def _lines(event: events.Event) -> Iterator[str]:
             yield f"{event.what}: {10 * tenths}% of {event.total_bytes / 1e6:,.1f} MB"
         case events.Applied() if event.untrained:
             batches = ", ".join(f"{first}-{last}" for first, last in event.untrained)
-            yield f"step {event.step}: no result counted for samples {batches}"
+            yield f"step {event.step}: no result was applied for samples {batches}"
         case events.Refused():
             yield f"step {event.step}: refused the result of {event.wallet}: {event.reason}"
         case events.Audited():
@@ -116,14 +116,14 @@ def _lines(event: events.Event) -> Iterator[str]:
         case events.Generated():
             yield f"sample: {event.prompt}{event.text}"
         case events.Dropped(is_us=True):
-            yield f"warning: step {event.step}: our results were missed, so we are out until the next epoch"
+            yield f"warning: step {event.step}: dropped until the next epoch, as witnesses missed our results"
         case events.Dropped():
-            yield f"step {event.step}: {event.wallet} was reported as gone"
+            yield f"step {event.step}: {event.wallet} was dropped as unresponsive"
         case events.Saved():
             yield f"saved {event.folder} (weights {event.weights_hash[:16]})"
         case events.Uploaded():
-            told = ", and told the chain" if event.signature else ""
-            yield f"uploaded step {event.step} to {event.location}{told}"
+            recorded = ", and recorded it on chain" if event.signature else ""
+            yield f"uploaded step {event.step} to {event.location}{recorded}"
         case events.Finished():
             yield f"the run has finished; its model is in {event.folder} (weights {event.weights_hash[:16]})"
         case events.HealthChanged():
@@ -135,7 +135,7 @@ def _lines(event: events.Event) -> Iterator[str]:
 
 
 def _scores(event: events.Audited | events.Judged) -> str:
-    return f"score {event.score:.2f} beside our own {event.own_score:.2f}"
+    return f"score {event.score:.2f} (ours: {event.own_score:.2f})"
 
 
 def _phase(event: events.PhaseChanged) -> str:
@@ -146,5 +146,5 @@ def _phase(event: events.PhaseChanged) -> str:
         return "the run is paused; waiting for its owner to resume it"
     if state is RunState.Finished:
         return f"all {event.step - 1} steps are done"
-    doing = "training" if state.in_round else "warming up" if state is RunState.Warmup else "cooling down"
-    return f"epoch {event.epoch}: {doing} with {event.clients} client{'s' * (event.clients != 1)}"
+    activity = "training" if state.in_round else "warming up" if state is RunState.Warmup else "cooling down"
+    return f"epoch {event.epoch}: {activity} with {event.clients} client{'s' * (event.clients != 1)}"

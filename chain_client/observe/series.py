@@ -1,11 +1,11 @@
-"""A figure's whole history, in bounded memory."""
+"""The whole history of a value, such as the loss, in bounded memory."""
 
 import math
 from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple
 
-MOST_POINTS = 512
+MAX_POINTS = 512
 
 
 class _Span(NamedTuple):
@@ -17,7 +17,7 @@ class _Span(NamedTuple):
 
 @dataclass(frozen=True)
 class DownsampledSeries:
-    """Each point is the mean over `stride` steps, and the stride doubles whenever there are too many."""
+    """Each point is the mean over `stride` steps. The stride doubles whenever there are too many points."""
 
     spans: tuple[_Span, ...] = ()
     stride: int = 1
@@ -29,13 +29,13 @@ class DownsampledSeries:
         if spans and step <= spans[-1].last:  # the owner rewound the run
             spans = tuple(span for span in spans if span.last < step)
         spans = spans[:-1] + _merged((*spans[-1:], _Span(step, step, value, 1)), stride)
-        while len(spans) > MOST_POINTS:
+        while len(spans) > MAX_POINTS:
             stride *= 2
             spans = _merged(spans, stride)
         return DownsampledSeries(spans, stride)
 
     def by_step(self) -> dict[int, float]:
-        """The two ends bear the first step and the last."""
+        """The first point is keyed by its first step, and the others by their last."""
         return {
             span.last if index else span.first: span.total / span.steps
             for index, span in enumerate(self.spans)

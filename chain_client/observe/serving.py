@@ -1,4 +1,4 @@
-"""Serving HTTP beside other work, for the metrics and for the dashboard."""
+"""Runs an aiohttp server inside an existing event loop, for the metrics and for the dashboard."""
 
 import logging
 import socket
@@ -8,27 +8,27 @@ from contextlib import asynccontextmanager
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-_GOODBYE_SECONDS = 0.1
+_SHUTDOWN_SECONDS = 0.1
 
-# A fault of ours gets its traceback, and a malformed request does not.
+# A bug in a handler is logged with its traceback. A malformed request is not logged.
 _log = logging.getLogger("aiohttp.server").getChild("chain_client")
 _log.addFilter(lambda record: not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError)))
 
 
 def listen(host: str, port: int) -> socket.socket:
-    """Port 0 takes any that is free. Raises only `OSError`."""
+    """Port 0 picks a free port. Raises only `OSError`."""
     try:
         # IPv4 first: a name such as localhost has both kinds of address.
         family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
     except UnicodeError:
-        raise socket.gaierror(socket.EAI_NONAME, "that is no address") from None
+        raise socket.gaierror(socket.EAI_NONAME, "not a valid host name") from None
     return socket.create_server(address, family=family)
 
 
 @asynccontextmanager
 async def serving(app: web.Application, listener: socket.socket) -> AsyncIterator[str]:
-    """Gives the URL."""
-    runner = web.AppRunner(app, access_log=None, shutdown_timeout=_GOODBYE_SECONDS, logger=_log)
+    """Yields the server's URL."""
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=_SHUTDOWN_SECONDS, logger=_log)
     await runner.setup()
     try:
         await web.SockSite(runner, listener).start()

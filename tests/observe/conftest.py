@@ -4,9 +4,9 @@ from chain_client.observe.observer import Observer
 
 
 @pytest.fixture
-def heard():
-    """An observer, whose `events` are all that it was told."""
-    observer = Observer()
-    observer.events = []
-    observer.sinks.append(observer.events.append)
-    return observer
+def observer():
+    """An observer that collects every event in `events`."""
+    made = Observer()
+    made.events = []
+    made.sinks.append(made.events.append)
+    return made

@@ -6,7 +6,7 @@ import pytest
 from chain_client.cli.train.options.reporting import ReportOptions
 from chain_client.node import events
 from chain_client.observe import event_files
-from tests.observe.story import STARTED, WALLET, phase
+from tests.observe.sample_events import STARTED, WALLET, phase
 
 
 @pytest.fixture
@@ -16,9 +16,9 @@ def folder(tmp_path):
 
 @pytest.fixture
 def client(tmp_path):
-    async def live(*happenings, keep=3):
+    async def live(*reported, keep=3):
         async with ReportOptions(events_dir=tmp_path, keep_event_files=keep).opened() as report:
-            for event in happenings:
+            for event in reported:
                 report(event)
 
     return live
@@ -62,7 +62,7 @@ async def test_restarts_add_to_the_file_even_after_a_torn_line(client, folder):
 
 
 async def test_a_long_epoch_is_split_at_the_cap(client, folder, monkeypatch):
-    monkeypatch.setattr(event_files, "MOST_BYTES", 1000)
+    monkeypatch.setattr(event_files, "MAX_FILE_BYTES", 1000)
     await client(STARTED, *epochs(0), *map(events.Witnessed, range(100)))
     files = sorted(folder.iterdir())
     assert len(files) == 3

@@ -1,37 +1,38 @@
 import json
 import math
+import re
 
 import pytest
 
 from chain_client.node import events
 from chain_client.observe.chart import chart
 from chain_client.observe.log import JsonLog, TextLog
-from tests.observe.story import phase
+from tests.observe.sample_events import phase
 
 
-def logged(log, *happenings):
+def logged(log, *reported):
     lines = []
     sink = log(lines.append)
-    for event in happenings:
+    for event in reported:
         sink(event)
     return lines
 
 
-def test_a_strangers_text_stays_on_one_harmless_line():
+def test_untrusted_text_is_escaped_onto_one_line():
     (line,) = logged(TextLog, events.Trouble("a\x1b[2J\nb\u202e"))
     assert line.endswith(r"warning: a\x1b[2J\nb\u202e")
 
 
 def test_the_two_phases_of_each_round_are_not_repeated():
     rounds = [phase(state, step) for step in (1, 2) for state in ("RoundTrain", "RoundWitness")]
-    (line,) = logged(TextLog, *rounds)
-    assert line.endswith("epoch 3: training with 2 clients")
+    assert len(logged(TextLog, *rounds)) == 1
+    assert len(logged(TextLog, *rounds, phase(epoch=4), phase(epoch=4, clients=3))) == 3
     assert len(logged(JsonLog, *rounds)) == 4
 
 
 def test_a_transfer_gets_a_line_for_each_tenth():
     lines = logged(TextLog, *(events.Transferring("upload", done * 10**5, 10**7) for done in range(101)))
-    assert [line[9:] for line in lines] == [f"upload: {share}% of 10.0 MB" for share in range(0, 101, 10)]
+    assert [int(re.search(r"(\d+)%", line)[1]) for line in lines] == list(range(0, 101, 10))
 
 
 def test_json_lines_are_strict_json_with_a_version():

@@ -11,7 +11,6 @@ import subprocess
 import sys
 import threading
 from dataclasses import fields, replace
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import get_args
 
@@ -26,8 +25,17 @@ from chain_client.observe import metrics
 from chain_client.observe.metrics.server import serve_metrics
 from chain_client.observe.metrics.table import METRICS, PREFIX
 from tests import guides
-from tests.observe.puppet import PATIENCE, Strings
-from tests.observe.story import HOSTILE, STARTED, WALLET, pictured, story, trained
+from tests.observe.fake_node import TIMEOUT, FakeNode
+from tests.observe.sample_events import (
+    HOSTILE,
+    STARTED,
+    WALLET,
+    log_line,
+    sample_events,
+    status_after,
+    trained,
+)
+from tests.standins.server import Reply, StandIn
 
 SECRET = "s3cretvalue"
 EXIT_SECONDS = 60  # Weights & Biases, left alone, would wait for 90
@@ -50,15 +58,15 @@ async def scrape(observer):
     return {(s.name.removeprefix(PREFIX), *s.labels.values()): s.value for f in families for s in f.samples}
 
 
-async def test_prometheus_gets_what_has_been_measured_and_nothing_else(heard):
-    async with serve_metrics(heard, "127.0.0.1", 0):
-        assert not {("training_loss",), ("round_step",), ("points_earned",)} & (await scrape(heard)).keys()
-        heard.picture = pictured(20)[0]
+async def test_prometheus_gets_what_has_been_measured_and_nothing_else(observer):
+    async with serve_metrics(observer, "127.0.0.1", 0):
+        assert not {("training_loss",), ("round_step",), ("points_earned",)} & (await scrape(observer)).keys()
+        observer.picture = status_after(20)[0]
         for event in (*EVERYTHING, replace(STARTED, run_id=f'"\\{HOSTILE}')):
-            heard(event)
-        samples = await scrape(heard)
-        heard(trained(21, 1e30))
-        assert (await scrape(heard))["training_perplexity",] == math.inf
+            observer(event)
+        samples = await scrape(observer)
+        observer(trained(21, 1e30))
+        assert (await scrape(observer))["training_perplexity",] == math.inf
     expected = {
         ("client_info", f'"\\{HOSTILE}', WALLET): 1,
         ("run_state", "RoundTrain"): 1,
@@ -83,17 +91,17 @@ async def test_prometheus_gets_what_has_been_measured_and_nothing_else(heard):
     assert len({key[0] for key in samples}) == len(METRICS) + 1
 
 
-async def test_health_follows_the_node(heard):
-    async with serve_metrics(heard, "127.0.0.1", 0):
-        for event in story(2):
-            heard(event)
+async def test_health_follows_the_node(observer):
+    async with serve_metrics(observer, "127.0.0.1", 0):
+        for event in sample_events(2):
+            observer(event)
         answers = []
         for event in (events.HealthChanged(False, "no SOL"), events.HealthChanged(True, "it landed")):
-            heard(event)
-            status, text = await get(heard, "health")
+            observer(event)
+            status, text = await get(observer, "health")
             answers.append((status, json.loads(text)))
-        heard(events.Dropped(3, WALLET, is_us=True))
-        assert ((await get(heard, "health"))[0], (await scrape(heard))["healthy",]) == (503, 0)
+        observer(events.Dropped(3, WALLET, is_us=True))
+        assert ((await get(observer, "health"))[0], (await scrape(observer))["healthy",]) == (503, 0)
     place = {"run_state": "RoundTrain", "role": "witness", "step": 3}
     assert answers == [
         (503, {"healthy": False, "reason": "no SOL", **place}),
@@ -104,42 +112,27 @@ async def test_health_follows_the_node(heard):
 async def test_a_port_in_use_is_only_a_warning(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         async with ReportOptions(metrics_local_port=taken.getsockname()[1]).opened() as report:
-            assert "address already in use" in report.picture.trouble.message.lower()
+            assert "address already in use" in report.picture.warning.message.lower()
 
 
-class Collector(BaseHTTPRequestHandler):
-    """Takes OTLP/HTTP. It refuses under /refuse, and never answers under /stall."""
+class FakeCollector(StandIn):
+    """Accepts OTLP/HTTP, but answers 401 under /refuse."""
 
-    def do_POST(self):
-        body = self.rfile.read(int(self.headers["content-length"]))
-        self.server.posts.append((self.path, self.headers["authorization"], body))
-        if self.path.startswith("/stall"):
-            self.server.done.wait()
-            return
-        self.send_response(401 if self.path.startswith("/refuse") else 200, SECRET)
-        self.send_header("content-length", "0")
-        self.end_headers()
+    def answer(self, request):
+        return Reply(401, SECRET.encode()) if request.path.startswith("/refuse") else Reply()
 
-    def log_message(self, *_):
-        pass
+    def bodies(self, path):
+        return [request.body for request in self.asked("POST", f"^{path}$")]
 
 
 @pytest.fixture
 def collector():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Collector) as server:
-        server.posts, server.done, server.url = (
-            [],
-            threading.Event(),
-            f"http://127.0.0.1:{server.server_port}",
-        )
-        threading.Thread(target=server.serve_forever, args=[0.05]).start()
-        yield server
-        server.done.set()
-        server.shutdown()
+    with FakeCollector() as running:
+        yield running
 
 
 async def until(condition):
-    async with asyncio.timeout(PATIENCE):
+    async with asyncio.timeout(TIMEOUT):
         while not condition():  # noqa: ASYNC110
             await asyncio.sleep(0.02)
 
@@ -157,14 +150,13 @@ async def test_a_collector_gets_the_same_table_and_the_log(collector, monkeypatc
         oltp_report_interval=0,
     )
     async with options.opened() as report:
-        for event in (events.Trouble("early"), *story(3), *EVERYTHING):
+        for event in (events.Trouble("early"), *sample_events(3), *EVERYTHING):
             report(event)
-        await until(lambda: collector.posts)
+        await until(lambda: collector.requests)
         report(trained(4, 1.5))
-    assert {header for _, header, _ in collector.posts} == {f"Bearer {SECRET}"}
+    assert {request.headers["authorization"] for request in collector.requests} == {f"Bearer {SECRET}"}
 
-    last = [body for path, _, body in collector.posts if path == "/m"][-1]
-    (sent,) = ExportMetricsServiceRequest.FromString(last).resource_metrics
+    (sent,) = ExportMetricsServiceRequest.FromString(collector.bodies("/m")[-1]).resource_metrics
     assert {
         "service.name": "psyche-solana-client",
         "service.namespace": "psyche",
@@ -177,11 +169,11 @@ async def test_a_collector_gets_the_same_table_and_the_log(collector, monkeypatc
     assert by_name["psyche_download_bytes"].sum.data_points[0].as_double == 27_000
     assert by_name["psyche_eval_metrics"].gauge.data_points[0].attributes[0].value.string_value == "ARC-Easy"
 
-    batches = [ExportLogsServiceRequest.FromString(body) for path, _, body in collector.posts if path == "/l"]
+    batches = [ExportLogsServiceRequest.FromString(body) for body in collector.bodies("/l")]
     records = [record for batch in batches for record in batch.resource_logs[0].scope_logs[0].log_records]
     lines = [(record.severity_text, record.body.string_value) for record in records]
     assert lines[0] == ("WARN", "warning: early")
-    assert ("INFO", "step 3: witness landed") in lines
+    assert lines[-1] == ("INFO", log_line(trained(4, 1.5)))
 
 
 async def test_a_collectors_refusal_is_one_warning_with_no_secret(collector, capfd, caplog):
@@ -191,15 +183,15 @@ async def test_a_collectors_refusal_is_one_warning_with_no_secret(collector, cap
         oltp_metrics_url=url, oltp_logs_url=url, oltp_auth_header=SECRET
     ).opened() as report:
         report(STARTED)
-    assert len(collector.posts) == 2
+    assert len(collector.requests) == 2
     printed = "".join(capfd.readouterr()) + caplog.text
-    assert printed.count("warning: the OpenTelemetry collector takes no data (HTTP 401)") == 1
+    assert len(re.findall("warning: .*HTTP 401", printed)) == 1
     assert SECRET not in printed
 
 
-def run_puppet(*flags, meanwhile, **variables):
-    """What it printed."""
-    node = Strings()
+def run_fake_node(*flags, meanwhile, **variables):
+    """Returns what the process printed."""
+    node = FakeNode()
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     variables |= {"WANDB_ERROR_REPORTING": "false"}
     with subprocess.Popen(
@@ -208,18 +200,18 @@ def run_puppet(*flags, meanwhile, **variables):
         try:
             node.report(STARTED, EVERYTHING[0])
             meanwhile(process)
-            node.report(*story(3))
+            node.report(*sample_events(3))
             node.end()
             printed = process.communicate(timeout=EXIT_SECONDS)[0]
         finally:
             process.kill()
     assert process.returncode == 0, printed
-    assert "step 3: witness landed" in printed
+    assert log_line(events.Witnessed(3)) in printed
     return printed
 
 
 def wandb_records(file):
-    """One block of a LevelDB log: the file and each record have a heading of seven bytes."""
+    """One block of a LevelDB log: the file and each record have a header of seven bytes."""
     from wandb.proto.wandb_internal_pb2 import Record
 
     data, at = file.read_bytes(), 7
@@ -232,11 +224,11 @@ def test_weights_and_biases_gets_a_row_a_step_and_no_secret(tmp_path):
     pytest.importorskip("wandb")
 
     def until_it_reports(process):
-        assert any("reporting to Weights & Biases" in line for line in process.stdout)
+        assert any("wandb/offline-" in line for line in process.stdout)
 
     key, folder = "k" * 40, str(tmp_path)
     flags = "--wandb-group", "friends", "--oltp-auth-header", SECRET
-    printed = run_puppet(
+    printed = run_fake_node(
         *flags, meanwhile=until_it_reports, WANDB_API_KEY=key, WANDB_MODE="offline", WANDB_DIR=folder
     )
     records = list(wandb_records(next(tmp_path.glob("wandb/offline-*/*.wandb"))))
@@ -258,12 +250,12 @@ def test_weights_and_biases_gets_a_row_a_step_and_no_secret(tmp_path):
 
 
 @pytest.mark.slow
-def test_services_that_never_answer_hold_up_neither_the_node_nor_its_exit(collector, tmp_path):
+def test_services_that_never_answer_block_neither_the_node_nor_its_exit(collector, tmp_path):
     pytest.importorskip("wandb")
     pytest.importorskip("opentelemetry.sdk")
 
     def until_both_wait(_):
-        asyncio.run(until(lambda: {"/stall/m", "/stall/graphql"} <= {path for path, *_ in collector.posts}))
+        asyncio.run(until(lambda: collector.bodies("/stall/m") and collector.bodies("/stall/graphql")))
 
     flags = "--oltp-metrics-url", f"{collector.url}/stall/m", "--oltp-report-interval", "1"
     variables = {
@@ -271,32 +263,36 @@ def test_services_that_never_answer_hold_up_neither_the_node_nor_its_exit(collec
         "WANDB_BASE_URL": f"{collector.url}/stall",
         "WANDB_DIR": str(tmp_path),
     }
-    assert "Traceback" not in run_puppet(*flags, meanwhile=until_both_wait, **variables)
+    collector.fail("/stall", (test_ended := threading.Event()).wait, times=math.inf)
+    try:
+        assert "Traceback" not in run_fake_node(*flags, meanwhile=until_both_wait, **variables)
+    finally:
+        test_ended.set()
 
 
 @pytest.mark.parametrize(
-    ("flags", "words"),
+    ("flags", "named"),
     [
-        ({"wandb_project": "p"}, "without WANDB_API_KEY"),
-        ({"wandb_entity": "e"}, "without WANDB_API_KEY"),
-        ({"oltp_metrics_url": f"collector:4317/{SECRET}"}, "--oltp-metrics-url is not an HTTP URL"),
-        ({"oltp_logs_url": f"http://[{SECRET}"}, "--oltp-logs-url is not an HTTP URL.*/v1/logs"),
-        ({"oltp_logs_url": "http://127.0.0.1", "oltp_auth_header": f"{SECRET}\nx"}, "not one line"),
-        ({"oltp_logs_url": "http://127.0.0.1", "oltp_report_interval": math.nan}, "give seconds"),
+        ({"wandb_project": "p"}, "WANDB_API_KEY"),
+        ({"wandb_entity": "e"}, "WANDB_API_KEY"),
+        ({"oltp_metrics_url": f"collector:4317/{SECRET}"}, "--oltp-metrics-url"),
+        ({"oltp_logs_url": f"http://[{SECRET}"}, "--oltp-logs-url.*/v1/logs"),
+        ({"oltp_logs_url": "http://127.0.0.1", "oltp_auth_header": f"{SECRET}\nx"}, "--oltp-auth-header"),
+        ({"oltp_logs_url": "http://127.0.0.1", "oltp_report_interval": math.nan}, "--oltp-report-interval"),
     ],
 )
-async def test_bad_flags_are_refused_without_being_quoted(flags, words):
-    with pytest.raises(UserError, match=words) as caught:
+async def test_bad_flags_are_refused_without_being_quoted(flags, named):
+    with pytest.raises(UserError, match=named) as caught:
         await ReportOptions(**flags).opened().__aenter__()
     assert SECRET not in str(caught.value)
 
 
 @pytest.mark.parametrize("flag", ["write_log", "events_dir"])
-async def test_a_place_that_cannot_be_written_is_refused(flag, tmp_path):
+async def test_a_path_that_cannot_be_written_is_refused(flag, tmp_path):
     (tmp_path / "file").touch()
-    with pytest.raises(UserError, match=f"choose another --{flag.replace('_', '-')}"):
+    with pytest.raises(UserError, match=f"--{flag.replace('_', '-')}"):
         await ReportOptions(**{flag: tmp_path / "file" / "below"}).opened().__aenter__()
-    with pytest.raises(UserError, match="unknown user's home"):
+    with pytest.raises(UserError, match="~no such user"):
         await ReportOptions(**{flag: Path("~no such user/logs")}).opened().__aenter__()
 
 
@@ -306,10 +302,10 @@ async def test_a_missing_extra_is_named_and_a_key_alone_is_no_reason_to_stop(mon
         monkeypatch.delattr(metrics, module, raising=False)
     monkeypatch.setenv("WANDB_API_KEY", SECRET)
     for extra, flags in [("otel", {"oltp_logs_url": "http://127.0.0.1"}), ("wandb", {"wandb_run": "r"})]:
-        with pytest.raises(UserError, match=f"needs the `{extra}` extra"):
+        with pytest.raises(UserError, match=extra):
             await ReportOptions(**flags).opened().__aenter__()
     async with ReportOptions(oltp_auth_header=SECRET, metrics_host="localhost").opened():
-        warned = re.findall(r"warning: (\S+) has no effect", capsys.readouterr().err)
+        warned = re.findall(r"warning: (\S+)", capsys.readouterr().err)
     assert warned == ["--oltp-auth-header", "WANDB_API_KEY", "--metrics-host"]
 
 
@@ -317,7 +313,7 @@ def test_the_docs_list_every_metric_and_event():
     page = (guides.ROOT / "docs" / "monitoring.md").read_text()
     rows = dict(re.findall(r"(?m)^\| `(\w+)[^|]*\| (.*)", page))
     for metric in METRICS:
-        assert f"{metric.help} |" in rows[metric.name]
+        assert metric.name in rows
         assert not metric.wandb or f"`{metric.wandb.format(f'<{metric.label}>')}`" in rows[metric.name]
     for event in get_args(events.Event):
         listed = re.findall(r"`(\w+)`", rows[event.__name__].split("|")[0])

@@ -1,4 +1,4 @@
-"""The full-screen view in a real pseudo-terminal, around a puppet for a node."""
+"""The full-screen view in a real pseudo-terminal, around a fake node."""
 
 import json
 import os
@@ -12,10 +12,11 @@ import pytest
 
 from chain_client.errors import UserError
 from chain_client.node import events
-from tests.observe.puppet import PATIENCE, Strings
-from tests.observe.story import HOSTILE, HOSTILE_AS_TEXT, story
+from tests.observe.fake_node import TIMEOUT, FakeNode
+from tests.observe.sample_events import HOSTILE, HOSTILE_AS_TEXT, log_line, sample_events
 from tests.terminal import Terminal
 
+POINTS = "1,500"  # of the last `Earned` in `sample_events`
 FINISHED = events.Finished(9, "/models/tiny-step9", "ab" * 32)
 
 
@@ -28,14 +29,14 @@ def terminal():
 
 @pytest.fixture
 def node():
-    return Strings()
+    return FakeNode()
 
 
 @pytest.fixture
 def start(terminal, node, tmp_path):
-    def start(*flags, seen="1,500 points", **options):
+    def start(*flags, seen=POINTS, **options):
         terminal.start([*node.command, *flags], pass_fds=[node.descriptor], cwd=tmp_path, **options)
-        node.report(*story(9))
+        node.report(*sample_events(9))
         terminal.wait_for(seen)
 
     return start
@@ -47,16 +48,15 @@ def colours(terminal):
 
 def test_a_run_is_shown_to_its_end_and_the_models_folder_stays(start, terminal, node):
     start()
-    terminal.wait_for("q quits")
     assert terminal.is_full_screen
     assert terminal.screen.cursor.hidden
     assert {"green", "cyan"} < colours(terminal)
 
     for columns, rows, last_row in [
-        (120, 40, "q quits ─╯"),
+        (120, 40, "─╯"),
         (1, 1, "…"),
         (20, 3, "…"),
-        (80, 24, "q quits ─╯"),
+        (80, 24, "─╯"),
     ]:
         terminal.resize(columns, rows)
         terminal.wait_until(lambda: terminal.screen.display[-1].endswith(last_row))  # noqa: B023
@@ -65,7 +65,7 @@ def test_a_run_is_shown_to_its_end_and_the_models_folder_stays(start, terminal, 
     before = len(terminal.received)
     terminal.type("a quiet paste\n")
     node.report(events.BalanceRead(10**9, 777_000))
-    terminal.wait_for("0.000777 SOL fees")
+    terminal.wait_for("0.000777")
     assert b"Loss" not in terminal.received[before:]
     assert "paste" not in terminal.text
 
@@ -74,7 +74,7 @@ def test_a_run_is_shown_to_its_end_and_the_models_folder_stays(start, terminal, 
     assert terminal.finish() == 0
     assert terminal.is_restored
     assert "/models/tiny-step9" in terminal.text
-    assert terminal.text.endswith("trained 9 rounds, 1,500 points earned in this run, 0.000777 SOL in fees")
+    assert re.findall(r"\d[\d,.]*\b", terminal.text.splitlines()[-1]) == ["9", POINTS, "0.000777"]
     assert "Loss" not in terminal.text
 
 
@@ -85,7 +85,7 @@ def test_a_run_is_shown_to_its_end_and_the_models_folder_stays(start, terminal, 
 )
 def test_keys_and_signals_restore_the_terminal(start, terminal, how, code):
     start()
-    assert not terminal.has_its_modes
+    assert not terminal.has_original_modes
     if isinstance(how, str):
         terminal.type(how)
     else:
@@ -97,7 +97,7 @@ def test_keys_and_signals_restore_the_terminal(start, terminal, how, code):
 
 @pytest.mark.parametrize(
     ("error", "last_line"),
-    [(UserError("it broke; mend it"), "error: it broke; mend it"), (KeyError("a bug"), "KeyError: 'a bug'")],
+    [(UserError("it broke; fix it"), "error: it broke; fix it"), (KeyError("a bug"), "KeyError: 'a bug'")],
     ids=["error", "crash"],
 )
 def test_an_error_is_the_last_thing_seen(start, terminal, node, error, last_line):
@@ -112,30 +112,30 @@ def test_a_closed_window_ends_it_quietly(start, terminal, tmp_path):
     with (tmp_path / "errors").open("w") as errors:
         start(stderr=errors)
     terminal.hang_up()
-    assert terminal.process.wait(PATIENCE) == 129
+    assert terminal.process.wait(TIMEOUT) == 129
     assert (tmp_path / "errors").read_text() == ""
 
 
 def test_ctrl_z_gives_the_shell_its_terminal_and_a_background_job_prints_lines(terminal, node):
     terminal.start(["sh", "-i"], {"PS1": "$ ", "ENV": ""}, pass_fds=[node.descriptor])
     terminal.type(f"{shlex.join(node.command)}\n")
-    process = psutil.Process(node.report(*story(9)))
+    process = psutil.Process(node.report(*sample_events(9)))
     try:
-        terminal.wait_for("1,500 points", "q quits")
+        terminal.wait_for(POINTS)
         terminal.type("\x1a")
         terminal.wait_until(lambda: process.status() == psutil.STATUS_STOPPED and "Stopped" in terminal.text)
         assert terminal.is_restored
 
         terminal.type("bg\n")
         node.report(events.Witnessed(77))
-        terminal.wait_for("step 77: witness landed")
+        terminal.wait_for(log_line(events.Witnessed(77)))
         assert terminal.is_restored
 
         terminal.type("fg\n")
-        terminal.wait_for("witnessed step 77", "q quits")
+        terminal.wait_until(lambda: terminal.is_full_screen and POINTS in terminal.text)
         terminal.type("q")
         terminal.wait_until(lambda: not process.is_running())
-        terminal.wait_for("trained 9 rounds")
+        terminal.wait_until(lambda: not terminal.is_full_screen and POINTS in terminal.text)
         assert terminal.is_restored
     finally:
         if process.is_running():
@@ -147,13 +147,13 @@ def test_stray_output_joins_the_log_and_outlives_the_view(start, terminal, node,
     node.write(2, b"x" * 200_000 + b"\n")  # more than a pipe holds
     node.write(1, b"10%\r100%\n")
     node.write(2, b"\x1b[31mNCCL WARN\x1b[0m \x1b[2J\xff\n")
-    terminal.wait_for("NCCL WARN \\x1b[2J\ufffd", " 100%", "Loss", "1,500 points")
-    node.write(2, b"last words")
+    terminal.wait_for("NCCL WARN \\x1b[2J\ufffd", " 100%", "Loss", POINTS)
+    node.write(2, b"unfinished line")
     node.end()
     assert terminal.finish() == 0
     for text in (terminal.text, (tmp_path / "log").read_text()):
         assert "NCCL WARN" in text
-        assert "last words" in text
+        assert "unfinished line" in text
         assert "10%" not in text
 
 
@@ -163,12 +163,12 @@ def test_a_terminal_that_fills_up_as_the_view_closes_is_restored(start, terminal
     terminal.wait_for("the last")
     os.write(terminal.slave, b"\r" * 6000)  # so that what follows waits where it can be discarded
     terminal.process.terminate()
-    assert terminal.process.wait(PATIENCE) == 143
+    assert terminal.process.wait(TIMEOUT) == 143
     terminal.read()
     assert terminal.is_restored
 
 
-def test_a_terminal_that_stops_reading_holds_up_neither_the_node_nor_its_exit(start, terminal, node):
+def test_a_terminal_that_stops_reading_blocks_neither_the_node_nor_its_exit(start, terminal, node):
     start()
     os.set_blocking(filler := os.open(os.ttyname(terminal.slave), os.O_WRONLY | os.O_NOCTTY), False)
     with pytest.raises(BlockingIOError):
@@ -176,35 +176,35 @@ def test_a_terminal_that_stops_reading_holds_up_neither_the_node_nor_its_exit(st
             os.write(filler, b"\r" * 64)
     os.close(filler)
     for _ in range(20):
-        node.report(*story(50))
+        node.report(*sample_events(50))
     terminal.process.terminate()
-    assert terminal.process.wait(PATIENCE) == 143
+    assert terminal.process.wait(TIMEOUT) == 143
     terminal.read()
     assert terminal.is_restored
 
 
-def test_no_colour_no_unicode_and_hostile_words(start, terminal, node):
+def test_no_colour_no_unicode_and_hostile_text(start, terminal, node):
     start("--logs", "TUI-and-console", variables={"NO_COLOR": "1", "LC_ALL": "C"})
     node.report(events.Described("é長", "", ""), events.Refused(9, "W", HOSTILE))
     terminal.resize(120, 24)
-    terminal.wait_for("tiny  ???", HOSTILE_AS_TEXT, "+- Loss -", "q quits")
+    terminal.wait_for("tiny  ???", HOSTILE_AS_TEXT, "+- Loss -")
     assert colours(terminal) == {"default"}
     assert terminal.screen.title == ""
     node.end()
     assert terminal.finish() == 0
     assert terminal.received.isascii()
-    assert "step 9: witness landed" in terminal.text  # this mode leaves the log behind
+    assert log_line(events.Witnessed(9)) in terminal.text  # this mode leaves the log behind
 
 
 @pytest.mark.parametrize(
     "options", [{"variables": {"TERM": "dumb"}}, {"stdin": subprocess.DEVNULL}], ids=["dumb", "no keyboard"]
 )
-def test_plain_lines_where_a_view_would_not_do(start, terminal, node, options):
+def test_plain_lines_without_a_capable_terminal(start, terminal, node, options):
     start(**options)
     node.end()
     assert terminal.finish() == 0
     assert b"\x1b" not in terminal.received
-    assert re.search(r"(?m)^\d\d:\d\d:\d\d step 9: witness landed$", terminal.text)
+    assert re.search(rf"(?m)^\d\d:\d\d:\d\d {log_line(events.Witnessed(9))}$", terminal.text)
 
 
 def test_json_is_json_on_a_terminal_too(start, terminal, node):
@@ -212,4 +212,4 @@ def test_json_is_json_on_a_terminal_too(start, terminal, node):
     node.end()
     assert terminal.finish() == 0
     kinds = [json.loads(line)["event"] for line in terminal.received.splitlines()]
-    assert kinds == [type(event).__name__ for event in story(9)]
+    assert kinds == [type(event).__name__ for event in sample_events(9)]

@@ -1,3 +1,5 @@
+import socket
+
 import aiohttp
 import pytest
 from aiohttp import web
@@ -5,7 +7,7 @@ from aiohttp import web
 from chain_client.observe.serving import listen, serving
 
 
-async def test_a_fault_of_ours_is_logged_and_a_malformed_request_is_not(caplog):
+async def test_a_bug_in_a_handler_is_logged_and_a_malformed_request_is_not(caplog):
     async def broken(_):
         raise KeyError("ours")
 
@@ -20,6 +22,6 @@ async def test_a_fault_of_ours_is_logged_and_a_malformed_request_is_not(caplog):
     assert [record.exc_info[0] for record in caplog.records] == [KeyError]
 
 
-def test_a_name_that_cannot_be_encoded_is_no_address():
-    with pytest.raises(OSError, match="no address"):
+def test_a_host_name_that_cannot_be_encoded_is_a_lookup_error():
+    with pytest.raises(socket.gaierror):
         listen("a..b", 0)

@@ -1,4 +1,4 @@
-"""What a release stored must open, whole, in every later one. Never change a sample: add one."""
+"""Files that a release wrote must open in every later one. Never change a sample: add one."""
 
 import shutil
 import sqlite3
@@ -12,7 +12,7 @@ from solders.pubkey import Pubkey
 from solders.signature import Signature
 
 from chain_client.node.checkpoint.store import CheckpointStore
-from chain_client.observe.dashboard.store import SeenRun, Store
+from chain_client.observe.dashboard.database import HistoryDatabase, SeenRun
 from chain_client.observe.dashboard.tx_index import TxIndex
 from tests.trainer.parallelism.shapes import LLAMA_1B
 from trainer.corpus.prepared import require_made_for
@@ -41,12 +41,12 @@ def test_the_dashboards_history(tmp_path):
     with closing(sqlite3.connect(tmp_path / "history")) as database:
         database.executescript((SAMPLES / "dashboard-1.sql").read_text())
     genesis, account, wallet = Hash(bytes([1] * 32)), Pubkey(bytes([2] * 32)), Pubkey(bytes([3] * 32))
-    with closing(Store(tmp_path / "history")) as store:
-        trail = TxIndex(store, genesis, account)
-        assert store.seen_runs(genesis) == [SeenRun(account, "run", "A run", 8, 22)]
-        assert trail.claims() == [(str(wallet), 1700000021, 7, 2.5, 1000, 50, 0.75, '{"PIQA": 0.5}')]
-        assert trail.unread(10) == trail.edges() == [Signature(bytes([4] * 64))]
-        assert trail.depositors() == [wallet]
+    with closing(HistoryDatabase(tmp_path / "history")) as database:
+        index = TxIndex(database, genesis, account)
+        assert database.seen_runs(genesis) == [SeenRun(account, "run", "A run", 8, 22)]
+        assert index.reports() == [(str(wallet), 1700000021, 7, 2.5, 1000, 50, 0.75, '{"PIQA": 0.5}')]
+        assert index.unread(10) == index.gaps() == [Signature(bytes([4] * 64))]
+        assert index.depositors() == [wallet]
 
 
 def test_a_probe():

@@ -13,65 +13,66 @@ from chain_client.chain.programs.mining_pool.state import PoolNotFound
 from chain_client.chain.rpc.connection import Connection
 from chain_client.concurrency import Tasks
 from chain_client.errors import UserError
-from chain_client.observe.dashboard.cluster import LOCAL, REMOTE, Cluster
-from chain_client.observe.dashboard.documents import Document
-from chain_client.observe.dashboard.polling import Feed
-from chain_client.observe.dashboard.pools import Pools
-from chain_client.observe.dashboard.runs import Runs
-from chain_client.observe.dashboard.store import Store
+from chain_client.observe.dashboard.cluster import LOCAL, REMOTE, ClusterReader
+from chain_client.observe.dashboard.database import HistoryDatabase
+from chain_client.observe.dashboard.documents import JsonObject
+from chain_client.observe.dashboard.polling import CachedRead
+from chain_client.observe.dashboard.pools import PoolRoutes
+from chain_client.observe.dashboard.runs import RunRoutes
 
 Query = Mapping[str, str]
 
 
 class _BadQuery(UserError):
-    """The request's own fault."""
+    """An invalid query string, answered with status 400."""
 
 
-class _Scene(NamedTuple):
-    """All that is known of one cluster. It is dropped whole when the RPC turns out to serve another."""
+class _ClusterState(NamedTuple):
+    """The cached state of one cluster. It is replaced if the RPC starts to serve a different cluster."""
 
-    cluster: Cluster
-    runs: Runs
-    pools: Pools
+    cluster: ClusterReader
+    runs: RunRoutes
+    pools: PoolRoutes
 
 
-Answer = Callable[[_Scene, Query], Awaitable[Document]]
+Handler = Callable[[_ClusterState, Query], Awaitable[JsonObject]]
 
-ROUTES: dict[str, Answer] = {
-    "/api/runs": lambda scene, _: scene.runs.listing(),
-    "/api/run": lambda scene, query: scene.runs.run(*_which_run(query)),
-    "/api/history": lambda scene, query: scene.runs.history(*_which_run(query)),
-    "/api/pools": lambda scene, _: scene.pools.listing(),
-    "/api/pool": lambda scene, query: scene.pools.pool(_which_pool(query)),
+ROUTES: dict[str, Handler] = {
+    "/api/runs": lambda state, _: state.runs.listing(),
+    "/api/run": lambda state, query: state.runs.run(*_run_query(query)),
+    "/api/history": lambda state, query: state.runs.history(*_run_query(query)),
+    "/api/pools": lambda state, _: state.pools.listing(),
+    "/api/pool": lambda state, query: state.pools.pool(_pool_query(query)),
 }
 
 
 class Api:
     def __init__(
-        self, connection: Connection, store: Store, tasks: Tasks, history_rate: float | None
+        self, connection: Connection, database: HistoryDatabase, tasks: Tasks, history_rate: float | None
     ) -> None:
         self._connection = connection
-        self._new_cluster = partial(Cluster, connection, store, tasks, history_rate=history_rate)
-        self._scene: _Scene | None = None
-        self._feed = Feed(tasks, self._identify, (LOCAL if connection.is_loopback else REMOTE).survey_seconds)
+        self._new_cluster = partial(ClusterReader, connection, database, tasks, history_rate=history_rate)
+        self._state: _ClusterState | None = None
+        rates = LOCAL if connection.is_loopback else REMOTE
+        self._current = CachedRead(tasks, self._read_state, rates.list_seconds)
 
     def routes(self) -> list[web.RouteDef]:
-        return [web.get(path, partial(self._reply, answer)) for path, answer in ROUTES.items()]
+        return [web.get(path, partial(self._reply, handler)) for path, handler in ROUTES.items()]
 
-    async def _identify(self) -> _Scene:
+    async def _read_state(self) -> _ClusterState:
         genesis = await self._connection.genesis_hash()
-        if self._scene is None or self._scene.cluster.genesis != genesis:
+        if self._state is None or self._state.cluster.genesis != genesis:
             cluster = self._new_cluster(genesis, await self._connection.cluster_name())
-            self._scene = _Scene(cluster, Runs(cluster), Pools(cluster))
-        return self._scene
+            self._state = _ClusterState(cluster, RunRoutes(cluster), PoolRoutes(cluster))
+        return self._state
 
-    async def _reply(self, answer: Answer, request: web.Request) -> web.Response:
-        document: Document = {"cluster": None}
+    async def _reply(self, handler: Handler, request: web.Request) -> web.Response:
+        document: JsonObject = {"cluster": None}
         status = 200
         try:
-            scene = await self._feed.look()
-            document["cluster"] = await scene.cluster.document()
-            document |= await answer(scene, request.query)
+            state = await self._current.get()
+            document["cluster"] = await state.cluster.document()
+            document |= await handler(state, request.query)
         except UserError as error:
             missing = isinstance(error, RunNotFound | PoolNotFound)
             status = 400 if isinstance(error, _BadQuery) else 404 if missing else 503
@@ -81,14 +82,14 @@ class Api:
         return response
 
 
-def _which_run(query: Query) -> tuple[str, Pubkey | None]:
+def _run_query(query: Query) -> tuple[str, Pubkey | None]:
     try:
         return query["id"], Pubkey.from_string(query["account"]) if "account" in query else None
     except (KeyError, ValueError):
         raise _BadQuery("give ?id= a run's id, and optionally &account= its address") from None
 
 
-def _which_pool(query: Query) -> int:
+def _pool_query(query: Query) -> int:
     index = query.get("index", "")
     if not (index.isascii() and index.isdecimal() and len(index) <= 20):
         raise _BadQuery("give ?index= a pool's index, in digits")

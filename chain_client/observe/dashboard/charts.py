@@ -1,4 +1,4 @@
-"""From what witnesses claim to what the charts show. The chain checks no claim, so none is trusted alone."""
+"""Chart series from witnesses' reports. The chain checks no report, so none is trusted on its own."""
 
 import json
 from collections import Counter, defaultdict
@@ -7,111 +7,111 @@ from itertools import groupby
 from statistics import median, median_low
 from typing import Any
 
-from chain_client.observe.dashboard.tx_index import Claim
+from chain_client.observe.dashboard.tx_index import WitnessReport
 
-MOST_POINTS = 600
-MOST_EVALS = 16
-_EVALS_A_SIGNER = 8  # as many as one witness holds
-_MOST_EVAL_STEPS = 8 * MOST_POINTS  # scores move slowly, so a sample will do
+MAX_POINTS = 600
+MAX_EVALS = 16
+_EVALS_PER_SIGNER = 8  # the most that one witness can carry
+_MAX_EVAL_STEPS = 8 * MAX_POINTS  # scores change slowly, so a sample is enough
 _NEIGHBOURS = 8  # steps on either side
 _FACTOR = 3
-_OPENING = 64  # witnesses
+_FIRST_REPORTS = 64
 # Both ends are excluded. Zero is what a client reports before it knows, and an untrained model's loss is 12.
-_POSSIBLE = {"loss": (0, 100), "tokens_per_sec": (0, 1e12), "bandwidth_per_sec": (-1, 1e12)}
+_VALID_RANGES = {"loss": (0, 100), "tokens_per_sec": (0, 1e12), "bandwidth_per_sec": (-1, 1e12)}
 
 Votes = dict[int, dict[str, float]]  # by step, and then by signer
 
 
-def charts(claims: Sequence[Claim], last_step: int) -> dict[str, Any]:
-    """`claims` are oldest first. A series has a place for each `step`, with None where nothing is known."""
-    first_step = _first_step(claims, last_step)
-    claims = [claim for claim in claims if first_step <= claim.step <= last_step]
-    steps = sorted({claim.step for claim in claims})
-    width = _stride(len(steps), MOST_POINTS)
+def charts(reports: Sequence[WitnessReport], last_step: int) -> dict[str, Any]:
+    """`reports` are oldest first. A series has an entry for each `step`, with None where nothing is known."""
+    first_step = _first_step(reports, last_step)
+    reports = [report for report in reports if first_step <= report.step <= last_step]
+    steps = sorted({report.step for report in reports})
+    width = _stride(len(steps), MAX_POINTS)
     groups = [steps[start : start + width] for start in range(0, len(steps), width)]
     return {
         "steps_per_point": width,
         "step": [group[-1] for group in groups],
-        **{name: _series(_figure_votes(claims, name), groups) for name in _POSSIBLE},
-        "evals": [{"name": name, **_series(votes, groups)} for name, votes in _eval_votes(claims)],
+        **{name: _series(_metric_votes(reports, name), groups) for name in _VALID_RANGES},
+        "evals": [{"name": name, **_series(votes, groups)} for name, votes in _eval_votes(reports)],
     }
 
 
-def signers(claims: Iterable[Claim]) -> list[dict[str, Any]]:
-    """How many witnesses each has landed, and what its last one said."""
+def signers(reports: Iterable[WitnessReport]) -> list[dict[str, Any]]:
+    """How many witnesses each signer has landed, and what its last one reported."""
     counts, last = Counter[str](), {}
-    for claim in claims:
-        counts[claim.signer] += 1
-        last[claim.signer] = claim
+    for report in reports:
+        counts[report.signer] += 1
+        last[report.signer] = report
     return [
-        {"wallet": wallet, "witnesses": counts[wallet], "time": claim.time, "step": claim.step}
-        | {"loss": claim.loss, "efficiency": claim.efficiency}
-        for wallet, claim in sorted(last.items())
+        {"wallet": wallet, "witnesses": counts[wallet], "time": report.time, "step": report.step}
+        | {"loss": report.loss, "efficiency": report.efficiency}
+        for wallet, report in sorted(last.items())
     ]
 
 
-def _stride(count: int, most: int) -> int:
+def _stride(count: int, limit: int) -> int:
     """A power of two, so that points stay where they are as the run grows."""
-    return 1 << (max(count - 1, 0) // most).bit_length()
+    return 1 << (max(count - 1, 0) // limit).bit_length()
 
 
-def _first_step(claims: Sequence[Claim], last_step: int) -> int:
-    """Where a history begins in mid-run, a claim of a much earlier step would squeeze it into a corner."""
-    opening = {claim.signer: claim.step for claim in reversed(claims[:_OPENING])}
-    agreed = median_low(opening.values()) if len(opening) > 2 else 0
-    return agreed - _OPENING if agreed <= last_step else 0
+def _first_step(reports: Sequence[WitnessReport], last_step: int) -> int:
+    """If the history begins in mid-run, a false report of a much earlier step must not stretch the axis."""
+    first_steps = {report.signer: report.step for report in reversed(reports[:_FIRST_REPORTS])}
+    consensus = median_low(first_steps.values()) if len(first_steps) > 2 else 0
+    return consensus - _FIRST_REPORTS if consensus <= last_step else 0
 
 
-def _figure_votes(claims: Iterable[Claim], name: str) -> Votes:
-    low, high = _POSSIBLE[name]
+def _metric_votes(reports: Iterable[WitnessReport], name: str) -> Votes:
+    low, high = _VALID_RANGES[name]
     votes: Votes = defaultdict(dict)
-    for claim in claims:
-        if (value := getattr(claim, name)) is not None and low < value < high:
-            votes[claim.step][claim.signer] = value
+    for report in reports:
+        if (value := getattr(report, name)) is not None and low < value < high:
+            votes[report.step][report.signer] = value
     return votes
 
 
-def _eval_votes(claims: Sequence[Claim]) -> Iterator[tuple[str, Votes]]:
-    """A signer backs only its most frequent names, so one that invents names cannot crowd out the others'."""
-    steps = sorted({claim.step for claim in claims if claim.evals != "{}"})
-    sampled = {*steps[:: _stride(len(steps), _MOST_EVAL_STEPS)], *steps[-1:]}
-    scored = [(claim, json.loads(claim.evals)) for claim in claims if claim.step in sampled]
+def _eval_votes(reports: Sequence[WitnessReport]) -> Iterator[tuple[str, Votes]]:
+    """Only each signer's most frequent names count, so invented names cannot displace the real ones."""
+    steps = sorted({report.step for report in reports if report.evals != "{}"})
+    sampled = {*steps[:: _stride(len(steps), _MAX_EVAL_STEPS)], *steps[-1:]}
+    scored = [(report, json.loads(report.evals)) for report in reports if report.step in sampled]
     named: dict[str, Counter[str]] = defaultdict(Counter)
-    for claim, scores in scored:
-        named[claim.signer].update(scores.keys())
-    backers = Counter(name for names in named.values() for name, _ in names.most_common(_EVALS_A_SIGNER))
-    for name, _ in sorted(backers.most_common(MOST_EVALS), key=lambda entry: (-entry[1], entry[0])):
+    for report, scores in scored:
+        named[report.signer].update(scores.keys())
+    backers = Counter(name for names in named.values() for name, _ in names.most_common(_EVALS_PER_SIGNER))
+    for name, _ in sorted(backers.most_common(MAX_EVALS), key=lambda entry: (-entry[1], entry[0])):
         votes: Votes = defaultdict(dict)
-        for claim, scores in scored:
+        for report, scores in scored:
             if name in scores:
-                votes[claim.step][claim.signer] = scores[name]
+                votes[report.step][report.signer] = scores[name]
         yield name, votes
 
 
 def _series(votes: Votes, groups: Iterable[Sequence[int]]) -> dict[str, list[float | None]]:
     """Each group's median, with its extremes, so that a spike survives downsampling."""
-    agreed = dict(_agree(votes))
-    values = [[agreed[step] for step in group if step in agreed] for group in groups]
+    consensus = dict(_consensus(votes))
+    values = [[consensus[step] for step in group if step in consensus] for group in groups]
     return {
         key: [float(f"{pick(some):.6g}") if some else None for some in values]
         for key, pick in (("value", median), ("low", min), ("high", max))
     }
 
 
-def _agree(votes: Votes) -> Iterator[tuple[int, float]]:
-    """The median of three or more. Two must bear each other out, or the steps around them must."""
+def _consensus(votes: Votes) -> Iterator[tuple[int, float]]:
+    """Each step's median. With under three votes, they must be close to each other or to nearby steps."""
     steps = sorted(votes)
-    said = [list(votes[step].values()) for step in steps]
-    for stretch, places in groupby(range(len(steps)), key=lambda place: place // _NEIGHBOURS):
-        around = said[max(stretch - 1, 0) * _NEIGHBOURS : (stretch + 2) * _NEIGHBOURS]
-        usual = median_low(value for values in around for value in values)
-        for place in places:
-            values = said[place]
+    by_step = [list(votes[step].values()) for step in steps]
+    for block, positions in groupby(range(len(steps)), key=lambda position: position // _NEIGHBOURS):
+        around = by_step[max(block - 1, 0) * _NEIGHBOURS : (block + 2) * _NEIGHBOURS]
+        typical = median_low(value for values in around for value in values)
+        for position in positions:
+            values = by_step[position]
             if len(values) == 1 or (len(values) == 2 and not _are_close(*values)):
-                nearest = min(values, key=lambda value: abs(value - usual))
-                values = [nearest] if _are_close(nearest, usual) else []
+                nearest = min(values, key=lambda value: abs(value - typical))
+                values = [nearest] if _are_close(nearest, typical) else []
             if values:
-                yield steps[place], median(values)
+                yield steps[position], median(values)
 
 
 def _are_close(one: float, other: float) -> bool:

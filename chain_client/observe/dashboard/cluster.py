@@ -1,4 +1,4 @@
-"""The cluster behind the RPC: which one it is, its time, and how often it may be asked."""
+"""The cluster behind the RPC: its identity, its clock, and the rate limits for reading it."""
 
 import time
 from collections.abc import Awaitable, Callable
@@ -11,58 +11,58 @@ from chain_client.chain.clock import Estimate, Sample, read_timestamp
 from chain_client.chain.errors import RpcUnavailable
 from chain_client.chain.rpc.connection import LOCAL_NETWORK, Connection
 from chain_client.concurrency import Tasks
-from chain_client.observe.dashboard.polling import Feed, Pacer
-from chain_client.observe.dashboard.store import Store
+from chain_client.observe.dashboard.database import HistoryDatabase
+from chain_client.observe.dashboard.polling import CachedRead, RateLimiter
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Pace:
-    run_seconds: float  # between readings of a run, and of its newest signatures
-    survey_seconds: float  # between readings of everything else
-    readings_per_second: float
+class PollingRates:
+    run_seconds: float  # between reads of a run, and of its newest signatures
+    list_seconds: float  # between reads of everything else
+    reads_per_second: float
     history_per_second: float
-    longest_backoff: float
+    max_backoff: float
 
 
-LOCAL = Pace(0.5, 1.0, readings_per_second=50, history_per_second=200, longest_backoff=2)
+LOCAL = PollingRates(0.5, 1.0, reads_per_second=50, history_per_second=200, max_backoff=2)
 # Solana's public endpoints allow four requests of one kind a second, and ten in all.
-REMOTE = Pace(4.0, 30.0, readings_per_second=2, history_per_second=3, longest_backoff=60)
+REMOTE = PollingRates(4.0, 30.0, reads_per_second=2, history_per_second=3, max_backoff=60)
 
 
-class Cluster:
+class ClusterReader:
     def __init__(
         self,
         connection: Connection,
-        store: Store,
+        database: HistoryDatabase,
         tasks: Tasks,
         genesis: Hash,
         name: str,
         history_rate: float | None,
     ) -> None:
-        self.connection, self.store, self.tasks = connection, store, tasks
+        self.connection, self.database, self.tasks = connection, database, tasks
         self.genesis, self.name = genesis, name
-        self.pace = pace = LOCAL if name == LOCAL_NETWORK else REMOTE
-        self.history_pacer = Pacer(history_rate or pace.history_per_second, pace.longest_backoff)
-        self._pacer = Pacer(pace.readings_per_second, pace.longest_backoff)
+        self.rates = rates = LOCAL if name == LOCAL_NETWORK else REMOTE
+        self.history_limiter = RateLimiter(history_rate or rates.history_per_second, rates.max_backoff)
+        self._limiter = RateLimiter(rates.reads_per_second, rates.max_backoff)
         self._estimate = Estimate(lag=2.0)
-        self._clock = self.feed(self._read_clock, pace.survey_seconds)
+        self._clock = self.cached(self._read_clock, rates.list_seconds)
 
-    def feed(self, read: Callable[[], Awaitable[T]], lifetime: float) -> Feed[T]:
-        async def paced() -> T:
-            async with self._pacer.turn():
+    def cached(self, read: Callable[[], Awaitable[T]], max_age: float) -> CachedRead[T]:
+        async def limited() -> T:
+            async with self._limiter.request():
                 return await read()
 
-        return Feed(self.tasks, paced, lifetime)
+        return CachedRead(self.tasks, limited, max_age)
 
-    async def confirm(self) -> None:
-        """Before storing what is not tied to anything stored: another network may have taken the address."""
+    async def check_genesis(self) -> None:
+        """Call before storing data with no link to what is stored: the URL may now serve another network."""
         if await self.connection.genesis_hash() != self.genesis:
             raise RpcUnavailable(f"the RPC at {self.connection.endpoint} now serves another network")
 
     async def document(self) -> dict[str, Any]:
-        await self._clock.look()
+        await self._clock.get()
         return {
             "name": self.name,
             "genesis_hash": str(self.genesis),

@@ -1,6 +1,6 @@
-"""A cluster's runs: the list of them, each one's state, and its history.
+"""The routes for a cluster's runs: the list of them, each run's state, and its history.
 
-A run is its coordinator account. Its id only leads there, and can be taken again once the run is closed.
+A run is identified by its coordinator account, since its id can be reused once the run is closed.
 """
 
 import asyncio
@@ -22,103 +22,103 @@ from chain_client.concurrency import in_daemon_thread
 from chain_client.errors import UserError
 from chain_client.observe.dashboard import charts, documents
 from chain_client.observe.dashboard.backfill import Backfill
-from chain_client.observe.dashboard.cluster import Cluster
-from chain_client.observe.dashboard.documents import CLOSED, UNREADABLE, Document
-from chain_client.observe.dashboard.polling import Feed
-from chain_client.observe.dashboard.store import SeenRun
-from chain_client.observe.dashboard.tx_index import Claim, TxIndex
+from chain_client.observe.dashboard.cluster import ClusterReader
+from chain_client.observe.dashboard.database import SeenRun
+from chain_client.observe.dashboard.documents import CLOSED, UNREADABLE, JsonObject
+from chain_client.observe.dashboard.polling import CachedRead
+from chain_client.observe.dashboard.tx_index import TxIndex, WitnessReport
 from chain_client.protocol.layout import AccountError
 
-_MOST_IDS = 256
+_MAX_IDS = 256
 _RECENT_TRANSACTIONS = 20
 
 
-class Runs:
-    """Each method gives its document's contents, with `trouble` if they may be out of date."""
+class RunRoutes:
+    """Each method returns its route's JSON, with `trouble` set if that may be out of date."""
 
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self, cluster: ClusterReader) -> None:
         self._cluster = cluster
-        self._listing = cluster.feed(self._read_all, cluster.pace.survey_seconds)
-        # Ids come from viewers, and need not exist.
-        self._watch = lru_cache(_MOST_IDS)(partial(_Watch, cluster))
-        self._histories: dict[Pubkey, _History] = {}
+        self._listing = cluster.cached(self._read_all, cluster.rates.list_seconds)
+        # Bounded, since ids come from viewers and need not exist.
+        self._reader = lru_cache(_MAX_IDS)(partial(_RunReader, cluster))
+        self._histories: dict[Pubkey, _HistoryReader] = {}
 
-    async def listing(self) -> Document:
-        return {"runs": await self._listing.look(), "trouble": self._listing.trouble}
+    async def listing(self) -> JsonObject:
+        return {"runs": await self._listing.get(), "trouble": self._listing.error}
 
-    async def run(self, run_id: str, account: Pubkey | None) -> Document:
+    async def run(self, run_id: str, account: Pubkey | None) -> JsonObject:
         """Without `account`, the run that has the id now, or else the last one that was seen to have it."""
         try:
             instance_address(run_id)
         except UserError as error:
             raise RunNotFound(str(error)) from None
-        feed = self._watch(run_id).feed
-        if (found := await feed.look()) is None or (account and found["account"] != str(account)):
+        cached = self._reader(run_id).document
+        if (found := await cached.get()) is None or (account and found["account"] != str(account)):
             found = _closed(self._seen(run_id, account)) | {"detail": None}
-        return {"run": found, "trouble": feed.trouble}
+        return {"run": found, "trouble": cached.error}
 
-    async def history(self, run_id: str, account: Pubkey | None) -> Document:
+    async def history(self, run_id: str, account: Pubkey | None) -> JsonObject:
         account = Pubkey.from_string((await self.run(run_id, account))["run"]["account"])
         if account not in self._histories:
-            self._histories[account] = _History(self._cluster, account)
+            self._histories[account] = _HistoryReader(self._cluster, account)
         history = self._histories[account]
-        history.backfill.want()
-        found = await history.feed.look()
-        return {"history": found, "trouble": history.feed.trouble or history.backfill.trouble}
+        history.backfill.keep_running()
+        found = await history.document.get()
+        return {"history": found, "trouble": history.document.error or history.backfill.error}
 
     def _seen(self, run_id: str, account: Pubkey | None) -> SeenRun:
-        for seen in self._cluster.store.seen_runs(self._cluster.genesis):
+        for seen in self._cluster.database.seen_runs(self._cluster.genesis):
             if seen.run_id == run_id and account in (None, seen.account):
                 return seen
         raise RunNotFound(f"there is no such run at {self._cluster.connection.endpoint}")
 
-    async def _read_all(self) -> list[Document]:
+    async def _read_all(self) -> list[JsonObject]:
         runs = await all_runs(self._cluster.connection)
         accounts = [run.account_address for run in runs]
         readings = await self._cluster.connection.read_many(accounts, compressed=True)
         found = await asyncio.to_thread(_summaries, runs, readings)
-        seen = self._cluster.store.seen_runs(self._cluster.genesis)
+        seen = self._cluster.database.seen_runs(self._cluster.genesis)
         found += [_closed(run) for run in seen if run.account not in accounts]
         return sorted(found, key=lambda run: run["run_id"])
 
 
-def _summaries(runs: Sequence[Run], readings: Sequence[AccountAtSlot]) -> list[Document]:
+def _summaries(runs: Sequence[Run], readings: Sequence[AccountAtSlot]) -> list[JsonObject]:
     found = []
     for run, reading in zip(runs, readings, strict=True):
         try:
             if reading.account:
                 found.append(documents.summary(run, run.decode(reading.account).state))
         except AccountError as error:
-            found.append(documents.stateless(run.run_id, run.account_address, UNREADABLE, "", str(error)))
+            found.append(documents.placeholder(run.run_id, run.account_address, UNREADABLE, "", str(error)))
     return found
 
 
-def _closed(seen: SeenRun) -> Document:
-    return documents.stateless(seen.run_id, seen.account, CLOSED, seen.name)
+def _closed(seen: SeenRun) -> JsonObject:
+    return documents.placeholder(seen.run_id, seen.account, CLOSED, seen.name)
 
 
-class _Watch:
-    """Whichever run has one id. The feed holds None while there is none."""
+class _RunReader:
+    """Reads whichever run has this id. `document` gives None while no run has it."""
 
-    def __init__(self, cluster: Cluster, run_id: str) -> None:
+    def __init__(self, cluster: ClusterReader, run_id: str) -> None:
         self._cluster, self._run_id = cluster, run_id
         self._found: tuple[Run, Treasury | None] | None = None
-        self._last: tuple[AccountAtSlot, Document] | None = None
-        self.feed = cluster.feed(self._read, cluster.pace.run_seconds)
+        self._last: tuple[AccountAtSlot, JsonObject] | None = None
+        self.document = cluster.cached(self._read, cluster.rates.run_seconds)
 
-    async def _read(self) -> Document | None:
-        if self._found and (document := await self._describe(*self._found)):
+    async def _read(self) -> JsonObject | None:
+        if self._found and (document := await self._read_document(*self._found)):
             return document
         self._found = self._last = None
         with suppress(RunNotFound):
             run = await Run.find(self._cluster.connection, self._run_id)
             treasury = await Treasury.find(run)
-            await self._cluster.confirm()
+            await self._cluster.check_genesis()
             self._found = run, treasury
-            return await self._describe(run, treasury)
+            return await self._read_document(run, treasury)
         return None
 
-    async def _describe(self, run: Run, treasury: Treasury | None) -> Document | None:
+    async def _read_document(self, run: Run, treasury: Treasury | None) -> JsonObject | None:
         reading = await run.connection.read(run.account_address, compressed=True)
         # Anyone can send lamports to a closed account, which leaves an empty one there.
         if reading.account is None or not reading.account.data:
@@ -130,42 +130,41 @@ class _Watch:
             return None
         step = state.coordinator.progress.step
         seen = SeenRun(run.account_address, run.run_id, state.metadata.name, step, reading.slot)
-        self._cluster.store.remember(self._cluster.genesis, seen)
-        self._last = (
-            reading,
-            documents.summary(run, state) | {"detail": documents.detail(run, state, treasury)},
-        )
-        return self._last[1]
+        self._cluster.database.save_run(self._cluster.genesis, seen)
+        document = documents.summary(run, state) | {"detail": documents.detail(run, state, treasury)}
+        self._last = reading, document
+        return document
 
 
-class _History:
-    def __init__(self, cluster: Cluster, account: Pubkey) -> None:
-        self._cluster, self._trail = cluster, TxIndex(cluster.store, cluster.genesis, account)
-        self._drawn: tuple[object, Document] = (None, {})
-        self.backfill = Backfill(cluster, self._trail, self._record)
-        self.feed = Feed(cluster.tasks, self._describe, lifetime=0.5)
+class _HistoryReader:
+    def __init__(self, cluster: ClusterReader, account: Pubkey) -> None:
+        self._cluster, self._index = cluster, TxIndex(cluster.database, cluster.genesis, account)
+        self._charts: tuple[object, JsonObject] = (None, {})
+        self.backfill = Backfill(cluster, self._index, self._record)
+        self.document = CachedRead(cluster.tasks, self._read_document, max_age=0.5)
 
     def _record(self, signature: Signature, landed: Landed) -> None:
-        self._trail.record(
-            signature, run_instruction_in(landed, self._cluster.connection.programs, self._trail.address)
-        )
+        programs = self._cluster.connection.programs
+        self._index.record(signature, run_instruction_in(landed, programs, self._index.address))
 
-    async def _describe(self) -> Document:
-        trail, cluster = self._trail, self._cluster
-        seen = next(run for run in cluster.store.seen_runs(cluster.genesis) if run.account == trail.address)
-        # A step takes a transaction, which bounds how far the run has gone since it was seen.
-        last_step, coverage = seen.step + trail.count_since(seen.slot), trail.coverage()
+    async def _read_document(self) -> JsonObject:
+        index, cluster = self._index, self._cluster
+        seen = next(
+            run for run in cluster.database.seen_runs(cluster.genesis) if run.account == index.address
+        )
+        # Each step takes at least one transaction, which bounds the run's progress since it was last seen.
+        last_step, coverage = seen.step + index.count_since(seen.slot), index.coverage()
         found = {
-            "account": str(trail.address),
+            "account": str(index.address),
             "status": self.backfill.status(),
             "listed": coverage.listed,
             "unread": coverage.unread,
-            "transactions": trail.recent(_RECENT_TRANSACTIONS),
+            "transactions": index.recent(_RECENT_TRANSACTIONS),
         }
-        if self._drawn[0] != (basis := (coverage, last_step)):
-            self._drawn = basis, await in_daemon_thread(_digest, trail.claims(), last_step)
-        return found | self._drawn[1]
+        if self._charts[0] != (key := (coverage, last_step)):
+            self._charts = key, await in_daemon_thread(_analyse, index.reports(), last_step)
+        return found | self._charts[1]
 
 
-def _digest(claims: Sequence[Claim], last_step: int) -> Document:
-    return {"signers": charts.signers(claims), "charts": charts.charts(claims, last_step)}
+def _analyse(reports: Sequence[WitnessReport], last_step: int) -> JsonObject:
+    return {"signers": charts.signers(reports), "charts": charts.charts(reports, last_step)}

@@ -1,4 +1,4 @@
-"""The web server: the page's files and the JSON routes, for this machine unless it is told otherwise."""
+"""The dashboard's web server: the static files and the JSON routes. It listens on loopback by default."""
 
 import errno
 import ipaddress
@@ -16,7 +16,7 @@ from chain_client.chain.rpc.connection import Connection
 from chain_client.concurrency import background
 from chain_client.errors import UserError
 from chain_client.observe.dashboard.api import Api
-from chain_client.observe.dashboard.store import Store
+from chain_client.observe.dashboard.database import HistoryDatabase
 from chain_client.observe.serving import listen, serving
 
 PAGES = ("/", "/run", "/pool")
@@ -42,12 +42,12 @@ async def serve(
     port: int = 0,
     history_rate: float | None = None,
 ) -> AsyncIterator[str]:
-    """Gives the page's URL. Port 0 takes any that is free."""
-    with _listen(host, port) as listener, closing(Store(history)) as store:
+    """Yields the page's URL. Port 0 picks a free port."""
+    with _listen(host, port) as listener, closing(HistoryDatabase(history)) as database:
         is_private = _is_loopback(listener.getsockname()[0])
         async with background() as tasks:
-            app = web.Application(middlewares=[_only_local_names] if is_private else [])
-            app.add_routes([*Api(connection, store, tasks, history_rate).routes(), *_files()])
+            app = web.Application(middlewares=[_require_local_host] if is_private else [])
+            app.add_routes([*Api(connection, database, tasks, history_rate).routes(), *_files()])
             app.on_response_prepare.append(_add_headers)
             async with serving(app, listener) as url:
                 yield url
@@ -71,8 +71,8 @@ def _is_loopback(host: str) -> bool:
 
 
 @web.middleware
-async def _only_local_names(request: web.Request, handler: Handler) -> web.StreamResponse:
-    """A web site can point its own name at loopback, and would then count as this page's origin."""
+async def _require_local_host(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """Prevents DNS rebinding, in which a web site points its own name at loopback to read this page."""
     try:
         name = urlsplit(f"//{request.headers.get('Host', '')}").hostname or ""
     except ValueError:
@@ -93,5 +93,5 @@ def _files() -> list[web.RouteDef]:
 
 
 async def _send(file: Path, _: web.Request) -> web.FileResponse:
-    # Not guessed from the system's tables: a browser refuses a module of the wrong type.
+    # The system's MIME tables can be wrong, and a browser refuses a module of the wrong type.
     return web.FileResponse(file, headers={"Content-Type": f"{_TYPES[file.suffix]}; charset=utf-8"})

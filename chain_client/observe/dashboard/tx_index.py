@@ -1,4 +1,4 @@
-"""One address's stored transactions: what has been listed, what has been read, and what is left to do."""
+"""One address's stored transactions: which are listed, which have been read, and where the gaps are."""
 
 import json
 import math
@@ -12,15 +12,15 @@ from solders.signature import Signature
 
 from chain_client.chain.programs.coordinator.history import RunInstruction
 from chain_client.chain.rpc.history import Listed
-from chain_client.observe.dashboard.store import Store
+from chain_client.observe.dashboard.database import HistoryDatabase
 
-_LONGEST_RETRY = 3600
-# A closed run's account can be created again, as another run.
-_OURS = "trail = ?1 AND slot >= (SELECT born FROM trails WHERE id = ?1)"
+_MAX_RETRY_SECONDS = 3600
+# Selects the current run's rows: a closed run's account can be created again, as another run.
+_CURRENT = "trail = ?1 AND slot >= (SELECT born FROM trails WHERE id = ?1)"
 
 
-class Claim(NamedTuple):
-    """A witness's metadata."""
+class WitnessReport(NamedTuple):
+    """The metadata that a witness attached to its transaction."""
 
     signer: str
     time: int | None
@@ -39,87 +39,87 @@ class Coverage(NamedTuple):
 
 
 class TxIndex:
-    """Each change is one SQLite transaction, so an interruption at any point loses no work still to do."""
+    """Each change is one SQLite transaction, so the backfill can resume after any interruption."""
 
-    def __init__(self, store: Store, genesis: Hash, address: Pubkey) -> None:
-        self._store, self._id = store, store.trail_of(genesis, address)
+    def __init__(self, database: HistoryDatabase, genesis: Hash, address: Pubkey) -> None:
+        self._database, self._id = database, database.address_id(genesis, address)
         self.address = address
 
-    def knows(self, signature: Signature) -> bool:
+    def contains(self, signature: Signature) -> bool:
         query = "SELECT 1 FROM transactions WHERE trail = ? AND signature = ?"
         return bool(self._rows(query, bytes(signature)))
 
     def extend(self, page: Sequence[Listed], before: Signature | None) -> None:
-        """A page has no holes, so only its oldest transaction can be an edge, and only if that one is new."""
+        """A page is contiguous, so a gap can only precede its oldest transaction, and only if that is new."""
         followed = [entry.signature for entry in page[:-1]] + ([] if before is None else [before])
-        with self._store.transaction() as database:
-            database.executemany(
+        with self._database.transaction() as connection:
+            connection.executemany(
                 "INSERT OR IGNORE INTO transactions (trail, signature, slot, time, succeeded, unread, edge) "
                 "VALUES (?1, ?2, ?3, ?4, ?5, ?5, 1)",
                 [(self._id, bytes(e.signature), e.slot, e.time, e.succeeded) for e in page],
             )
-            database.executemany(
+            connection.executemany(
                 "UPDATE transactions SET edge = 0 WHERE trail = ? AND signature = ? AND edge",
                 [(self._id, bytes(signature)) for signature in followed],
             )
 
-    def edges(self) -> list[Signature]:
-        """Newest first. Nothing before a run's creation is wanted."""
+    def gaps(self) -> list[Signature]:
+        """The transactions that follow a gap, newest first. Gaps before the run's creation are ignored."""
         found = self._rows(
             "SELECT signature FROM transactions WHERE edge AND trail = ?1 "
             "AND slot > (SELECT born FROM trails WHERE id = ?1) ORDER BY slot DESC"
         )
         return [Signature(signature) for (signature,) in found]
 
-    def unread(self, most: int) -> list[Signature]:
+    def unread(self, limit: int) -> list[Signature]:
         """Newest first."""
-        query = f"SELECT signature FROM transactions WHERE unread AND {_OURS} AND retry_at <= ?2"
-        found = self._rows(f"{query} ORDER BY slot DESC LIMIT ?3", time.time(), most)
+        query = f"SELECT signature FROM transactions WHERE unread AND {_CURRENT} AND retry_at <= ?2"
+        found = self._rows(f"{query} ORDER BY slot DESC LIMIT ?3", time.time(), limit)
         return [Signature(signature) for (signature,) in found]
 
     def postpone(self, signature: Signature) -> None:
-        """For twice as long each time. A node may lack what another has just listed."""
+        """Retries later, with exponential backoff. One RPC node may lack what another has just listed."""
         self._rows(
             "UPDATE transactions SET misses = misses + 1, retry_at = ?3 + min(1 << min(misses, 20), ?4) "
             "WHERE trail = ?1 AND signature = ?2",
-            *(bytes(signature), time.time(), _LONGEST_RETRY),
+            *(bytes(signature), time.time(), _MAX_RETRY_SECONDS),
         )
 
     def record(
-        self, signature: Signature, act: RunInstruction | None = None, depositors: Iterable[Pubkey] = ()
+        self, signature: Signature, action: RunInstruction | None = None, depositors: Iterable[Pubkey] = ()
     ) -> None:
-        with self._store.transaction() as database:
+        with self._database.transaction() as connection:
             query = "SELECT id, slot FROM transactions WHERE trail = ? AND signature = ?"
-            row, slot = database.execute(query, (self._id, bytes(signature))).fetchone()
-            database.execute(
+            row, slot = connection.execute(query, (self._id, bytes(signature))).fetchone()
+            connection.execute(
                 "UPDATE transactions SET unread = 0, instruction = ?, signer = ? WHERE id = ?",
-                (act and act.instruction, act and str(act.signer), row),
+                (action and action.instruction, action and str(action.signer), row),
             )
-            if act and act.creates:
-                database.execute("UPDATE trails SET born = max(born, ?) WHERE id = ?", (slot, self._id))
-            if act and (said := act.metadata):
-                figures = said.loss, said.tokens_per_sec, said.bandwidth_per_sec, said.efficiency
-                evals = {name: value for name, value in said.evals if math.isfinite(value)}
-                database.execute(
+            if action and action.creates:
+                connection.execute("UPDATE trails SET born = max(born, ?) WHERE id = ?", (slot, self._id))
+            if action and (report := action.metadata):
+                values = report.loss, report.tokens_per_sec, report.bandwidth_per_sec, report.efficiency
+                evals = {name: value for name, value in report.evals if math.isfinite(value)}
+                connection.execute(
                     "INSERT OR IGNORE INTO witnesses VALUES (?, ?, ?, ?, ?, ?, ?)",
-                    (row, said.step, *(f if math.isfinite(f) else None for f in figures), json.dumps(evals)),
+                    (row, report.step, *(f if math.isfinite(f) else None for f in values), json.dumps(evals)),
                 )
             wallets = [(self._id, str(wallet)) for wallet in depositors]
-            database.executemany("INSERT OR IGNORE INTO depositors VALUES (?, ?)", wallets)
+            connection.executemany("INSERT OR IGNORE INTO depositors VALUES (?, ?)", wallets)
 
     def coverage(self) -> Coverage:
-        ((listed,),) = self._rows(f"SELECT count(*) FROM transactions WHERE {_OURS}")
-        query = f"SELECT count(*), count(nullif(misses, 0)) FROM transactions WHERE unread AND {_OURS}"
+        ((listed,),) = self._rows(f"SELECT count(*) FROM transactions WHERE {_CURRENT}")
+        query = f"SELECT count(*), count(nullif(misses, 0)) FROM transactions WHERE unread AND {_CURRENT}"
         return Coverage(listed, *self._rows(query)[0])
 
     def count_since(self, slot: int) -> int:
         return int(self._rows("SELECT count(*) FROM transactions WHERE trail = ? AND slot > ?", slot)[0][0])
 
-    def recent(self, most: int) -> list[dict[str, Any]]:
+    def recent(self, limit: int) -> list[dict[str, Any]]:
         found = self._rows(
             "SELECT signature, slot, time, succeeded, instruction, signer, step FROM transactions "
-            f"LEFT JOIN witnesses USING (id) WHERE {_OURS} AND NOT unread ORDER BY slot DESC, id LIMIT ?2",
-            most,
+            f"LEFT JOIN witnesses USING (id) WHERE {_CURRENT} AND NOT unread ORDER BY slot DESC, id LIMIT ?2",
+            limit,
         )
         return [
             {"signature": str(Signature(signature)), "slot": slot, "time": when, "succeeded": bool(succeeded)}
@@ -127,14 +127,14 @@ class TxIndex:
             for signature, slot, when, succeeded, instruction, signer, step in found
         ]
 
-    def claims(self) -> list[Claim]:
+    def reports(self) -> list[WitnessReport]:
         """Oldest first."""
-        query = f"SELECT {', '.join(Claim._fields)} FROM transactions JOIN witnesses USING (id)"
-        return list(map(Claim._make, self._rows(f"{query} WHERE {_OURS} ORDER BY slot")))
+        query = f"SELECT {', '.join(WitnessReport._fields)} FROM transactions JOIN witnesses USING (id)"
+        return list(map(WitnessReport._make, self._rows(f"{query} WHERE {_CURRENT} ORDER BY slot")))
 
     def depositors(self) -> list[Pubkey]:
         found = self._rows("SELECT wallet FROM depositors WHERE trail = ?")
         return [Pubkey.from_string(wallet) for (wallet,) in found]
 
     def _rows(self, statement: str, *values: object) -> list[Any]:
-        return self._store.rows(statement, self._id, *values)
+        return self._database.rows(statement, self._id, *values)

@@ -1,1 +1,1 @@
-"""The picture as numbers: one table, and the exporters that read it."""
+"""The client's status as metrics: one table, and its Prometheus, OpenTelemetry and W&B exporters."""

@@ -27,14 +27,14 @@ from chain_client.observe.metrics.table import METRICS, PREFIX, Metric
 from chain_client.observe.observer import Observer
 
 _SCOPE = "psyche_client"
-_LOG_SECONDS = 4.0
-_SECONDS_BETWEEN_COMPLAINTS = 600.0
+_LOG_MILLIS = 4000
+_SECONDS_BETWEEN_WARNINGS = 600.0
 _EARLY_EVENTS = 1000
 
 
 @dataclass(frozen=True, repr=False)
 class Collector:
-    """Its URLs and header may hold keys."""
+    """Where to export, and how often. It has no repr, since the URLs and the header may hold API keys."""
 
     metrics_url: str | None
     logs_url: str | None
@@ -46,9 +46,9 @@ class Collector:
         return {"authorization": self.authorization} if self.authorization else {}
 
 
-def export(collector: Collector, observer: Observer, happenings: Iterator[events.Event]) -> None:
-    early = deque[events.Event](maxlen=_EARLY_EVENTS)  # until it is known whose they are
-    for event in happenings:
+def export(collector: Collector, observer: Observer, stream: Iterator[events.Event]) -> None:
+    early = deque[events.Event](maxlen=_EARLY_EVENTS)  # held until the run and the wallet are known
+    for event in stream:
         early.append(event)
         if isinstance(event, events.Started):
             resource = _resource(event)
@@ -56,16 +56,16 @@ def export(collector: Collector, observer: Observer, happenings: Iterator[events
     else:
         return
     with _failures_as_warnings(observer.warn), ExitStack() as stack:
-        log = stack.enter_context(_logs(collector, resource)) if collector.logs_url else None
+        log = _start_logs(collector, resource, stack) if collector.logs_url else None
         if collector.metrics_url:
-            stack.enter_context(_metrics(collector, resource, observer))
-        for event in chain(early, happenings):
+            _start_metrics(collector, resource, observer, stack)
+        for event in chain(early, stream):
             if log:
                 log(event)
 
 
 def _resource(started: events.Started) -> Resource:
-    """Upstream's service, so that its dashboards find us."""
+    """Uses the service name of Psyche's own client, so that existing dashboards include this one."""
     return Resource.create(
         {
             "service.name": "psyche-solana-client",
@@ -77,8 +77,7 @@ def _resource(started: events.Started) -> Resource:
     )
 
 
-@contextmanager
-def _metrics(collector: Collector, resource: Resource, observer: Observer) -> Iterator[None]:
+def _start_metrics(collector: Collector, resource: Resource, observer: Observer, stack: ExitStack) -> None:
     def observe(metric: Metric, _: CallbackOptions) -> list[Observation]:
         return [Observation(value, labels) for labels, value in metric.samples(observer.picture)]
 
@@ -92,42 +91,34 @@ def _metrics(collector: Collector, resource: Resource, observer: Observer) -> It
             meter.create_observable_counter(name, callbacks, description=metric.help)
         else:
             meter.create_observable_gauge(name, callbacks, description=metric.help)
-    try:
-        yield
-    finally:
-        provider.shutdown()  # which exports once more
+    stack.callback(provider.shutdown)  # which exports once more
 
 
-@contextmanager
-def _logs(collector: Collector, resource: Resource) -> Iterator[events.Report]:
+def _start_logs(collector: Collector, resource: Resource, stack: ExitStack) -> events.Report:
     def emit(line: str) -> None:
         severity = SeverityNumber.WARN if line.startswith("warning: ") else SeverityNumber.INFO
         logger.emit(body=line, severity_number=severity, severity_text=severity.name)
 
     exporter = OTLPLogExporter(collector.logs_url, headers=collector.headers)
     provider = LoggerProvider(resource, shutdown_on_exit=False)
-    provider.add_log_record_processor(
-        BatchLogRecordProcessor(exporter, schedule_delay_millis=1000 * _LOG_SECONDS)
-    )
+    provider.add_log_record_processor(BatchLogRecordProcessor(exporter, schedule_delay_millis=_LOG_MILLIS))
     logger = provider.get_logger(_SCOPE)
-    try:
-        yield TextLog(emit, with_time=False)
-    finally:
-        provider.shutdown()
+    stack.callback(provider.shutdown)
+    return TextLog(emit, with_time=False)
 
 
 @contextmanager
 def _failures_as_warnings(warn: Callable[[str], None]) -> Iterator[None]:
-    """The library's own words quote URLs and headers, so only an HTTP status is passed on."""
+    """The library's messages quote URLs and headers, so only their HTTP status is passed on."""
 
     class Summarize(logging.Handler):
-        complained = -math.inf
+        warned_at = -math.inf
 
         def emit(self, record: logging.LogRecord) -> None:
-            if time.monotonic() - self.complained > _SECONDS_BETWEEN_COMPLAINTS:
-                self.complained = time.monotonic()
+            if time.monotonic() - self.warned_at > _SECONDS_BETWEEN_WARNINGS:
+                self.warned_at = time.monotonic()
                 status = "".join(f" (HTTP {code})" for code in record.args or () if code in range(400, 600))
-                warn(f"the OpenTelemetry collector takes no data{status}; check it, and the --oltp flags")
+                warn(f"OpenTelemetry export failed{status}; check the collector and the --oltp flags")
 
     logger, handler = logging.getLogger("opentelemetry.exporter"), Summarize(logging.WARNING)
     logger.addHandler(handler)

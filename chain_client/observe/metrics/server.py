@@ -1,4 +1,4 @@
-"""Prometheus text and a health check, over HTTP. They are served by the node's own event loop."""
+"""The /metrics route for Prometheus and the /health route, served by the node's own event loop."""
 
 import time
 from collections.abc import AsyncIterator, Iterator
@@ -21,42 +21,32 @@ _TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
 
 
 @dataclass(frozen=True)
-class _Families(Collector):
-    picture: ClientStatus
+class _StatusCollector(Collector):
+    status: ClientStatus
 
     def collect(self) -> Iterator[Metric]:
-        if started := self.picture.started:
+        if started := self.status.started:
             identity = {"run_id": started.run_id, "wallet": started.wallet}
-            yield InfoMetricFamily(f"{PREFIX}client", "Whose figures these are", value=identity)
+            yield InfoMetricFamily(f"{PREFIX}client", "The client's run and wallet", value=identity)
         for metric in METRICS:
             kind = CounterMetricFamily if metric.is_counter else GaugeMetricFamily
             family = kind(PREFIX + metric.name, metric.help, labels=[metric.label] if metric.label else [])
-            for labels, value in metric.samples(self.picture):
+            for labels, value in metric.samples(self.status):
                 family.add_metric(list(labels.values()), value)
             if family.samples:
                 yield family
 
 
-def _health(picture: ClientStatus) -> dict[str, object]:
-    phase, fault = picture.phase, picture.fault(time.monotonic())
-    return {
-        "healthy": fault is None,
-        "reason": fault,
-        "run_state": phase.run_state if phase else None,
-        "role": phase.role if phase else None,
-        "step": phase.step if phase else None,
-    }
-
-
 async def _send_metrics(observer: Observer, _: web.Request) -> web.Response:
-    return web.Response(
-        body=generate_latest(_Families(observer.picture)), headers={"Content-Type": _TEXT_FORMAT}
-    )
+    body = generate_latest(_StatusCollector(observer.picture))
+    return web.Response(body=body, headers={"Content-Type": _TEXT_FORMAT})
 
 
 async def _send_health(observer: Observer, _: web.Request) -> web.Response:
-    document = _health(observer.picture)
-    return web.json_response(document, status=200 if document["healthy"] else 503)
+    phase, reason = observer.picture.phase, observer.picture.unhealthy_reason(time.monotonic())
+    progress = {name: phase and getattr(phase, name) for name in ("run_state", "role", "step")}
+    document = {"healthy": reason is None, "reason": reason, **progress}
+    return web.json_response(document, status=200 if reason is None else 503)
 
 
 ROUTES = {"/metrics": _send_metrics, "/health": _send_health}
@@ -64,15 +54,15 @@ ROUTES = {"/metrics": _send_metrics, "/health": _send_health}
 
 @asynccontextmanager
 async def serve_metrics(observer: Observer, host: str, port: int) -> AsyncIterator[None]:
-    """As upstream does, it only warns if the port cannot be had."""
+    """Like Psyche's own client, it only warns if the port is unavailable."""
     app = web.Application()
-    app.add_routes(web.get(path, partial(answer, observer)) for path, answer in ROUTES.items())
+    app.add_routes(web.get(path, partial(handler, observer)) for path, handler in ROUTES.items())
     async with AsyncExitStack() as stack:
         try:
             listener = stack.enter_context(listen(host, port))
         except OSError as error:
             observer.warn(
-                f"no metrics are served ({error.strerror}); check --metrics-local-port and --metrics-host"
+                f"cannot serve metrics ({error.strerror}); check --metrics-local-port and --metrics-host"
             )
         else:
             url = await stack.enter_async_context(serving(app, listener))

@@ -1,6 +1,7 @@
-"""A row for Weights & Biases at each step that this client trains. Needs the `wandb` extra."""
+"""Logs a row to Weights & Biases for each step that this client trains. Needs the `wandb` extra."""
 
 import os
+import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -14,7 +15,7 @@ import wandb
 from chain_client.node import events
 from chain_client.observe.background_sink import background_sink
 from chain_client.observe.client_status import ClientStatus
-from chain_client.observe.metrics.table import wandb_row
+from chain_client.observe.metrics.table import METRICS
 from chain_client.observe.observer import Observer
 
 _STEP = "coordinator/step"
@@ -32,17 +33,16 @@ class Destination:
 
 @contextmanager
 def exporting(destination: Destination, observer: Observer) -> Iterator[events.Report]:
+    export = partial(_export, destination, observer)
     try:
-        with background_sink(
-            "Weights & Biases", partial(_export, destination, observer), observer.warn
-        ) as put:
+        with background_sink("Weights & Biases", export, observer.warn) as put:
             yield lambda _: put(observer.picture)
     finally:
         _stop_service()
 
 
 def _stop_service() -> None:
-    """The library would do it as Python exits, and wait minutes for a server that does not answer."""
+    """Stops wandb's helper process. Its own exit hook would wait minutes for an unresponsive server."""
     teardown = threading.Thread(target=wandb.teardown, daemon=True)
     teardown.start()
     teardown.join(_TEARDOWN_SECONDS)
@@ -52,12 +52,12 @@ def _stop_service() -> None:
                 child.kill()
 
 
-def _export(destination: Destination, observer: Observer, pictures: Iterator[ClientStatus]) -> None:
-    started = next((picture.started for picture in pictures if picture.started), None)
+def _export(destination: Destination, observer: Observer, statuses: Iterator[ClientStatus]) -> None:
+    started = next((status.started for status in statuses if status.started), None)
     if started is None:
         return
     folder = os.environ.get("WANDB_DIR") or platformdirs.user_cache_path("chain-client", ensure_exists=True)
-    # Left alone, it uploads the command line, which may hold an RPC's key, and all that we print.
+    # By default wandb uploads the console output and the command line, which may hold an RPC's API key.
     settings = wandb.Settings(
         x_disable_meta=True,
         console="off",
@@ -76,15 +76,21 @@ def _export(destination: Destination, observer: Observer, pictures: Iterator[Cli
         config={"run_id": started.run_id, "wallet": started.wallet},
         settings=settings,
     ) as run:
-        observer(
-            events.Notice(
-                f"reporting to Weights & Biases: {run.settings.sync_dir if run.offline else run.url}"
-            )
-        )
-        # Its own step may only grow, and an owner can rewind ours.
+        location = run.settings.sync_dir if run.offline else run.url
+        observer(events.Notice(f"reporting to Weights & Biases: {location}"))
+        # wandb's own step may only grow, but an owner can rewind the run's step.
         run.define_metric("*", step_metric=_STEP)
         logged = None
-        for picture in pictures:
-            if picture.latest and picture.latest is not logged:
-                logged = picture.latest
-                run.log(wandb_row(picture) | {_STEP: logged.step})
+        for status in statuses:
+            if status.batch and status.batch is not logged:
+                logged = status.batch
+                run.log(_row(status) | {_STEP: logged.step})
+
+
+def _row(status: ClientStatus) -> dict[str, float]:
+    return {
+        metric.wandb.format(*(re.sub("[^a-z0-9]", "_", key.lower()) for key in labels.values())): value
+        for metric in METRICS
+        if metric.wandb
+        for labels, value in metric.samples(status)
+    }

@@ -1,1 +1,1 @@
-"""`train` on a terminal: what the screen shows, and the care of the terminal itself."""
+"""The full-screen view of `train`: its contents, and control of the terminal."""

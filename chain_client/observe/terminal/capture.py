@@ -1,24 +1,24 @@
-"""Catching what libraries and child processes print, which would otherwise land in the middle of the view."""
+"""Captures what libraries and child processes print, which would otherwise corrupt the full-screen view."""
 
 import os
 import re
-import select
+import secrets
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
-_PIECE_BYTES = 1 << 16
-_LONGEST_LINE = 2000
+_MAX_LINE = 2000
 _CLOSING_SECONDS = 2.0
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 
 
 @contextmanager
-def captured(descriptors: Sequence[int], take: Callable[[str], None]) -> Iterator[None]:
-    """Within the block, `take` gets each line written to these descriptors, in a thread of its own."""
-    (source, sink), (closed, close) = os.pipe(), os.pipe()
-    reader = threading.Thread(target=_read, args=(source, closed, take), name="capture", daemon=True)
+def captured(descriptors: Sequence[int], on_line: Callable[[str], None]) -> Iterator[None]:
+    """Within the block, a thread calls `on_line` with each line written to these file descriptors."""
+    source, sink = os.pipe()
+    end_marker = secrets.token_hex()  # a child that outlives the block keeps the pipe open, so no EOF comes
+    reader = threading.Thread(target=_read, args=(source, end_marker, on_line), name="capture", daemon=True)
     reader.start()
     _flush()
     originals = {descriptor: os.dup(descriptor) for descriptor in descriptors}
@@ -31,8 +31,8 @@ def captured(descriptors: Sequence[int], take: Callable[[str], None]) -> Iterato
         for descriptor, original in originals.items():
             os.dup2(original, descriptor)
             os.close(original)
+        os.write(sink, f"\n{end_marker}\n".encode())
         os.close(sink)
-        os.close(close)  # a child that outlives us keeps the other pipe open
         reader.join(_CLOSING_SECONDS)
 
 
@@ -42,20 +42,9 @@ def _flush() -> None:
             stream.flush()
 
 
-def _read(source: int, closed: int, take: Callable[[str], None]) -> None:
-    def pass_on(line: bytes) -> None:
-        # A progress bar redraws itself after a carriage return, and only its last state matters.
-        text = _COLOURS.sub("", line.decode(errors="replace")).rstrip().rpartition("\r")[2]
-        if text:
-            take(text.expandtabs())
-
-    unfinished = b""
-    while source in select.select([source, closed], [], [])[0] and (piece := os.read(source, _PIECE_BYTES)):
-        *lines, unfinished = (unfinished + piece).split(b"\n")
-        if len(unfinished) > _LONGEST_LINE:
-            lines, unfinished = [*lines, unfinished], b""
-        for line in lines:
-            pass_on(line)
-    pass_on(unfinished)
-    os.close(source)
-    os.close(closed)
+def _read(source: int, end_marker: str, on_line: Callable[[str], None]) -> None:
+    with open(source, encoding="utf-8", errors="replace", newline="\n") as pipe:
+        while (line := pipe.readline(_MAX_LINE)) not in ("", f"{end_marker}\n"):
+            # A progress bar redraws itself after a carriage return, and only its last state matters.
+            if text := _COLOURS.sub("", line).rstrip().rpartition("\r")[2]:
+                on_line(text.expandtabs())

@@ -1,4 +1,4 @@
-"""The picture's figures, as a person would say them."""
+"""Formats the client's status and its numbers for the terminal view."""
 
 from chain_client.chain.funds import format_sol
 from chain_client.observe.client_status import ClientStatus
@@ -23,37 +23,37 @@ _ROLES = {
 }
 
 
-def situation(picture: ClientStatus) -> tuple[str, str]:
-    """The run's phase, and this client's place in it."""
-    phase = picture.phase
+def phase_and_role(status: ClientStatus) -> tuple[str, str]:
+    """The run's phase, and this client's role in it."""
+    phase = status.phase
     if phase is None:
-        return "Starting", "making a plan" if picture.started else "looking for the run"
+        return "Starting", "planning" if status.started else "looking for the run"
     match state := RunState(phase.run_state):
         case RunState.WaitingForMembers:
-            place = f"{phase.pending} of {phase.needed} joined" + ", you too" * (phase.role == "joined")
+            role = f"{phase.pending} of {phase.needed} joined" + ", you too" * (phase.role == "joined")
         case RunState.Paused:
-            place = "until its owner resumes it"
+            role = "until its owner resumes it"
         case RunState.Finished:
-            place = "sharing the final model"
+            role = "sharing the final model"
         case RunState.Cooldown:
-            place = "the members save the model"
+            role = "members are saving the checkpoint"
         case _:
-            place = _ROLES[phase.role]
-    if state.in_round and not picture.is_training:
-        return "Others are training", place
-    return _PHASES[state], place
+            role = _ROLES[phase.role]
+    if state.in_round and not status.is_training:
+        return "Others are training", role
+    return _PHASES[state], role
 
 
-def farewell(picture: ClientStatus) -> list[str]:
-    if not picture.results_published:
+def exit_summary(status: ClientStatus) -> list[str]:
+    if not status.results_published:
         return []
-    parts = [f"trained {counted(picture.results_published, 'round')}"]
-    parts += [f"{counted(picture.earned.points, 'point')} earned in this run"] if picture.earned else []
-    parts += [f"{format_sol(picture.balance.spent)} in fees"] if picture.balance else []
+    parts = [f"trained {plural(status.results_published, 'round')}"]
+    parts += [f"{plural(status.earned.points, 'point')} earned in this run"] if status.earned else []
+    parts += [f"{format_sol(status.balance.spent)} in fees"] if status.balance else []
     return [", ".join(parts)]
 
 
-def counted(number: int, noun: str) -> str:
+def plural(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
@@ -72,7 +72,7 @@ def timing(seconds: float) -> str:
 
 
 def scaled(number: float, unit: str = "") -> str:
-    """Three figures: 950, 12.3k, or with a unit, 4.20 MB."""
+    """Three significant digits: 950, 12.3k, or with a unit, 4.20 MB."""
     prefixes = ["", "k", "M", "G", "T"]
     while number >= 999.5 and len(prefixes) > 1:
         number, prefixes = number / 1000, prefixes[1:]
@@ -80,5 +80,5 @@ def scaled(number: float, unit: str = "") -> str:
     return f"{number:.{digits}f}{' ' * bool(unit)}{prefixes[0]}{unit}"
 
 
-def short(wallet: str) -> str:
+def short_address(wallet: str) -> str:
     return f"{wallet[:4]}…{wallet[-4:]}"

@@ -1,10 +1,10 @@
-"""The terminal itself: taking it over, painting it, and giving it back as it was."""
+"""Low-level terminal control: entering full-screen mode, painting rows, and restoring the terminal."""
 
 import os
 import select
 import termios
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from itertools import zip_longest
 from typing import Any
@@ -12,85 +12,80 @@ from typing import Any
 from chain_client.observe.background_sink import write_all
 
 _ALTERNATE_SCREEN = "\x1b[?1049h"
-_BLANK = "\x1b[?25l\x1b[?7l\x1b[2J"  # with no cursor, and no wrapping: a wide row must not move the others
-_GIVE_BACK = "\x1b[0m\x1b[?7h\x1b[?25h\x1b[?1049l"
-_INPUT_FLAGS, _LOCAL_FLAGS, _CHARACTERS = 0, 3, 6
-_USUAL_SIZE = 80, 24
+_CLEAR = "\x1b[?25l\x1b[?7l\x1b[2J"  # also hides the cursor, and stops a wide row from wrapping
+_RESTORE = "\x1b[0m\x1b[?7h\x1b[?25h\x1b[?1049l"
+_IFLAG, _LFLAG, _CC = 0, 3, 6  # indices in the list from `tcgetattr`
 
 
 class Tty:
-    def __init__(self, keyboard: int, display: int, encoding: str) -> None:
-        self._keyboard, self._display, self._encoding = keyboard, os.dup(display), encoding
-        self._modes: tuple[list[Any], list[Any]] | None = None  # as we found them, and ours
-        self._rows: Sequence[str] | None = None  # those on show
-        self._discarding, self._has_discarded = threading.Lock(), False
+    def __init__(self, input_fd: int, output_fd: int, encoding: str) -> None:
+        self._input, self._output, self._encoding = input_fd, os.dup(output_fd), encoding
+        self._modes: tuple[list[Any], list[Any]] | None = None  # the original modes, and ours
+        self._rows: Sequence[str] | None = None  # what is on the screen
+        self._discard_lock, self._has_discarded = threading.Lock(), False
 
     @property
-    def is_taken(self) -> bool:
+    def is_full_screen(self) -> bool:
         return self._rows is not None
 
     @property
     def is_in_foreground(self) -> bool:
         try:
-            return os.tcgetpgrp(self._display) == os.getpgrp()
-        except OSError:  # it has hung up, or was never ours
+            return os.tcgetpgrp(self._output) == os.getpgrp()
+        except OSError:  # the terminal has hung up, or is not our controlling terminal
             return False
 
     @property
     def size(self) -> tuple[int, int]:
-        columns, rows = os.get_terminal_size(self._display)
-        return (columns, rows) if columns and rows else _USUAL_SIZE
+        columns, rows = os.get_terminal_size(self._output)
+        return (columns, rows) if columns and rows else (80, 24)
 
-    def take(self) -> None:
-        """Again, to start from a blank screen."""
+    def enter_full_screen(self) -> None:
+        """Calling it again clears the screen."""
         self.restore_modes()
-        found, ours = termios.tcgetattr(self._keyboard), termios.tcgetattr(self._keyboard)
-        ours[_INPUT_FLAGS] &= ~termios.IXON  # a stray Ctrl-S would freeze the view
-        ours[_LOCAL_FLAGS] &= ~(termios.ECHO | termios.ICANON)
-        ours[_CHARACTERS][termios.VMIN], ours[_CHARACTERS][termios.VTIME] = 0, 0
-        self._modes = found, ours
-        termios.tcsetattr(self._keyboard, termios.TCSANOW, ours)
-        codes, self._rows = _BLANK if self.is_taken else _ALTERNATE_SCREEN + _BLANK, ()
-        self._write(codes)
+        original, ours = termios.tcgetattr(self._input), termios.tcgetattr(self._input)
+        ours[_IFLAG] &= ~termios.IXON  # a stray Ctrl-S would freeze the view
+        ours[_LFLAG] &= ~(termios.ECHO | termios.ICANON)
+        ours[_CC][termios.VMIN], ours[_CC][termios.VTIME] = 0, 0
+        self._modes = original, ours
+        termios.tcsetattr(self._input, termios.TCSANOW, ours)
+        codes, self._rows = _CLEAR if self.is_full_screen else _ALTERNATE_SCREEN + _CLEAR, ()
+        self.write(codes)
 
     def paint(self, rows: Sequence[str]) -> None:
-        """Only the rows that have changed are sent."""
+        """Sends only the rows that have changed, which spares slow links and the user's text selection."""
         pairs = enumerate(zip_longest(rows, self._rows or (), fillvalue=""), 1)
-        self._write("".join(f"\x1b[{number}H\x1b[2K{row}" for number, (row, old) in pairs if row != old))
+        self.write("".join(f"\x1b[{number}H\x1b[2K{row}" for number, (row, old) in pairs if row != old))
         self._rows = rows
 
-    def give_back(self) -> None:
+    def restore(self) -> None:
         self.restore_modes()
-        if self.is_taken:
+        if self.is_full_screen:
             self._rows = None
-            self._write(_GIVE_BACK)
+            self.write(_RESTORE)
 
     def restore_modes(self) -> None:
-        """This never waits. Modes that the shell has set since are left alone."""
+        """Never blocks. Modes that the shell has set in the meantime are left alone."""
         modes, self._modes = self._modes, None
         with suppress(termios.error):
-            if modes and termios.tcgetattr(self._keyboard)[_LOCAL_FLAGS] == modes[1][_LOCAL_FLAGS]:
-                termios.tcsetattr(self._keyboard, termios.TCSANOW, modes[0])
+            if modes and termios.tcgetattr(self._input)[_LFLAG] == modes[1][_LFLAG]:
+                termios.tcsetattr(self._input, termios.TCSANOW, modes[0])
 
     def discard_output(self) -> None:
-        """Frees a write that waits for a terminal which has stopped reading."""
-        with self._discarding, suppress(termios.error):
-            termios.tcflush(self._display, termios.TCOFLUSH)
+        """Unblocks a write to a terminal that has stopped reading."""
+        with self._discard_lock, suppress(termios.error):
+            termios.tcflush(self._output, termios.TCOFLUSH)
             self._has_discarded = True
             for action in (termios.TCOOFF, termios.TCOON):  # on Linux, the flush alone wakes no writer
-                termios.tcflow(self._display, action)
+                termios.tcflow(self._output, action)
 
-    def print(self, lines: Iterable[str]) -> None:
-        for line in lines:
-            self._write(f"{line}\n")
-
-    def keys(self) -> bytes:
+    def read_keys(self) -> bytes:
         """What has been typed since the last call."""
-        return os.read(self._keyboard, 1024) if select.select([self._keyboard], [], [], 0)[0] else b""
+        return os.read(self._input, 1024) if select.select([self._input], [], [], 0)[0] else b""
 
-    def _write(self, text: str) -> None:
-        write_all(self._display, text.encode(self._encoding, "backslashreplace"))
-        with self._discarding:
+    def write(self, text: str) -> None:
+        write_all(self._output, text.encode(self._encoding, "backslashreplace"))
+        with self._discard_lock:
             has_discarded, self._has_discarded = self._has_discarded, False
-        if has_discarded and not self.is_taken:  # the codes that gave it back may have gone with the rest
-            self._write(_GIVE_BACK)
+        if has_discarded and not self.is_full_screen:  # the restoring codes may have been discarded too
+            self.write(_RESTORE)

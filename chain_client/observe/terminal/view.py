@@ -1,4 +1,4 @@
-"""The picture as a screenful of rows, laid out for the room that there is."""
+"""Lays out the panels for the terminal's size, and renders them as rows of text."""
 
 import io
 import math
@@ -16,21 +16,21 @@ from chain_client.observe.client_status import ClientStatus
 from chain_client.observe.terminal import panels
 from chain_client.observe.terminal.format import scaled, timing
 
-_SMALLEST = 72, 22  # for boxes
-_ROOMY_HEIGHT = 30
-_CARD_ROWS, _ROUND_ROWS, _CLOSE_UP_ROWS = 5, 6, 7
-_LEAST_CHART_ROWS, _LEAST_LOG_ROWS = 9, 4
+_MIN_BOXED_SIZE = 72, 22
+_TALL_HEIGHT = 30
+_CARD_ROWS, _ROUND_ROWS, _RECENT_CHART_ROWS = 5, 6, 7
+_MIN_CHART_ROWS, _MIN_LOG_ROWS = 9, 4
 _BORDER_COLUMNS, _BORDER_ROWS = 4, 2
 _ASCII = dict(zip("╭╮╰╯│─━●·…▁▂▃▄▅▆▇█", "++++|-=*-~...:::##", strict=True))
 
 
 def draw(
-    picture: ClientStatus, log: Sequence[str], now: float, size: tuple[int, int], *, is_unicode: bool
+    status: ClientStatus, log: Sequence[str], now: float, size: tuple[int, int], *, is_unicode: bool
 ) -> list[str]:
-    """With escape codes for colour, unless NO_COLOR is set."""
+    """The screen's rows, with escape codes for colour unless NO_COLOR is set."""
     (width, height), out = size, io.StringIO()
-    is_small = width < _SMALLEST[0] or height < _SMALLEST[1]
-    view = (_bare if is_small else _boxed)(picture, list(log), now, width, height)
+    is_small = width < _MIN_BOXED_SIZE[0] or height < _MIN_BOXED_SIZE[1]
+    view = (_compact if is_small else _boxed)(status, list(log), now, width, height)
     Console(file=out, width=width, height=height, force_terminal=True, color_system="standard").print(view)
     text = out.getvalue()
     if not is_unicode:
@@ -38,81 +38,69 @@ def draw(
     return text.split("\n")[:height]
 
 
-def _bare(picture: ClientStatus, log: list[str], now: float, width: int, height: int) -> RenderableType:
-    cards = panels.training(picture), panels.counting(picture, now), panels.earnings(picture)
+def _compact(status: ClientStatus, log: list[str], now: float, width: int, height: int) -> RenderableType:
+    cards = panels.training(status), panels.results(status, now), panels.earnings(status)
     lines = [
-        panels.status(picture, now, width),
-        panels.heading(picture, width),
+        panels.phase_line(status, now, width),
+        panels.heading(status, width),
         *(Text(", ").join(card) for card in cards),
-        *panels.notes(picture, now, width),
+        *panels.notes(status, now, width),
     ]
     return _lines(lines + panels.log(log[max(len(log) + len(lines) - height, 0) :]))
 
 
-def _boxed(picture: ClientStatus, log: list[str], now: float, width: int, height: int) -> RenderableType:
+def _boxed(status: ClientStatus, log: list[str], now: float, width: int, height: int) -> RenderableType:
     inner = width - 2
-    about = panels.about(picture) if height >= _ROOMY_HEIGHT else []
-    top = [panels.heading(picture, inner), *about, panels.status(picture, now, inner)]
+    description = panels.description(status) if height >= _TALL_HEIGHT else []
+    top = [panels.heading(status, inner), *description, panels.phase_line(status, now, inner)]
     free = height - len(top) - _CARD_ROWS
-    notes = panels.notes(picture, now, inner)[: free - _LEAST_CHART_ROWS - _LEAST_LOG_ROWS]
+    notes = panels.notes(status, now, inner)[: free - _MIN_CHART_ROWS - _MIN_LOG_ROWS]
     free -= len(notes)
-    chart_rows = min(max(round(0.6 * free), _LEAST_CHART_ROWS), free - _LEAST_LOG_ROWS)
+    chart_rows = min(max(round(0.6 * free), _MIN_CHART_ROWS), free - _MIN_LOG_ROWS)
     log_rows, side = free - chart_rows, width // 3 + 1
 
-    cards = Layout(size=_CARD_ROWS)
-    cards.split_row(
-        _box("Training", panels.training(picture)),
-        _box("Counting", panels.counting(picture, now)),
-        _box("Earned", panels.earnings(picture), size=side),
+    cards = (
+        _box("Training", panels.training(status)),
+        _box("Results", panels.results(status, now)),
+        _box("Earned", panels.earnings(status), size=side),
     )
-    middle = Layout(size=chart_rows)
-    middle.split_row(_charts(picture, width - side, chart_rows), _sidebar(picture, side, chart_rows))
-    screen = Layout()
-    screen.split_column(
-        _strip(top),
-        cards,
-        middle,
-        *([_strip(notes)] if notes else []),
+    middle = _charts(status, width - side, chart_rows), _sidebar(status, side, chart_rows)
+    return _split(
+        "column",
+        _unboxed(top),
+        _split("row", *cards, size=_CARD_ROWS),
+        _split("row", *middle, size=chart_rows),
+        *([_unboxed(notes)] if notes else []),
         _box("Log", panels.log(log[_BORDER_ROWS - log_rows :]), footer="q quits"),
     )
-    return screen
 
 
-def _charts(picture: ClientStatus, width: int, height: int) -> Layout:
-    """The first steps' fall flattens the rest, so the latest get a scale of their own if there is room."""
+def _charts(status: ClientStatus, width: int, height: int) -> Layout:
+    """The steep early drop flattens the rest, so recent steps get a second chart if there is room."""
 
-    def drawn(title: str, losses: Mapping[int, float], rows: int) -> Layout:
-        return _box(title, panels.curve(losses, width - _BORDER_COLUMNS, rows - _BORDER_ROWS), size=rows)
+    def chart_box(title: str, losses: Mapping[int, float], rows: int) -> Layout:
+        return _box(title, panels.loss_chart(losses, width - _BORDER_COLUMNS, rows - _BORDER_ROWS), size=rows)
 
-    recent = {each.step: each.loss for each in picture.trained if math.isfinite(each.loss)}
-    close_up = _CLOSE_UP_ROWS * (height >= _LEAST_CHART_ROWS + _CLOSE_UP_ROWS)
-    charts = Layout()
-    if close_up and picture.results_published > len(picture.trained):
-        charts.split_column(
-            drawn("Loss", picture.losses.by_step(), height - close_up), drawn("Lately", recent, close_up)
-        )
-    else:
-        charts.split_column(drawn("Loss", picture.losses.by_step(), height))
-    return charts
+    recent = {each.step: each.loss for each in status.recent_batches if math.isfinite(each.loss)}
+    recent_rows = _RECENT_CHART_ROWS * (height >= _MIN_CHART_ROWS + _RECENT_CHART_ROWS)
+    if not recent_rows or status.results_published <= len(status.recent_batches):
+        return _split("column", chart_box("Loss", status.losses.by_step(), height))
+    whole = chart_box("Loss", status.losses.by_step(), height - recent_rows)
+    return _split("column", whole, chart_box("Recent loss", recent, recent_rows))
 
 
-def _sidebar(picture: ClientStatus, width: int, height: int) -> Layout:
-    sidebar, inner, usual = Layout(size=width), width - _BORDER_COLUMNS, picture.usual_round
-    traffic = f" · {scaled(picture.bandwidth, 'B')}/s" if picture.bandwidth else ""
-    sidebar.split_column(
-        _box(
-            "Round",
-            panels.round_parts(picture, inner),
-            timing(usual.seconds) if usual else "",
-            size=_ROUND_ROWS,
-        ),
-        _box(
-            "Peers",
-            panels.peers(picture, inner, height - _ROUND_ROWS - _BORDER_ROWS),
-            f"{len(picture.peers)}{traffic}",
-        ),
-    )
-    return sidebar
+def _sidebar(status: ClientStatus, width: int, height: int) -> Layout:
+    inner, round_time = width - _BORDER_COLUMNS, timing(mean.seconds) if (mean := status.mean_round) else ""
+    traffic = f" · {scaled(status.bandwidth, 'B')}/s" if status.bandwidth else ""
+    peers = panels.peers(status, inner, height - _ROUND_ROWS - _BORDER_ROWS)
+    round_box = _box("Round", panels.round_parts(status, inner), round_time, size=_ROUND_ROWS)
+    return _split("column", round_box, _box("Peers", peers, f"{len(status.peers)}{traffic}"), size=width)
+
+
+def _split(direction: str, *parts: Layout, size: int | None = None) -> Layout:
+    layout = Layout(size=size)
+    layout.split(*parts, splitter=direction)
+    return layout
 
 
 def _box(
@@ -130,7 +118,7 @@ def _box(
     return Layout(panel, size=size)
 
 
-def _strip(lines: list[Text]) -> Layout:
+def _unboxed(lines: list[Text]) -> Layout:
     return Layout(Padding(_lines(lines), (0, 1)), size=len(lines))
 
 

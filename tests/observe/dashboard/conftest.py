@@ -5,7 +5,7 @@ import pytest
 from chain_client.observe.dashboard import api, cluster
 from tests.chain.conftest import connection, owner, relay
 from tests.conftest import running_network
-from tests.observe.dashboard.support import SPEED, viewing
+from tests.observe.dashboard.support import SPEED, open_dashboard
 
 __all__ = ["connection", "owner", "relay"]
 
@@ -17,15 +17,15 @@ def network(pytestconfig):
 
 
 @pytest.fixture(autouse=True)
-def pace(monkeypatch):
-    """Quicker than a user's. Call it to change more."""
+def rates(monkeypatch):
+    """Polls faster than the real rates. Call it to change them further."""
 
     def change(**changes):
         changed = replace(cluster.LOCAL, **changes)
         for module in (api, cluster):
             monkeypatch.setattr(module, "LOCAL", changed)
 
-    change(run_seconds=0.05, survey_seconds=0.1, longest_backoff=0.05)
+    change(run_seconds=0.05, list_seconds=0.1, max_backoff=0.05)
     return change
 
 
@@ -35,6 +35,6 @@ def file(tmp_path):
 
 
 @pytest.fixture
-async def viewer(relay, file):
-    async with viewing(relay.connection, file) as opened:
+async def dashboard(relay, file):
+    async with open_dashboard(relay.connection, file) as opened:
         yield opened

@@ -1,4 +1,4 @@
-"""Runs whose witnesses say what a test wants, and a dashboard to ask about them."""
+"""Runs driven by scripted transactions, and a client for the dashboard's JSON routes."""
 
 import asyncio
 import json
@@ -17,14 +17,14 @@ from chain_client.protocol.state import RunState, Witness, WitnessMetadata, Witn
 from tests.chain.support import SAMPLE, fresh_id, identity
 
 SPEED = 100
-PATIENCE = 120
+TIMEOUT = 120
 # Nothing times out, and a round ends as soon as everyone has witnessed.
 TIMES = {"epoch_time": 10**7, "warmup_time": 10**6, "max_round_train_time": 10**6}
 TIMES |= {"round_witness_time": 1, "cooldown_time": 1, "waiting_for_members_extra_time": 1}
 
 
-class Played:
-    """A run, and members who witness without training. The first is its owner too."""
+class ScriptedRun:
+    """A run, and members who witness without training. The first member is also the owner."""
 
     @classmethod
     async def create(cls, *members, run_id=None, mint=None, **config):
@@ -40,7 +40,7 @@ class Played:
         return (await self.run.read()).state.coordinator
 
     async def tick_until(self, phase):
-        async with asyncio.timeout(PATIENCE):
+        async with asyncio.timeout(TIMEOUT):
             while (coordinator := await self.coordinator()).run_state is not phase:
                 await asyncio.sleep(0.01)
                 await self.owner.send([self.run.tick(self.owner.payer.pubkey())])
@@ -85,7 +85,7 @@ def _refuse(constant):
     raise AssertionError(f"{constant} is not JSON")
 
 
-class Viewer:
+class DashboardClient:
     def __init__(self, url, session):
         self.url, self.session = url, session
 
@@ -95,25 +95,25 @@ class Viewer:
             return json.loads(await reply.text(), parse_constant=_refuse) | {"status": reply.status}
 
     async def until(self, route, condition, **query):
-        async with asyncio.timeout(PATIENCE):
+        async with asyncio.timeout(TIMEOUT):
             while not condition(reply := await self.get(route, **query)):  # noqa: ASYNC110
                 await asyncio.sleep(0.03)
         return reply
 
     async def found(self, route, condition=lambda found: True, **query):
-        """What the route is about, once it meets the condition."""
+        """The reply's main value, once it meets the condition."""
         reply = await self.until(route, lambda reply: route in reply and condition(reply[route]), **query)
         return reply[route]
 
-    async def history(self, played, steps, status="complete"):
+    async def history(self, scripted, steps, status="complete"):
         def is_ready(history):
             drawn = len(history["charts"]["step"])
-            return (history["account"], history["status"], drawn) == (played.account, status, steps)
+            return (history["account"], history["status"], drawn) == (scripted.account, status, steps)
 
-        return await self.found("history", is_ready, id=played.id)
+        return await self.found("history", is_ready, id=scripted.id)
 
 
 @asynccontextmanager
-async def viewing(connection, file, **options):
+async def open_dashboard(connection, file, **options):
     async with serve(connection, file, **options) as url, aiohttp.ClientSession() as session:
-        yield Viewer(url, session)
+        yield DashboardClient(url, session)

@@ -1,21 +1,19 @@
 // The charts of what witnesses report, drawn by uPlot.
 
+import { muted, untrusted } from "./components.js";
 import { h, render } from "./dom.js";
-import { bytes, compact, count, figure, NONE, visible } from "./format.js";
-import { quiet, theirs } from "./parts.js";
+import { bytes, compact, count, NONE, precise, printable } from "./format.js";
 
 const FONT = "12px Helvetica, Arial, sans-serif";
 const FEW_POINTS = 30;
-const WHOLE_STEPS = [0, 1, 2, 3, 4, 5, 6, 7, 8, 9].flatMap((power) =>
-  [1, 2, 5].map((digit) => digit * 10 ** power),
-);
+const STEP_TICKS = [...Array(10).keys()].flatMap((power) => [1, 2, 5].map((digit) => digit * 10 ** power));
 
 const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`);
 
 /** A series' last known point, or null. */
 export function latest({ step }, { value }) {
-  const place = value.findLastIndex((each) => each !== null);
-  return place < 0 ? null : { step: step[place], value: value[place], isCurrent: place === step.length - 1 };
+  const index = value.findLastIndex((each) => each !== null);
+  return index < 0 ? null : { step: step[index], value: value[index], isCurrent: index === step.length - 1 };
 }
 
 export class Charts {
@@ -23,26 +21,16 @@ export class Charts {
   #charts = new Map();
 
   show(history) {
-    const drawn = history?.charts ?? { step: [], loss: { value: [] }, evals: [] };
+    const data = history?.charts ?? { step: [], loss: { value: [] }, evals: [] };
+    const chart = (id, title, series, tone, format) => ({ id, title, series, tone, format });
     const others = [
-      { id: "speed", title: "Tokens a second", series: drawn.tokens_per_sec, tone: "teal", format: compact },
-      {
-        id: "bandwidth",
-        title: "Download a second",
-        series: drawn.bandwidth_per_sec,
-        tone: "amber",
-        format: bytes,
-      },
-      ...drawn.evals.map((series) => ({
-        id: `eval ${series.name}`,
-        title: series.name,
-        series,
-        tone: "rose",
-      })),
+      chart("speed", "Tokens per second", data.tokens_per_sec, "teal", compact),
+      chart("bandwidth", "Download per second", data.bandwidth_per_sec, "amber", bytes),
+      ...data.evals.map((series) => chart(`eval ${series.name}`, series.name, series, "rose", precise)),
     ];
     const wanted = [
-      { id: "loss", title: "Loss", series: drawn.loss, tone: "accent", note: coverage(history) },
-      ...others.filter(({ series }) => series && latest(drawn, series)),
+      { ...chart("loss", "Loss", data.loss, "accent", precise), note: coverage(history) },
+      ...others.filter(({ series }) => series && latest(data, series)),
     ];
     const charts = new Map(wanted.map((each) => [each.id, this.#charts.get(each.id) ?? new Chart(each)]));
     this.#charts.forEach((chart, id) => charts.has(id) || chart.destroy());
@@ -50,26 +38,25 @@ export class Charts {
       this.element.replaceChildren(...[...charts.values()].map((chart) => chart.element));
     }
     this.#charts = charts;
-    wanted.forEach((each) => charts.get(each.id).show(drawn, each.series, each.note, absence(history)));
+    wanted.forEach((each) => charts.get(each.id).show(data, each.series, each.note, emptyMessage(history)));
   }
 }
 
-function absence(history) {
+function emptyMessage(history) {
   if (history?.signers.length) return "No witness has reported a usable loss.";
-  return !history || history.status === "loading"
-    ? "Reading the run's history…"
-    : "No witness has landed yet.";
+  const isLoading = !history || history.status === "loading";
+  return isLoading ? "Reading the run's history…" : "No witness has landed yet.";
 }
 
 function coverage(history) {
   if (!history) return null;
   const { status, listed, unread, charts } = history;
   const notes = [
-    // A live run always has a few on their way.
+    // A live run always has a few unread transactions.
     status === "loading" &&
       unread > 100 &&
       `Reading history: ${count(listed - unread)} of ${count(listed)} transactions`,
-    status === "partial" && "The RPC lacks part of this run's history",
+    status === "partial" && "The RPC does not have part of this run's history",
     charts.steps_per_point > 1 && `Each point is the median of ${count(charts.steps_per_point)} steps`,
   ];
   return notes.filter(Boolean).join(" · ") || null;
@@ -79,14 +66,14 @@ class Chart {
   #caption = h("figcaption", { class: "heading" });
   #area = h("div", { class: "plot", role: "img" });
   #message = h("p", { class: "empty" });
-  #note = h("p", { class: "quiet" });
+  #note = h("p", { class: "muted" });
   #theme = matchMedia("(prefers-color-scheme: dark)");
   #resizing = new ResizeObserver(() => this.#plot?.setSize(this.#size()));
   #plot = null;
   #last = null;
   #shown = "";
 
-  constructor({ id, title, tone, format = figure }) {
+  constructor({ id, title, tone, format }) {
     Object.assign(this, { title, tone, format });
     const parts = [this.#caption, this.#area, this.#message, this.#note];
     this.element = h("figure", { class: "card", id: id === "loss" && id }, parts);
@@ -100,18 +87,18 @@ class Chart {
     this.#plot?.destroy();
   }
 
-  show(drawn, series, note, absent) {
-    this.#last = latest(drawn, series);
+  show(data, series, note, message) {
+    this.#last = latest(data, series);
     this.#area.hidden = !this.#last;
-    render(this.#message, !this.#last && absent);
+    render(this.#message, !this.#last && message);
     render(this.#note, note ?? null);
-    const data = [drawn.step, series.value, series.low, series.high];
-    if (this.#last && JSON.stringify(data) !== this.#shown) {
-      this.#shown = JSON.stringify(data);
-      this.#draw(data);
+    const columns = [data.step, series.value, series.low, series.high];
+    if (this.#last && JSON.stringify(columns) !== this.#shown) {
+      this.#shown = JSON.stringify(columns);
+      this.#draw(columns);
       const points = `${count(series.value.filter((value) => value !== null).length)} points`;
       const end = `ending with ${this.format(this.#last.value)} at step ${count(this.#last.step)}`;
-      this.#area.setAttribute("aria-label", `${visible(this.title)}: ${points}, ${end}`);
+      this.#area.setAttribute("aria-label", `${printable(this.title)}: ${points}, ${end}`);
     }
     this.#showCaption();
   }
@@ -129,14 +116,14 @@ class Chart {
   }
 
   #showCaption() {
-    const place = this.#last && this.#plot ? this.#plot.cursor.idx : null;
-    const [step, value] = this.#plot?.data.map((values) => values[place]) ?? [];
+    const index = this.#last && this.#plot ? this.#plot.cursor.idx : null;
+    const [step, value] = this.#plot?.data.map((values) => values[index]) ?? [];
     const point = step === undefined ? this.#last : { step, value };
     const reading = point && [
       h("b", {}, point.value === null ? NONE : this.format(point.value)),
-      quiet(` at step ${count(point.step)}`),
+      muted(` at step ${count(point.step)}`),
     ];
-    render(this.#caption, h("h2", {}, theirs(this.title)), h("p", {}, reading));
+    render(this.#caption, h("h2", {}, untrusted(this.title)), h("p", {}, reading));
   }
 
   #size() {
@@ -144,9 +131,11 @@ class Chart {
   }
 
   #options() {
-    const axis = { font: FONT, stroke: () => colour("quiet"), ticks: { show: false }, grid: { show: false } };
+    const axis = { font: FONT, stroke: () => colour("muted"), ticks: { show: false }, grid: { show: false } };
     const labels = (format) => (_, values) => values.map(format);
+    const grid = { stroke: () => colour("line"), width: 1 };
     const line = () => colour(this.tone);
+    const points = { show: true, size: 5, fill: line, filter: lonePoints };
     const extreme = { width: 0, points: { show: false } };
     const fromZero = (_, low, high) => uPlot.rangeNum(Math.min(low, 0), high || 1, 0.1, true);
     return {
@@ -155,37 +144,23 @@ class Chart {
       legend: { show: false },
       cursor: { y: false, points: { show: false } },
       scales: {
-        x: {
-          time: false,
-          range: (_, first, last) => (first === last ? [first - 1, last + 1] : [first, last]),
-        },
+        x: { time: false, range: (_, low, high) => (low === high ? [low - 1, high + 1] : [low, high]) },
         y: this.element.id === "loss" ? {} : { range: fromZero },
       },
       axes: [
-        { ...axis, size: 24, space: 70, incrs: WHOLE_STEPS, values: labels(count) },
-        {
-          ...axis,
-          size: 56,
-          space: 36,
-          grid: { stroke: () => colour("line"), width: 1 },
-          values: labels(this.format),
-        },
+        { ...axis, size: 24, space: 70, incrs: STEP_TICKS, values: labels(count) },
+        { ...axis, size: 56, space: 36, grid, values: labels(this.format) },
       ],
-      series: [
-        {},
-        { stroke: line, width: 2, points: { show: true, size: 5, fill: line, filter: lonePoints } },
-        extreme,
-        extreme,
-      ],
+      series: [{}, { stroke: line, width: 2, points }, extreme, extreme],
       bands: [{ series: [3, 2], fill: () => `${line()}38` }],
       hooks: { setCursor: [() => this.#showCaption()] },
     };
   }
 }
 
-/** A point with no neighbour makes no line, so it gets a dot. So does each of only a few. */
+/** A point with no neighbour makes no line, so it gets a dot. So does every point of a short series. */
 function lonePoints({ data: [, values] }) {
-  const isKnown = (place) => (values[place] ?? null) !== null;
-  const needsDot = (place) => values.length <= FEW_POINTS || !(isKnown(place - 1) || isKnown(place + 1));
-  return [...values.keys()].filter((place) => isKnown(place) && needsDot(place));
+  const isKnown = (index) => (values[index] ?? null) !== null;
+  const needsDot = (index) => values.length <= FEW_POINTS || !(isKnown(index - 1) || isKnown(index + 1));
+  return [...values.keys()].filter((index) => isKnown(index) && needsDot(index));
 }

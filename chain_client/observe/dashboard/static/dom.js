@@ -17,7 +17,7 @@ export function render(parent, ...children) {
 
 function patchChildren(shown, wanted) {
   const [old, fresh] = [[...shown.childNodes], [...wanted.childNodes]];
-  fresh.forEach((node, place) => (old[place] ? patch(old[place], node) : shown.append(node)));
+  fresh.forEach((node, index) => (old[index] ? patch(old[index], node) : shown.append(node)));
   old.slice(fresh.length).forEach((node) => node.remove());
 }
 

@@ -1,11 +1,12 @@
-// Numbers, times and strangers' text, in words.
+// Formats numbers, times and untrusted text.
 
 export const NONE = "–";
 
 const whole = new Intl.NumberFormat("en");
-const rounded = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
-const precise = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 4 });
+const threeDigits = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
+const fourDigits = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 4 });
 const scientific = new Intl.NumberFormat("en", { notation: "scientific", maximumSignificantDigits: 3 });
+const exact = new Intl.NumberFormat("en", { maximumFractionDigits: 100 });
 const percentage = new Intl.NumberFormat("en", { style: "percent", maximumFractionDigits: 1 });
 
 function isExtreme(value) {
@@ -14,14 +15,14 @@ function isExtreme(value) {
 }
 
 export const count = (value) => whole.format(BigInt(value));
-export const compact = (value) => (isExtreme(value) ? scientific : rounded).format(value);
-export const figure = (value) => (isExtreme(value) ? scientific : precise).format(value);
+export const compact = (value) => (isExtreme(value) ? scientific : threeDigits).format(value);
+export const precise = (value) => (isExtreme(value) ? scientific : fourDigits).format(value);
 export const percent = (fraction) => percentage.format(fraction);
 export const plural = (number, noun) => `${count(number)} ${noun}${String(number) === "1" ? "" : "s"}`;
 export const shortKey = (key) => `${key.slice(0, 4)}…${key.slice(-4)}`;
 
-/** Control, escape and direction characters spelt out, as the commands print them. */
-export function visible(text) {
+/** Escapes control and direction characters, in the same way as the command line. */
+export function printable(text) {
   return text.replace(/[\p{C}\p{Zl}\p{Zp}]/gu, (character) => {
     const code = character.codePointAt(0).toString(16);
     const [mark, digits] = code.length <= 2 ? ["x", 2] : code.length <= 4 ? ["u", 4] : ["U", 8];
@@ -29,17 +30,9 @@ export function visible(text) {
   });
 }
 
-/** An exact decimal, given as text. */
-export function amount(text) {
-  const [integer, fraction = ""] = text.split(".");
-  return `${count(integer)}.${fraction}`.replace(/\.?0*$/, "");
-}
-
-export function tokenAmount(units, decimals) {
-  const digits = String(units).padStart(decimals + 1, "0");
-  const point = digits.length - decimals;
-  return amount(`${digits.slice(0, point)}.${digits.slice(point)}`);
-}
+/** These take decimal strings, which `Intl` formats without rounding them to doubles. */
+export const amount = (text) => exact.format(text);
+export const tokenAmount = (units, decimals) => exact.format(`${units}e-${decimals}`);
 
 export function bytes(value) {
   const power = Math.min(Math.floor(Math.log10(Math.max(value, 1)) / 3), 3);

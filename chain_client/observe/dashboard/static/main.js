@@ -1,8 +1,8 @@
-// Chooses the page, asks its JSON routes again and again, and says when they cannot answer.
+// Chooses the page, polls its JSON routes, and shows a banner when they fail.
 
+import { empty, link, muted } from "./components.js";
 import { h, render } from "./dom.js";
 import { homePage } from "./home.js";
-import { empty, link, quiet } from "./parts.js";
 import { poolPage } from "./pool.js";
 import { runPage } from "./run.js";
 
@@ -11,28 +11,27 @@ const PAUSE_MS = 1000;
 const HIDDEN_PAUSE_MS = 30_000;
 const TIMEOUT_MS = 60_000;
 
-// A page has `parts`, which are its elements, `routes`, and `show(replies)`, by route. The first route is
-// the one that it cannot do without.
+// A page has `parts` (its elements), `routes` (URLs by name) and `show(replies)`, which gets the replies
+// by name. The page is shown once its first route has answered.
 const page = PAGES[location.pathname](new URLSearchParams(location.search));
 const main = document.querySelector("main");
-const [essential] = Object.keys(page.routes);
+const [mainRoute] = Object.keys(page.routes);
 const replies = {};
-const troubles = {};
+const errors = {};
 
-async function ask(name, url) {
+async function poll(name, url) {
   const reply = await fetch(url, { signal: AbortSignal.timeout(TIMEOUT_MS) }).catch(() => null);
   const body = await reply?.json().catch(() => null);
-  troubles[name] = body ? body.trouble : "the dashboard's own server does not answer; is it still running?";
+  errors[name] = body ? body.trouble : "the dashboard's server is not responding; is it still running?";
   if (body && reply.ok) {
     replies[name] = body;
   } else if (body && reply.status < 500) {
-    replies[name] = troubles[name] = null;
-    if (name === essential)
-      showNotice("Nothing here", sentence(body.trouble), " ", link("/", "See all runs"));
-  } else if (name === essential && !replies[name]) {
+    replies[name] = errors[name] = null;
+    if (name === mainRoute) showNotice("Not found", sentence(body.trouble), " ", link("/", "See all runs"));
+  } else if (name === mainRoute && !replies[name]) {
     showNotice("Nothing to show yet", "The page will fill in by itself.");
   }
-  if (replies[essential]) {
+  if (replies[mainRoute]) {
     if (!main.contains(page.parts[0])) main.replaceChildren(...page.parts);
     page.show(replies);
   }
@@ -45,13 +44,13 @@ function showNotice(title, ...text) {
 }
 
 function showStatus(cluster) {
-  const trouble = Object.values(troubles).find(Boolean);
+  const error = Object.values(errors).find(Boolean);
   const stale = Object.values(replies).some(Boolean) && "What you see may be out of date. ";
-  const banner = trouble && h("p", {}, h("b", {}, stale), sentence(trouble), " Still trying.");
-  render(document.querySelector("#trouble"), banner ?? null);
+  const banner = error && h("p", {}, h("b", {}, stale), sentence(error), " Retrying.");
+  render(document.querySelector("#error"), banner ?? null);
   const status = document.querySelector("#cluster");
-  status.className = trouble ? "bad" : "good";
-  if (cluster) render(status, cluster.name.replace(/^a /, ""), quiet(cluster.rpc));
+  status.className = error ? "bad" : "good";
+  if (cluster) render(status, cluster.name.replace(/^a /, ""), muted(cluster.rpc));
 }
 
 const sentence = (text) => `${text[0].toUpperCase()}${text.slice(1)}`.replace(/([^.?])$/, "$1.");
@@ -64,10 +63,10 @@ function pause() {
   });
 }
 
-// Each route has its own loop, so that a long history never holds up the run's state.
+// Each route has its own loop, so that a long history never delays the run's state.
 Object.entries(page.routes).forEach(async ([name, url]) => {
   for (;;) {
-    await ask(name, url).catch(reportError);
+    await poll(name, url).catch(reportError);
     await pause();
   }
 });

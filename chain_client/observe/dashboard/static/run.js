@@ -1,22 +1,10 @@
-// One run.
+// The page of one run.
 
 import { Charts, latest } from "./charts.js";
-import { clientsTable, pay, standing } from "./clients.js";
+import { clientsTable, reward, walletStatus } from "./clients.js";
+import * as ui from "./components.js";
 import { h, render } from "./dom.js";
-import { ago, compact, count, figure, NONE, plural, visible } from "./format.js";
-import {
-  empty,
-  facts,
-  heading,
-  key,
-  link,
-  phaseBadge,
-  quiet,
-  table,
-  theirs,
-  tile,
-  walletField,
-} from "./parts.js";
+import { ago, compact, count, NONE, plural, precise, printable } from "./format.js";
 import { phaseCard } from "./phase.js";
 
 const RECENT = 8;
@@ -39,109 +27,85 @@ const INSTRUCTIONS = {
 };
 
 export function runPage(query) {
-  const [top, own, list] = [h("section"), h("p", { class: "standing" }), h("div")];
-  const bottom = h("div", { class: "pair" });
-  const charts = new Charts();
-  let last;
-  const field = walletField(() => show(last));
-  const title = h("div", { class: "heading" }, h("h2", {}, "Clients"), field.element);
-  const clients = h("section", { class: "card", id: "clients" }, title, own, list);
+  const [top, bottom] = [h("section"), h("div", { class: "pair" })];
+  const [charts, clients] = [new Charts(), ui.walletsCard("Clients")];
 
   function show(replies) {
-    last = replies;
     const { run, cluster } = replies.run;
     // Between two replies the id may have passed to another run, or the RPC to another network.
     const isSame = (reply) =>
       reply?.history.account === run.account && reply.cluster.genesis_hash === cluster.genesis_hash;
     const history = isSame(replies.history) ? replies.history.history : null;
-    document.title = `${visible(run.run_id)} · chain-client`;
-    render(top, titleOf(run), phaseCard(replies.run), tiles(run, history));
+    document.title = `${printable(run.run_id)} · chain-client`;
+    const about = [run.name !== "" && h("code", {}, ui.untrusted(run.run_id)), ui.untrusted(run.description)];
+    const title = ui.pageTitle(ui.untrusted(run.name || run.run_id), ui.phaseBadge(run.phase), about);
+    render(top, title, phaseCard(replies.run), tiles(run, history));
     charts.show(history);
-    clients.hidden = !run.detail;
-    if (run.detail) {
-      render(own, field.problem() ?? (field.wallet() && standing(run, history, field.wallet())));
-      render(list, clientsTable(run, history, cluster, field.wallet()));
-    }
+    clients.element.hidden = !run.detail;
+    const statusOf = (wallet) => walletStatus(run, history, wallet);
+    if (run.detail) clients.show(statusOf, (wallet) => clientsTable(run, history, cluster, wallet));
     render(bottom, transactions(history, cluster), details(run, cluster));
   }
 
   const which = new URLSearchParams([...query].filter(([name]) => ["id", "account"].includes(name)));
-  return {
-    parts: [top, charts.element, clients, bottom],
-    routes: { run: `/api/run?${which}`, history: `/api/history?${which}` },
-    show,
-  };
-}
-
-function titleOf(run) {
-  const about = [run.name !== "" && h("code", {}, theirs(run.run_id)), theirs(run.description)];
-  const name = h("h1", {}, theirs(run.name || run.run_id));
-  return h("div", { class: "title" }, name, phaseBadge(run.phase), h("p", {}, about));
+  const routes = { run: `/api/run?${which}`, history: `/api/history?${which}` };
+  return { parts: [top, charts.element, clients.element, bottom], routes, show };
 }
 
 function tiles(run, history) {
   const reported = (label, series, format, unit) => {
     const last = history && latest(history.charts, history.charts[series]);
-    if (!last) return tile(label, NONE, "not reported");
-    return tile(label, format(last.value), last.isCurrent ? unit : `none since step ${count(last.step)}`);
+    if (!last) return ui.tile(label, NONE, "not reported");
+    return ui.tile(label, format(last.value), last.isCurrent ? unit : `none since step ${count(last.step)}`);
   };
-  const witnesses = history?.signers.reduce((sum, signer) => sum + signer.witnesses, 0);
+  const witnesses = history && count(history.signers.reduce((sum, signer) => sum + signer.witnesses, 0));
   const signers = history?.signers.length;
-  return h(
-    "dl",
-    { class: "tiles" },
-    reported("Loss", "loss", figure, "as witnesses report it"),
-    reported("Speed", "tokens_per_sec", compact, "tokens a second"),
-    run.detail && tile("Trained", compact(run.tokens), "tokens"),
-    tile(
-      "Witnesses",
-      history ? count(witnesses) : NONE,
-      signers ? `from ${plural(signers, "wallet")}` : "none yet",
-    ),
-  );
+  return h("dl", { class: "tiles" }, [
+    reported("Loss", "loss", precise, "reported by witnesses"),
+    reported("Throughput", "tokens_per_sec", compact, "tokens per second"),
+    run.detail && ui.tile("Trained", compact(run.tokens), "tokens"),
+    ui.tile("Witnesses", witnesses ?? NONE, signers ? `from ${plural(signers, "wallet")}` : "none yet"),
+  ]);
 }
 
 function transactions(history, cluster) {
-  const what = (row) => {
+  const instruction = (row) => {
     if (!row.succeeded) return h("span", { class: "failed" }, "Failed");
-    return [INSTRUCTIONS[row.instruction] ?? "Other", row.step !== null && quiet(` step ${count(row.step)}`)];
+    const step = row.step !== null && ui.muted(` step ${count(row.step)}`);
+    return [INSTRUCTIONS[row.instruction] ?? "Other", step];
   };
   const columns = [
-    ["What", null, what],
-    ["Signer", null, (row) => (row.signer ? key(row.signer, cluster) : NONE)],
-    ["Signature", "wide", (row) => key(row.signature, cluster, { kind: "tx" })],
-    ["When", "number", (row) => quiet(ago(row.time, cluster.time))],
+    ["Instruction", null, instruction],
+    ["Signer", null, (row) => (row.signer ? ui.explorerLink(row.signer, cluster) : NONE)],
+    ["Signature", "wide", (row) => ui.explorerLink(row.signature, cluster, { kind: "tx" })],
+    ["Time", "number", (row) => ui.muted(ago(row.time, cluster.time))],
   ];
   const rows = history?.transactions.slice(0, RECENT) ?? [];
-  const body = rows.length ? table("Recent transactions", columns, rows) : empty("None has been read yet.");
-  return h("section", { class: "card", id: "transactions" }, heading("Recent transactions"), body);
+  const body = rows.length ? ui.table("Recent transactions", columns, rows) : ui.empty("None read yet.");
+  return ui.card("transactions", ui.heading(h("h2", {}, "Recent transactions")), body);
 }
 
 function details(run, cluster) {
   const { model = null, token = null, owner = null, client_version: version = "" } = run.detail ?? {};
-  const whole = (address) => address && key(address, cluster, { whole: true });
-  const rows = {
+  const whole = (address) => address && ui.explorerLink(address, cluster, { whole: true });
+  const points = run.detail?.points_per_epoch;
+  return ui.detailsCard({
     Model: model && [model.architecture, run.parameters && `, ${compact(run.parameters)} parameters`],
-    Sample: model && plural(model.max_seq_len, "token"),
+    "Sequence length": model && plural(model.max_seq_len, "token"),
     Checkpoint: model && checkpoint(model.checkpoint),
-    Client: version ? theirs(version) : null,
-    Pay:
-      run.detail &&
-      (run.detail.points_per_epoch === "0"
-        ? "Nothing"
-        : `${pay(run.detail.points_per_epoch, run.detail)} an epoch, shared`),
+    "Client version": version ? ui.untrusted(version) : null,
+    Reward: run.detail && (points === "0" ? "None" : `${reward(points, run.detail)} per epoch, shared`),
     "Reward mint": whole(token && token.mint),
     Owner: whole(owner),
     Account: whole(run.account),
-  };
-  return h("section", { class: "card", id: "details" }, heading("Details"), facts(rows));
+  });
 }
 
 function checkpoint({ kind, location, revision }) {
   if (location === null) return kind;
-  const text = theirs(revision ? `${location}@${revision}` : location);
+  const text = ui.untrusted(revision ? `${location}@${revision}` : location);
   const isOnHub = ["Hub", "P2P"].includes(kind) && /^\w[\w.-]*\/\w[\w.-]*$/.test(location);
   const tree = /^\w[\w.-]*$/.test(revision ?? "") ? `/tree/${revision}` : "";
-  const source = isOnHub ? link(`https://huggingface.co/${location}${tree}`, text) : text;
-  return kind.startsWith("P2P") ? ["With the members; before that, ", source] : source;
+  const source = isOnHub ? ui.link(`https://huggingface.co/${location}${tree}`, text) : text;
+  return kind.startsWith("P2P") ? ["Held by the members; originally ", source] : source;
 }

@@ -1,4 +1,4 @@
-"""The SQLite file that keeps history, so that no transaction is fetched twice."""
+"""The SQLite file that caches history, so that no transaction is fetched twice."""
 
 import sqlite3
 from collections.abc import Iterator
@@ -13,11 +13,11 @@ from solders.pubkey import Pubkey
 from chain_client.errors import UserError
 
 VERSION = 1
-_APPLICATION = int.from_bytes(b"ccdb")
+_APPLICATION_ID = int.from_bytes(b"ccdb")
 
 _SCHEMA = f"""
 BEGIN IMMEDIATE;
--- One address on one cluster. `born` is the slot at which a run was last created there.
+-- A `trail` is one address on one cluster. `born` is the slot at which a run was last created there.
 CREATE TABLE IF NOT EXISTS trails (
     id INTEGER PRIMARY KEY, genesis TEXT NOT NULL, address TEXT NOT NULL, born INTEGER NOT NULL DEFAULT -1,
     UNIQUE (genesis, address)
@@ -27,7 +27,7 @@ CREATE TABLE IF NOT EXISTS runs (
     trail INTEGER PRIMARY KEY, run_id TEXT NOT NULL, name TEXT NOT NULL, step INTEGER NOT NULL,
     slot INTEGER NOT NULL
 );
--- `edge` means that the transaction before this one has not been listed.
+-- `edge` marks a gap: the transaction before this one has not been listed.
 CREATE TABLE IF NOT EXISTS transactions (
     id INTEGER PRIMARY KEY, trail INTEGER NOT NULL, signature BLOB NOT NULL, slot INTEGER NOT NULL,
     time INTEGER, succeeded INTEGER NOT NULL, edge INTEGER NOT NULL, unread INTEGER NOT NULL,
@@ -37,13 +37,13 @@ CREATE TABLE IF NOT EXISTS transactions (
 CREATE INDEX IF NOT EXISTS in_order ON transactions (trail, slot);
 CREATE INDEX IF NOT EXISTS edges ON transactions (trail, slot) WHERE edge;
 CREATE INDEX IF NOT EXISTS unread ON transactions (trail, slot) WHERE unread;
--- `id` is the transaction's. Figures are NULL where they were not finite, and `evals` is a JSON object.
+-- `id` is the transaction's. Values are NULL where they were not finite, and `evals` is a JSON object.
 CREATE TABLE IF NOT EXISTS witnesses (
     id INTEGER PRIMARY KEY, step INTEGER NOT NULL, loss REAL, tokens_per_sec REAL, bandwidth_per_sec REAL,
     efficiency REAL, evals TEXT NOT NULL
 );
 CREATE TABLE IF NOT EXISTS depositors (trail INTEGER, wallet TEXT, PRIMARY KEY (trail, wallet));
-PRAGMA application_id = {_APPLICATION};
+PRAGMA application_id = {_APPLICATION_ID};
 PRAGMA user_version = {VERSION};
 COMMIT;
 """
@@ -58,14 +58,14 @@ class SeenRun:
     slot: int
 
 
-class Store:
-    """Several processes may share the file. Its every failure is a `UserError`."""
+class HistoryDatabase:
+    """Several processes may share the file. Every failure is raised as a `UserError`."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            self._database = sqlite3.connect(path)
+            self._connection = sqlite3.connect(path)
         except (OSError, sqlite3.Error) as error:
             raise self._failure(error) from None
         try:
@@ -75,27 +75,27 @@ class Store:
             raise
 
     def close(self) -> None:
-        self._database.close()
+        self._connection.close()
 
     @contextmanager
     def transaction(self) -> Iterator[sqlite3.Connection]:
         try:
-            with self._database:
-                yield self._database
+            with self._connection:
+                yield self._connection
         except sqlite3.DatabaseError as error:
             raise self._failure(error) from None
 
     def rows(self, statement: str, *values: object) -> list[Any]:
-        with self.transaction() as database:
-            return database.execute(statement, values).fetchall()
+        with self.transaction() as connection:
+            return connection.execute(statement, values).fetchall()
 
-    def trail_of(self, genesis: Hash, address: Pubkey) -> int:
+    def address_id(self, genesis: Hash, address: Pubkey) -> int:
         key = str(genesis), str(address)
         self.rows("INSERT OR IGNORE INTO trails (genesis, address) VALUES (?, ?)", *key)
         return int(self.rows("SELECT id FROM trails WHERE genesis = ? AND address = ?", *key)[0][0])
 
-    def remember(self, genesis: Hash, run: SeenRun) -> None:
-        fields = self.trail_of(genesis, run.account), run.run_id, run.name, run.step, run.slot
+    def save_run(self, genesis: Hash, run: SeenRun) -> None:
+        fields = self.address_id(genesis, run.account), run.run_id, run.name, run.step, run.slot
         self.rows("INSERT OR REPLACE INTO runs VALUES (?, ?, ?, ?, ?)", *fields)
 
     def seen_runs(self, genesis: Hash) -> list[SeenRun]:
@@ -108,11 +108,9 @@ class Store:
         return [SeenRun(Pubkey.from_string(address), *rest) for address, *rest in found]
 
     def _prepare(self) -> None:
-        header = (
-            "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
-        )
-        ((application, version, tables),) = self.rows(header)
-        if tables and application != _APPLICATION:
+        sql = "SELECT *, EXISTS (SELECT 1 FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
+        ((application, version, has_tables),) = self.rows(sql)
+        if has_tables and application != _APPLICATION_ID:
             raise UserError(f"{self._path} is another program's database; move it away")
         if version > VERSION:
             raise UserError(
@@ -121,13 +119,13 @@ class Store:
             )
         if self.rows("PRAGMA quick_check(1)") != [("ok",)]:
             raise self._failure(sqlite3.DatabaseError())
-        with self.transaction() as database:
-            database.executescript(f"PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; {_SCHEMA}")
+        with self.transaction() as connection:
+            connection.executescript(f"PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; {_SCHEMA}")
 
     def _failure(self, error: Exception) -> UserError:
         if isinstance(error, OSError | sqlite3.OperationalError):
             cause = error.strerror if isinstance(error, OSError) else error
             return UserError(
-                f"cannot keep history in {self._path} ({cause}); check its folder and the disk's free space"
+                f"cannot store history in {self._path} ({cause}); check its folder and the disk's free space"
             )
         return UserError(f"the history in {self._path} is damaged; delete it, and it will be fetched again")

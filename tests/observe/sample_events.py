@@ -1,9 +1,10 @@
-"""Events as a node reports them, with round figures."""
+"""Events as a node reports them, with round numbers."""
 
 from dataclasses import replace
 
 from chain_client.node import events
 from chain_client.observe.client_status import ClientStatus
+from chain_client.observe.log import TextLog
 
 WALLET = "H7NfUsQcJ9tPz5mXw2dYkAeB3rLvG6hTnC4sEo1i8tUK"
 PEER = "9xQeWvG816bUx9EPjHmaT23yvVM2ZWbrrpZb9PusVFin"
@@ -54,15 +55,22 @@ def rounds(steps):
     yield 2 * steps + 2, events.BalanceRead(999_750_000, 250_000)
 
 
-def story(steps):
+def sample_events(steps):
     return [event for _, event in rounds(steps)]
 
 
-def pictured(steps, *more):
-    """The picture after those rounds and then `more`, and the time."""
-    picture = ClientStatus()
+def status_after(steps, *more):
+    """The client's status after those rounds and then `more`, and the time."""
+    status = ClientStatus()
     for now, event in rounds(steps):
-        picture = picture.after(event, now)
+        status = status.after(event, now)
     for event in more:
-        picture = picture.after(event, now)
-    return picture, now
+        status = status.after(event, now)
+    return status, now
+
+
+def log_line(event):
+    """The event's line in the text log, without its time."""
+    lines = []
+    TextLog(lines.append, with_time=False)(event)
+    return lines[0]

@@ -22,10 +22,10 @@ def clock(monkeypatch):
 
 
 async def test_requests_are_spaced_and_back_off_while_they_fail(clock):
-    pacer, times = polling.Pacer(per_second=4, longest_backoff=5), []
+    limiter, times = polling.RateLimiter(per_second=4, max_backoff=5), []
     for fails in (False, False, True, True, True, True, False, False):
         with suppress(RpcUnavailable):
-            async with pacer.turn():
+            async with limiter.request():
                 times.append(clock.now - 100)
                 if fails:
                     raise RpcUnavailable("limited")

@@ -1,35 +1,35 @@
-"""`train`'s reporting, signals and exit, around a node that does as a test says."""
+"""`train`'s reporting, signals and exit, around a fake node that a test controls through a pipe."""
 
 import os
 import sys
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 
-PATIENCE = 120
+TIMEOUT = 120
 
 
-class Strings:
-    """The test's end. Each order returns once the node's event loop has carried it out."""
+class FakeNode:
+    """The test's end of the pipe. Each call returns once the node's event loop has handled it."""
 
     def __init__(self):
         self._ours, self._theirs = Pipe()
         self.descriptor = self._theirs.fileno()
         self.command = [sys.executable, str(Path(__file__).resolve()), str(self.descriptor)]
 
-    def _order(self, *order):
-        self._ours.send(order)
-        assert self._ours.poll(PATIENCE), f"the event loop did not get to {order[0]}"
+    def _call(self, *command):
+        self._ours.send(command)
+        assert self._ours.poll(TIMEOUT), f"the event loop did not get to {command[0]}"
         return self._ours.recv()
 
     def report(self, *events):
         """Returns the process's id."""
-        return self._order("report", events)
+        return self._call("report", events)
 
     def write(self, descriptor, data):
-        self._order("write", (descriptor, data))
+        self._call("write", (descriptor, data))
 
     def end(self, error=None):
-        self._order("end", error)
+        self._call("end", error)
 
 
 def main():
@@ -41,24 +41,24 @@ def main():
     from chain_client.cli.train.options.reporting import ReportOptions
     from chain_client.concurrency import in_daemon_thread
 
-    async def obey(test, reporting):
+    async def serve(test, reporting):
         async with reporting.opened() as report:
             while True:
-                order, argument = await in_daemon_thread(test.recv)
-                if order == "report":
+                command, argument = await in_daemon_thread(test.recv)
+                if command == "report":
                     for event in argument:
                         report(event)
-                elif order == "write":
+                elif command == "write":
                     os.write(*argument)
                 test.send(os.getpid())
-                if order == "end":
+                if command == "end":
                     if argument:
                         raise argument
                     return
 
     @with_groups
     def train(descriptor: int, reporting: ReportOptions):
-        run_until_signal(obey(Connection(descriptor), reporting))
+        run_until_signal(serve(Connection(descriptor), reporting))
 
     cli.app = typer.Typer(pretty_exceptions_enable=False)
     cli.app.command()(train)

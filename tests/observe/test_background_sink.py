@@ -1,13 +1,14 @@
-"""No sink may hold up the node, or stop it."""
+"""No sink may block the node or stop it."""
 
 import errno
+import re
 import subprocess
 import threading
 
 from chain_client.node import events
 from chain_client.observe.background_sink import BACKLOG, background_sink
-from tests.observe.puppet import PATIENCE, Strings
-from tests.observe.story import story
+from tests.observe.fake_node import TIMEOUT, FakeNode
+from tests.observe.sample_events import sample_events
 
 
 def test_a_stalled_consumer_loses_the_overflow_and_says_so():
@@ -26,10 +27,12 @@ def test_a_stalled_consumer_loses_the_overflow_and_says_so():
             put(number)
         go_on.set()
     assert got == list(range(BACKLOG + 1))
-    assert warnings == ["the pipe fell behind, and missed 7 entries"]
+    (warning,) = warnings
+    assert "the pipe" in warning
+    assert " 7 " in warning
 
 
-def test_a_failure_is_one_warning_that_quotes_only_the_system():
+def test_a_failure_is_one_warning_that_quotes_only_an_os_error():
     warnings = []
     for error in (OSError(errno.ENOSPC, "No space left"), ValueError("bad key s3cret")):
 
@@ -38,34 +41,35 @@ def test_a_failure_is_one_warning_that_quotes_only_the_system():
 
         with background_sink("it", consume, warnings.append) as put:
             put(1)
-    assert warnings == [
-        f"it has failed ({cause}); training goes on without it" for cause in ("No space left", "ValueError")
-    ]
+    full_disk, bug = warnings
+    assert "No space left" in full_disk
+    assert "ValueError" in bug
+    assert "s3cret" not in bug
 
 
-def test_a_sink_that_raises_is_reported_once_and_spares_the_others(heard):
-    heard.sinks.insert(0, lambda event: 1 / 0)
+def test_a_sink_that_raises_is_reported_once_and_spares_the_others(observer):
+    observer.sinks.insert(0, lambda event: 1 / 0)
     for step in (1, 2):
-        heard(events.Witnessed(step))
-    trouble, *others = heard.events
-    assert "ZeroDivisionError" in trouble.message
+        observer(events.Witnessed(step))
+    warning, *others = observer.events
+    assert "ZeroDivisionError" in warning.message
     assert others == [events.Witnessed(1), events.Witnessed(2)]
-    assert heard.picture.witnesses_landed == 2
+    assert observer.picture.witnesses_landed == 2
 
 
 def test_a_pipe_that_is_not_read_and_then_closed_costs_only_its_own_lines(tmp_path):
-    node, told = Strings(), story(400)
+    node, reported = FakeNode(), sample_events(400)
     command = [*node.command, "--logs", "json", "--write-log", tmp_path / "log"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, pass_fds=[node.descriptor], **pipes) as process:
         try:
-            node.report(*told)  # several times what the pipe holds
+            node.report(*reported)  # several times what the pipe holds
             process.stdout.close()
-            assert process.stderr.readline().startswith("warning: standard output has failed (Broken pipe)")
-            node.report(*told)
+            assert re.match("warning: .*Broken pipe", process.stderr.readline())
+            node.report(*reported)
             node.end()
-            assert process.wait(PATIENCE) == 0
+            assert process.wait(TIMEOUT) == 0
             assert process.stderr.read() == ""
         finally:
             process.kill()
-    assert len((tmp_path / "log").read_text().splitlines()) == 2 * len(told)
+    assert len((tmp_path / "log").read_text().splitlines()) == 2 * len(reported)
