@@ -1,4 +1,4 @@
-"""How one client spreads its training over its devices."""
+"""How one client parallelizes its training over its devices."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ from trainer.errors import TrainerError
 class Layout:
     """A worker for each device, ranked as (replica, shard, tensor) with tensor varying fastest.
 
-    Replicas and shards both take a part of the batch; shards also split the weights (FSDP2).
+    Replicas and shards are both data parallel. Shards also split the weights (FSDP).
     """
 
     devices: tuple[str, ...]  # torch's names: "cpu", "mps", "cuda:1". On CPU, "cpu" once for each worker
@@ -18,9 +18,9 @@ class Layout:
     tensor: int = 1
     micro_batch: int = 1
     activation_checkpointing: bool = False
-    host_state: bool = False  # master weights and momentum live in host memory
+    host_state: bool = False  # CPU offload of the master weights and momentum
     machines: int = 1  # under torchrun; `devices` lists this machine's alone
-    host_gradients: bool = False  # the float32 gradient sum lives in host memory, which is slow
+    host_gradients: bool = False  # CPU offload of the accumulated float32 gradient, which is slow
 
     def __post_init__(self) -> None:
         if min(self.replicas, self.shards, self.tensor, self.micro_batch, self.machines) < 1:

@@ -1,6 +1,6 @@
-"""DisTrO for a whole model in one process."""
+"""The DisTrO optimizer: its state, and its step."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from trainer.distro import compress
 from trainer.distro.aggregate import apply_all
-from trainer.distro.payload import Payload, PayloadError, PayloadSchema, Result, write_header
+from trainer.distro.payload import PayloadError, PayloadSchema, Result, write_header
 from trainer.distro.settings import DistroSettings
 from trainer.errors import TrainerError
 
@@ -53,11 +53,12 @@ class Distro:
         }
         self._last_result: dict[str, compress.Coefficients] = {}
         self._looking_ahead = False
+        self._compute_device: torch.device | None = None  # with CPU offload, where tensors are worked on
 
     def encode(
         self, lr: float, *, step: int = 0, batch: tuple[int, int] = (0, 0), trainer_nonce: int = 0
     ) -> bytes:
-        """Take the last result out of the momentum, add each `.grad`, and return the new result.
+        """Subtract the last result from the momentum, add each `.grad`, and return the new result.
 
         A missing gradient counts as zero. If one is not finite, this raises and changes nothing.
         """
@@ -65,15 +66,7 @@ class Distro:
         self._check_parameters()
         gradients = {name: p.grad.to_dense() for name, p in self._parameters.items() if p.grad is not None}
         compress.check_gradients(gradients, lr)
-        self._last_result = compress.encode_all(
-            {name: self._momentum_of(name) for name in self._parameters},
-            gradients,
-            self._schema.chunkings,
-            lr=lr,
-            decay=self._settings.decay,
-            previous=self._last_result,
-        )
-        results = compress.to_host(self._last_result)
+        results = self._encode_tensors(gradients, lr)
         return self._schema.write(results, step=step, batch=batch, trainer_nonce=trainer_nonce)
 
     def apply(self, payloads: Iterable[bytes], lr: float) -> None:
@@ -86,22 +79,15 @@ class Distro:
         if isinstance(payloads, bytes | bytearray | memoryview):
             raise TrainerError("apply takes a list of payloads: pass [payload]")
         self._check_parameters()
-        checked = [self._read(number, data) for number, data in enumerate(payloads)]
-        weights = {name: parameter.detach().contiguous() for name, parameter in self._parameters.items()}
-
-        def results_of(name: str) -> list[Result]:
-            return [payload.result(name) for payload in checked]
-
-        apply_all(weights, results_of, self._schema.chunkings, self._settings, lr)
-        for name, parameter in self._parameters.items():
-            if not parameter.is_contiguous():
-                parameter.detach().copy_(weights[name])
+        results_of = self._read(payloads)
+        for weights in self._working_copies({name: p.detach() for name, p in self._parameters.items()}):
+            apply_all(weights, results_of, self._schema.chunkings, self._settings, lr)
 
     @contextmanager
     def lookahead(self, lr: float) -> Iterator[None]:
         """Inside the block, weights are moved by -lr * sign(momentum). Compute the gradient there.
 
-        This stands in for an update that is still in flight, so `lr` is the previous step's. The weights
+        This approximates an update that is still in flight, so `lr` is the previous step's. The weights
         come back from a copy, since adding the same amount again would not restore their bits.
         """
         saved = {name: parameter.detach().clone() for name, parameter in self._parameters.items()}
@@ -127,25 +113,66 @@ class Distro:
             compress.look_ahead(parameter, self._momentum_of(name), lr, out=copies[name])
 
     def forget_last_result(self) -> None:
-        """Leave the last result in the momentum, to be sent again: for when nobody will apply it."""
+        """Leave the last result in the momentum, to be sent again. Call this if nobody will apply it."""
         self._last_result.clear()
 
     def reset_momentum(self) -> None:
-        """Start afresh, with zero momentum and no last result."""
+        """Zero the momentum, and forget the last result."""
         self.forget_last_result()
         for momentum in self._momentum.values():
             momentum.zero_()
 
+    def _encode_tensors(self, gradients: Mapping[str, Tensor], lr: float) -> dict[str, Result]:
+        chosen: dict[str, compress.Coefficients] = {}
+        for momenta in self._working_copies({name: self._momentum_of(name) for name in self._parameters}):
+            own = {name: gradients[name] for name in momenta if name in gradients}
+            chosen |= compress.encode_all(
+                momenta,
+                own,
+                self._schema.chunkings,
+                lr=lr,
+                decay=self._settings.decay,
+                previous=self._last_result,
+            )
+        self._last_result = chosen
+        return compress.to_host(chosen) if chosen else {}
+
+    def _working_copies(self, tensors: Mapping[str, Tensor]) -> Iterator[Mapping[str, Tensor]]:
+        """Groups of contiguous tensors on the compute device, for the caller to change in place.
+
+        Those that are there already come together, for fewer kernel launches. The rest are copied there
+        and back one at a time, to bound the memory.
+        """
+        device = self._compute_device
+        ready = {
+            n: t
+            for n, t in tensors.items()
+            if t.is_contiguous() and t.device.type == (device or t.device).type
+        }
+        if ready:
+            yield ready
+        for name, tensor in tensors.items():
+            if name not in ready:
+                copy = tensor.to(device).contiguous()
+                yield {name: copy}
+                tensor.copy_(copy)
+
     def _momentum_of(self, name: str) -> Tensor:
-        """Follows a model that has moved to another device."""
+        """The momentum follows a parameter that has moved to another device."""
         self._momentum[name] = self._momentum[name].to(self._parameters[name].device)
         return self._momentum[name]
 
-    def _read(self, number: int, data: bytes) -> Payload:
-        try:
-            return self._schema.read(data)
-        except PayloadError as error:
-            raise PayloadError(f"payload {number} does not fit this model and settings: {error}") from None
+    def _read(self, payloads: Iterable[bytes]) -> Callable[[str], list[Result]]:
+        """Check all payloads. Returns a function from a tensor's name to its result in each."""
+        checked = []
+        for number, data in enumerate(payloads):
+            try:
+                checked.append(self._schema.read(data))
+            except PayloadError as error:
+                raise PayloadError(
+                    f"payload {number} does not fit this model and settings: {error}"
+                ) from None
+        return lambda name: [payload.result(name) for payload in checked]
 
     def _check_parameters(self) -> None:
         for name, parameter in self._parameters.items():

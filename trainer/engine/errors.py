@@ -1,4 +1,4 @@
-"""How a step can fail."""
+"""How an engine call can fail."""
 
 from trainer.errors import TrainerError
 
@@ -13,3 +13,7 @@ class NonFinite(TrainerError):
 
 class OutOfMemory(TrainerError):
     """The work does not fit, even one sample at a time."""
+
+
+class CallStopped(Exception):
+    """A call ended early, because its caller was cancelled or it was preempted. It never leaves `Engine`."""

@@ -1,78 +1,59 @@
-"""The event loop's handle on the marker, which keeps downloads, lm-eval and tokenizers out of its process."""
+"""The client's side of the evaluation process, which keeps lm-eval and tokenizers off its event loop."""
 
 import asyncio
 import os
-import sys
-import tempfile
+import socket
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
-from pathlib import Path
-from typing import IO, Any
+from typing import cast
 
 from trainer.engine import messages
-from trainer.engine.messages import Message
+from trainer.engine.driver.process import ChildProcess
+from trainer.engine.messages import Command, Message, R, Refused
 from trainer.errors import TrainerError
+from trainer.evals.commands import PredictToken, ScoreSequences
 
-_TAIL_BYTES = 2048
+_ENVIRONMENT = {
+    "CUDA_VISIBLE_DEVICES": "",  # the GPUs' memory is planned for the training workers
+    "OMP_NUM_THREADS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+}
 
 
 class EvalProcess:
-    """Takes one request at a time. The process starts with the first, and again after a crash."""
+    """Takes one command at a time. The process starts with the first, and again after a crash."""
 
-    def __init__(self, consult: Callable[[Message], Awaitable[Any]]) -> None:
-        """`consult` answers what the marker asks of the model."""
-        self._consult = consult
-        self._running: tuple[asyncio.subprocess.Process, IO[bytes]] | None = None
+    def __init__(self, run_model: Callable[[ScoreSequences | PredictToken], Awaitable[Message]]) -> None:
+        self._run_model = run_model
+        self._process: ChildProcess | None = None
+        self._streams: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
 
-    async def request(self, kind: str, **fields: Any) -> dict[str, Any]:
-        message = await self._exchange(Message(kind, fields))
-        while message.kind not in ("done", "failed"):
+    async def call(self, command: Command[R]) -> R:
+        reply = await self._exchange(command)
+        while isinstance(reply, ScoreSequences | PredictToken):
             try:
-                reply = Message("done", {"answer": await self._consult(message)})
+                output = await self._run_model(reply)
             except TrainerError as error:
-                reply = Message("failed", {"error": str(error)})
-            message = await self._exchange(reply)
-        if message.kind == "failed":
-            raise TrainerError(message.fields["error"])
-        return message.fields
+                output = Refused(str(error))
+            reply = await self._exchange(output)
+        if isinstance(reply, Refused):
+            raise TrainerError(reply.error)
+        return cast(R, reply)
 
     async def close(self) -> str:
-        """Returns the last line that it printed."""
-        if self._running is None:
-            return ""
-        (process, output), self._running = self._running, None
-        with output:
-            with suppress(ProcessLookupError):
-                process.kill()
-            await process.communicate()
-            output.seek(max(0, output.seek(0, os.SEEK_END) - _TAIL_BYTES))
-            return output.read().decode(errors="replace").strip().rpartition("\n")[2]
+        """Returns how the process ended."""
+        process, streams, self._process, self._streams = self._process, self._streams, None, None
+        if streams:
+            streams[1].close()
+        return await asyncio.to_thread(process.stop) if process else ""
 
     async def _exchange(self, message: Message) -> Message:
         try:
-            process, _ = self._running = self._running or await _start()
-            assert process.stdin and process.stdout
-            await messages.send(process.stdin, message)
-            return await messages.receive(process.stdout)
+            if self._streams is None:
+                ours, theirs = socket.socketpair()
+                self._process = ChildProcess("trainer.evals.worker", [theirs], os.environ | _ENVIRONMENT)
+                self._streams = await asyncio.open_connection(sock=ours)
+            await messages.send(self._streams[1], messages.encode(message))
+            return await messages.receive(self._streams[0])
         except (EOFError, OSError, ValueError) as error:
-            cause = await self.close() or getattr(error, "strerror", None) or "perhaps for lack of memory"
-            raise TrainerError(f"the process that prepares questions ended ({cause:.300})") from None
-
-
-async def _start() -> tuple[asyncio.subprocess.Process, IO[bytes]]:
-    settings = {
-        "PYTHONPATH": os.pathsep.join(str(Path(path).absolute()) for path in sys.path),
-        "CUDA_VISIBLE_DEVICES": "",  # the cards' memory is planned for the workers
-        "OMP_NUM_THREADS": "1",
-        "TOKENIZERS_PARALLELISM": "false",
-    }
-    output = tempfile.TemporaryFile()  # noqa: SIM115 - closed by Marker.close()
-    process = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-P", "-m", "trainer.evals.worker"),
-        stdin=asyncio.subprocess.PIPE,
-        stdout=asyncio.subprocess.PIPE,
-        stderr=output,
-        env=os.environ | settings,
-        start_new_session=True,  # Ctrl-C is the parent's to handle
-    )
-    return process, output
+            ending = await self.close() or f"could not start ({error})"
+            raise TrainerError(f"the evaluation process {ending}") from None

@@ -22,7 +22,7 @@ _ALL = ("acc_norm", "acc", "acc_uncond")
 class Task:
     name: str  # as shown, and as witnesses carry it
     source: str  # a file's absolute path, or a folder of lm-eval's definitions and a task in it
-    metrics: Sequence[str]  # the main one first
+    metrics: tuple[str, ...]  # the main one first
     reported_from: float = 0.5  # the share of the documents that a running average needs
 
     @property

@@ -1,179 +1,174 @@
-"""Scoring the model and sampling its text in idle time. It reports, and changes nothing."""
+"""Evaluates the model and generates sample text in the engine's idle time. It never changes the weights."""
 
-import time
+import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable
-from dataclasses import asdict
-from typing import Any
+from collections.abc import Iterator
 
-from chain_client.concurrency import unless
+from chain_client.concurrency import backoff, unless
 from chain_client.node import events
 from chain_client.node.onchain.witness_metrics import WitnessMetrics
 from chain_client.node.settings import EvalConfig
 from chain_client.node.training.trainer import LocalTrainer
 from trainer.engine import EngineCrashed
-from trainer.engine.messages import Message
 from trainer.errors import TrainerError
-from trainer.evals import Task
+from trainer.evals import commands
 from trainer.evals.process import EvalProcess
 from trainer.evals.prompts import PIECE_TOKENS, PROMPTS, SAMPLE_TOKENS
 
 _REPORT_SECONDS = 30.0
-_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 1.0, 3600.0  # after a failure; it doubles
-
-_Request = Callable[..., Awaitable[dict[str, Any]]]
+_FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 1.0, 3600.0
 
 
 class _Job(ABC):
-    def __init__(self, name: str, meter: WitnessMetrics, report: events.Report) -> None:
-        self.name, self._meter, self._report = name, meter, report
-        self.tokens_read = 0  # its share of the idle time so far
-        self.pause = self.not_before = 0.0
+    name: str
+    tokens_used = 0  # its share of the idle time so far
+    retry_at = 0.0
+    delays: Iterator[float] | None = None  # the backoff, while it keeps failing
 
     @abstractmethod
     def has_work(self, revision: int) -> bool: ...
 
     @abstractmethod
-    async def advance(self, request: _Request, revision: int) -> None: ...
+    async def advance(self, process: EvalProcess, revision: int) -> None: ...
 
 
-class _Scoring(_Job):
-    """Goes round a task's documents. The score is the mean of each one's latest mark."""
+class _TaskScoring(_Job):
+    """Cycles through a task's documents. The score is the mean of each document's latest grade."""
 
-    def __init__(
-        self, task: Task, eval_config: EvalConfig, meter: WitnessMetrics, report: events.Report
-    ) -> None:
-        super().__init__(task.name, meter, report)
-        self._task = task
-        self._paper = {"task": asdict(task), "seed": eval_config.seed, "limit": eval_config.max_documents}
-        self._documents = self._next = 0
-        self._marks: dict[int, bool] = {}
-        self._right = 0
-        self._revision, self._asked = -1, 0  # how many documents these very weights have been asked
+    def __init__(self, source: commands.OpenTask, metrics: WitnessMetrics, report: events.Report) -> None:
+        self.name, self._source, self._metrics, self._report = source.task.name, source, metrics, report
+        self._documents = self._next = self._right = 0
+        self._grades: dict[int, bool] = {}
+        self._revision, self._asked = -1, 0  # how many documents this revision of the weights was asked
         self._report_at = 0.0
         self._was_cut = False
 
     def has_work(self, revision: int) -> bool:
         return revision != self._revision or self._asked < self._documents
 
-    async def advance(self, request: _Request, revision: int) -> None:
-        self._documents = self._documents or (await request("open", **self._paper))["documents"]
+    async def advance(self, process: EvalProcess, revision: int) -> None:
+        self._documents = self._documents or (await process.call(self._source)).documents
         self._revision, self._asked = revision, self._asked + 1 if revision == self._revision else 1
-        # The place moves on first, so that a document that cannot be scored does not hold up the rest.
+        # Move on first, so that a document that cannot be graded does not block the rest.
         document, self._next = self._next, (self._next + 1) % self._documents
-        result = await request("mark", document=document, **self._paper)
-        self._right += result["is_right"] - self._marks.get(document, False)
-        self._marks[document] = result["is_right"]
-        if result["was_cut"] and not self._was_cut:
+        grade = await process.call(commands.GradeDocument(self._source, document))
+        self._right += grade.is_right - self._grades.get(document, False)
+        self._grades[document] = grade.is_right
+        if grade.was_cut and not self._was_cut:
             self._was_cut = True
             self._report(events.Notice(f"{self.name}: documents longer than a sample lose their start"))
-        if len(self._marks) >= self._task.reported_from * self._documents:
-            self._publish(self._right / len(self._marks))
+        if len(self._grades) >= self._source.task.reported_from * self._documents:
+            self._publish(self._right / len(self._grades))
 
     def _publish(self, score: float) -> None:
-        self._meter.scored(self.name, score)
-        if self._asked == self._documents or time.monotonic() >= self._report_at:
-            self._report_at = time.monotonic() + _REPORT_SECONDS
-            metric = self._task.metrics[0]
-            self._report(events.Evaluated(self.name, metric, score, len(self._marks), self._documents))
+        metric, now = self._source.task.metrics[0], asyncio.get_running_loop().time()
+        self._metrics.scored(self.name, score)
+        if self._asked == self._documents or now >= self._report_at:
+            self._report_at = now + _REPORT_SECONDS
+            self._report(events.Evaluated(self.name, metric, score, len(self._grades), self._documents))
 
 
-class _Sampling(_Job):
-    """Continues one prompt after another, each once witnesses have carried off the last."""
+class _TextSampling(_Job):
+    """Continues one prompt after another. It starts the next once witnesses have sent the last one's text."""
 
-    def __init__(self, seed: int, meter: WitnessMetrics, report: events.Report) -> None:
-        super().__init__("the sample text", meter, report)
-        self._index = seed % len(PROMPTS)
-        self._written: list[int] = []
+    name = "the sample text"
+
+    def __init__(self, seed: int, metrics: WitnessMetrics, report: events.Report) -> None:
+        self._index, self._metrics, self._report = seed % len(PROMPTS), metrics, report
+        self._generated: list[int] = []
 
     def has_work(self, revision: int) -> bool:
-        return bool(self._written) or not self._meter.holds_text
+        return bool(self._generated) or not self._metrics.holds_text
 
-    async def advance(self, request: _Request, revision: int) -> None:
+    async def advance(self, process: EvalProcess, revision: int) -> None:
         prompt = PROMPTS[self._index]
-        result = await request("write", prompt=prompt, written=self._written, count=PIECE_TOKENS)
-        self._written += result["piece"]
-        self._meter.wrote(self._index, result["piece"])
-        if result["has_ended"] or len(self._written) >= SAMPLE_TOKENS:
-            self._report(events.Generated(prompt, result["text"]))
-            self._index, self._written = (self._index + 1) % len(PROMPTS), []
+        continuation = await process.call(commands.ContinuePrompt(prompt, self._generated, PIECE_TOKENS))
+        self._generated += continuation.tokens
+        self._metrics.wrote(self._index, continuation.tokens)
+        if continuation.has_ended or len(self._generated) >= SAMPLE_TOKENS:
+            self._report(events.Generated(prompt, continuation.text))
+            self._index, self._generated = (self._index + 1) % len(PROMPTS), []
 
 
 class Evaluator:
     def __init__(
-        self, eval_config: EvalConfig, bench: LocalTrainer, meter: WitnessMetrics, report: events.Report
+        self, config: EvalConfig, trainer: LocalTrainer, metrics: WitnessMetrics, report: events.Report
     ) -> None:
-        self._config, self._bench, self._meter, self._report = eval_config, bench, meter, report
-        self._tokens_read = 0
+        self._config, self._trainer, self._metrics, self._report = config, trainer, metrics, report
+        self._tokens_used = 0  # by the running job
         self._warned: set[str] = set()
 
     async def run(self) -> None:
-        """Until cancelled. A failure is a warning."""
-        bench = self._bench
+        """Until cancelled. A failure is reported as a warning, and retried with backoff."""
+        trainer = self._trainer
 
         def has_other_model() -> bool:
-            return bench.weights is not None and bench.weights.origin != origin
+            return trainer.weights is not None and trainer.weights.origin != origin
 
         while True:
-            await bench.changed.until(lambda: bench.weights)
-            assert bench.weights
-            origin = bench.weights.origin
-            await unless(self._examine(), bench.changed.until(has_other_model))
+            await trainer.changed.until(lambda: trainer.weights)
+            assert trainer.weights
+            origin = trainer.weights.origin
+            await unless(self._evaluate_model(), trainer.changed.until(has_other_model))
 
-    async def _examine(self) -> None:
-        """One model, through all its training."""
-        eval_config, bench, marker = self._config, self._bench, EvalProcess(self._consult)
+    async def _evaluate_model(self) -> None:
+        """One model, through all its training. The job that has used the fewest tokens runs next."""
+        config, trainer, now = self._config, self._trainer, asyncio.get_running_loop().time
         jobs: list[_Job] = [
-            _Scoring(task, eval_config, self._meter, self._report) for task in eval_config.tasks
+            _TaskScoring(
+                commands.OpenTask(task, config.seed, config.max_documents), self._metrics, self._report
+            )
+            for task in config.tasks
         ]
-        jobs += [_Sampling(eval_config.seed, self._meter, self._report)] if eval_config.prompts else []
-        self._meter.begin_model(task.name for task in eval_config.tasks)
+        jobs += [_TextSampling(config.seed, self._metrics, self._report)] if config.prompts else []
+        self._metrics.begin_model(task.name for task in config.tasks)
 
         def due() -> list[_Job]:
-            return [j for j in jobs if j.has_work(bench.revision) and j.not_before <= time.monotonic()]
+            return [job for job in jobs if job.has_work(trainer.revision) and job.retry_at <= now()]
 
-        async def request(kind: str, **fields: Any) -> dict[str, Any]:
-            await bench.changed.until(lambda: bench.weights)
-            assert bench.weights
-            folder, seq_len = str(bench.weights.folder.absolute()), bench.engine.seq_len
-            return await marker.request(kind, folder=folder, seq_len=seq_len, **fields)
-
+        process, floor = EvalProcess(self._run_model), 0
         try:
-            pace = 0
             while True:
-                await bench.changed.until(due)
-                job = min(due(), key=lambda job: job.tokens_read)
-                pace, self._tokens_read = max(pace, job.tokens_read), 0  # a rest earns a job no credit
-                await self._advance(job, request)
-                job.tokens_read = pace + self._tokens_read
+                next_retry = min((job.retry_at - now() for job in jobs if job.retry_at > now()), default=None)
+                if await trainer.changed.until(due, next_retry):
+                    job = min(due(), key=lambda job: job.tokens_used)
+                    floor, self._tokens_used = max(floor, job.tokens_used), 0  # waiting earns a job no credit
+                    await self._advance(job, process)
+                    job.tokens_used = floor + self._tokens_used
         finally:
-            await marker.close()
+            await process.close()
 
-    async def _advance(self, job: _Job, request: _Request) -> None:
+    async def _advance(self, job: _Job, process: EvalProcess) -> None:
+        trainer = self._trainer
+        await trainer.changed.until(lambda: trainer.weights)
+        assert trainer.weights
         try:
-            await job.advance(request, self._bench.revision)
-            job.pause = 0
+            await process.call(commands.UseModel(trainer.weights.folder, trainer.engine.seq_len))
+            await job.advance(process, trainer.revision)
+            job.delays = None
         except TrainerError as error:
-            job.pause = min(max(2 * job.pause, _FIRST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS)
-            job.not_before = time.monotonic() + job.pause
+            job.delays = job.delays or backoff(_FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS)
+            job.retry_at = asyncio.get_running_loop().time() + next(job.delays)
             if (message := f"cannot evaluate {job.name}, and training goes on: {error}") not in self._warned:
                 self._warned.add(message)
                 self._report(events.Trouble(message))
 
-    async def _consult(self, question: Message) -> list[float] | int:
-        """The engine drops this for any real work, and it is asked again."""
-        bench, fields = self._bench, question.fields
+    async def _run_model(
+        self, query: commands.ScoreSequences | commands.PredictToken
+    ) -> commands.LogProbs | commands.NextToken:
+        """Training preempts these calls, so each is repeated until it completes."""
+        trainer = self._trainer
         while True:
-            await bench.changed.until(lambda: bench.weights)
-            engine = bench.engine
+            await trainer.changed.until(lambda: trainer.weights)
+            engine = trainer.engine
             try:
-                if question.kind == "score":
-                    if (scores := await engine.score(fields["sequences"], fields["starts"])) is not None:
-                        self._tokens_read += sum(map(len, fields["sequences"]))
-                        return [score.log_prob for score in scores]
-                elif (token := await engine.next_token(fields["tokens"])) is not None:
-                    self._tokens_read += len(fields["tokens"])
-                    return token
+                if isinstance(query, commands.ScoreSequences):
+                    if (scores := await engine.score(query.sequences, query.starts)) is not None:
+                        self._tokens_used += sum(map(len, query.sequences))
+                        return commands.LogProbs(scores)
+                elif (token := await engine.next_token(query.tokens)) is not None:
+                    self._tokens_used += len(query.tokens)
+                    return commands.NextToken(token)
             except EngineCrashed:
-                if bench.weights and bench.engine is engine:  # otherwise it was closed on purpose
+                if trainer.weights and trainer.engine is engine:  # otherwise it was closed on purpose
                     raise

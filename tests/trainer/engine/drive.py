@@ -19,7 +19,7 @@ async def lead(model, out, machines):
         assert "torch" not in sys.modules
         print("loaded", flush=True)
         trained = await engine.train(
-            random_batch(3 if machines > 1 else 100_000, 32),
+            random_batch(3 if machines > 1 else 20_000, 32),
             step=0,
             batch_id=(0, 0),
             trainer_nonce=0,

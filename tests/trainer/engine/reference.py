@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 import psutil
@@ -125,10 +126,10 @@ def backward(model, batch, clip=CLIP):
 
 @torch.no_grad()
 def scored(model, sequence, start):
-    """The log-probability of the tokens from `start` on, and whether each is the likeliest."""
+    """The log-probability of the tokens from `start` on."""
     tokens = torch.tensor(sequence)
     rows = model(input_ids=tokens[None]).logits[0, start - 1 : -1].log_softmax(-1)
-    return rows.gather(1, tokens[start:, None]).sum().item(), rows.argmax(-1).equal(tokens[start:])
+    return rows.gather(1, tokens[start:, None]).sum().item()
 
 
 @torch.no_grad()
@@ -180,6 +181,10 @@ def train(engine, batch, *, lr=1.0, lookahead_lr=0.0, follows_last_result=False)
         lookahead_lr=lookahead_lr,
         follows_last_result=follows_last_result,
     )
+
+
+def set_micro_batch(engine, samples):
+    return engine.set_layout(replace(engine.layout, micro_batch=samples))
 
 
 async def saved(engine, folder):

@@ -8,7 +8,7 @@ from tests.trainer.engine import reference
 from tests.trainer.engine.reference import CLIP, LOSSLESS, SEQ_LEN, Expected, saved, train
 from trainer import Distro
 from trainer.engine import Engine
-from trainer.engine.worker import model as compute
+from trainer.engine.worker.model import ShardedModel
 from trainer.engine.worker.process_groups import ProcessGroups
 from trainer.layout import Layout
 from trainer.models.folder import read_config
@@ -40,21 +40,23 @@ MPS = pytest.param(
 
 
 def test_bfloat16_micro_batches_add_up_in_float32(tmp_path):
-    team = ProcessGroups(Layout(("cpu",)), 0, None)
-    team.dtype = torch.bfloat16
+    groups = ProcessGroups(Layout(("cpu",)), 0, None)
+    groups.dtype = torch.bfloat16
     folder, batch = write_llama(tmp_path, layers=1, tied=True), random_batch(1, 8)
-    copy = compute.ShardedModel(read_config(folder), {}, team)
+    sharded = ShardedModel(read_config(folder), {}, groups)
     model = reference.load(folder)
     reference.backward(model, batch, clip=float("inf"))
     for name, parameter in model.named_parameters():
-        copy.assign(name, parameter)
+        sharded.assign(name, parameter)
     inputs, targets = torch.tensor(batch.input_ids).long(), torch.tensor(batch.targets()).long()
-    copy.start_gradient()
-    copy.add_gradient(inputs, targets, 0.7 / 7)
+    sharded.start_gradient()
+    sharded.add_gradient(inputs, targets, 0.7 / 7)
     for _ in range(200):  # each is too small to move a bfloat16 sum
-        copy.add_gradient(inputs, targets, 0.3 / 7 / 200)
+        sharded.add_gradient(inputs, targets, 0.3 / 7 / 200)
     for name, parameter in model.named_parameters():
-        assert (copy.take_gradient(name) - parameter.grad).norm() < BFLOAT16_TOLERANCE * parameter.grad.norm()
+        assert (
+            sharded.take_gradient(name) - parameter.grad
+        ).norm() < BFLOAT16_TOLERANCE * parameter.grad.norm()
 
 
 @pytest.mark.parametrize("layout", [*CUDA, MPS])
@@ -74,16 +76,16 @@ async def test_a_device_gives_the_gradient_and_the_bits_of_the_cpu(tmp_path, lay
 
 
 @pytest.mark.parametrize("layout", CUDA)
-async def test_one_full_card_halves_the_micro_batch(tmp_path, layout):
+async def test_one_full_gpu_halves_the_micro_batch(tmp_path, layout):
     folder, batch = write_llama(tmp_path, hidden=64, mlp=65536), random_batch(512, SEQ_LEN)
     async with Engine(layout, LOSSLESS, CLIP, SEQ_LEN) as engine:
         await engine.load(folder)
-        engine.set_micro_batch(4)
+        await reference.set_micro_batch(engine, 4)
         wanted = await train(engine, batch)
         free, _ = torch.cuda.mem_get_info(layout.devices[-1])
         ballast = torch.empty(free - (1 << 30), dtype=torch.uint8, device=layout.devices[-1])
         try:
-            engine.set_micro_batch(256)  # over 2 GB of activations on any layout
+            await reference.set_micro_batch(engine, 256)  # over 2 GB of activations on any layout
             found = await train(engine, batch)
         finally:
             del ballast

@@ -80,7 +80,7 @@ async def test_nothing_changes_whether_it_ends_fails_or_is_given_up(engine, tmp_
     assert await engine.compare(BATCHES, [payload])
     with pytest.raises(TrainerError, match="does not fit"):
         await engine.compare(BATCHES, [payload[:-1]])
-    endless = asyncio.create_task(engine.compare((BATCHES[0], random_batch(400_000, SEQ_LEN)), [payload]))
+    endless = asyncio.create_task(engine.compare((BATCHES[0], random_batch(40_000, SEQ_LEN)), [payload]))
     await reference.until_busy(reference.workers())
     endless.cancel()
     async with asyncio.timeout(60):

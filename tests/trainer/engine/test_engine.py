@@ -43,7 +43,7 @@ def llama(tmp_path_factory):
 async def engine(running, llama):
     await running.load(llama)
     await running.reset_momentum()
-    running.set_micro_batch(3)
+    await reference.set_micro_batch(running, 3)
     return running
 
 
@@ -58,7 +58,7 @@ def one_thread():
 async def test_pipelined_rounds_agree_with_a_plain_loop(engine, llama, tmp_path, one_thread):
     # Top-k and signs blow a last-bit difference up within a few rounds, so both sides do the same arithmetic:
     # one thread, one micro batch and no clipping.
-    engine.set_micro_batch(8)
+    await reference.set_micro_batch(engine, 8)
     data = LocalTokens(write_tokens(tmp_path / "data", text_tokens()), SEQ_LEN, 256)
     model = copy.deepcopy(reference.load(llama))  # aligned as fresh tensors are
     distro = Distro(model.named_parameters(), **vars(SETTINGS))
@@ -94,8 +94,8 @@ async def test_pipelined_rounds_agree_with_a_plain_loop(engine, llama, tmp_path,
     torch.testing.assert_close(
         reference.load(tmp_path / "out").state_dict(), model.state_dict(), rtol=0, atol=0
     )
-    held_out = data.read(5000, 5031)
-    assert mean_loss(tmp_path / "out", held_out) < mean_loss(llama, held_out) - 0.3
+    validation = data.read(5000, 5031)
+    assert mean_loss(tmp_path / "out", validation) < mean_loss(llama, validation) - 0.3
 
 
 async def test_a_probe_and_a_reload_keep_the_state(engine, llama, tmp_path):
@@ -174,7 +174,7 @@ async def test_calls_keep_their_order_when_their_callers_leave(engine, llama, tm
     await engine.apply([payload], 0.01)
     wanted = await saved(engine, tmp_path / "wanted")
 
-    calls = [train(engine, random_batch(100_000, SEQ_LEN)), engine.load(llama), engine.apply([payload], 0.01)]
+    calls = [train(engine, random_batch(20_000, SEQ_LEN)), engine.load(llama), engine.apply([payload], 0.01)]
     callers = [asyncio.create_task(call) for call in calls]
     await reference.until_busy(reference.workers())
     for caller in callers:

@@ -43,10 +43,10 @@ async def test_the_loss_falls_and_the_replicas_stay_equal(replicas, tmp_path, fa
     for engine in replicas:
         await engine.load(folder)
         await engine.reset_momentum()
-    plain, held_out = reference.load(folder), Batch(TEXT[-16:])
+    plain, validation = reference.load(folder), Batch(TEXT[-16:])
     distro, before = (
         Distro(plain.named_parameters(), **vars(SETTINGS)),
-        reference.backward(plain, held_out)[0],
+        reference.backward(plain, validation)[0],
     )
 
     for step in range(ROUNDS):
@@ -60,9 +60,9 @@ async def test_the_loss_falls_and_the_replicas_stay_equal(replicas, tmp_path, fa
     assert list_tensors(tmp_path / "one").keys() == list_tensors(folder).keys()
     trained = reference.load(tmp_path / "one")
     torch.testing.assert_close(trained.state_dict(), plain.state_dict(), rtol=0, atol=0)
-    assert reference.backward(trained, held_out)[0] < before - 0.5
+    assert reference.backward(trained, validation)[0] < before - 0.5
     (score,) = await one.score(TEXT[-1:], [1])
-    assert score.log_prob == pytest.approx(reference.scored(trained, TEXT[-1].tolist(), 1)[0], rel=1e-5)
+    assert score == pytest.approx(reference.scored(trained, TEXT[-1].tolist(), 1), rel=1e-5)
 
     packed = reference.packed_batch()
     packed = replace(packed, input_ids=TEXT[:4], labels=np.where(packed.labels < 0, packed.labels, TEXT[:4]))

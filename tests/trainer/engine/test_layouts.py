@@ -29,14 +29,14 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="limits another 
 
 LAYOUTS = {
     "single": {},
-    "single-lean": {"activation_checkpointing": True, "host_state": True, "host_gradients": True},
+    "single-offload": {"activation_checkpointing": True, "host_state": True, "host_gradients": True},
     "replicas": {"replicas": 2},
     "shards": {"shards": 2},
     "tensor": {"tensor": 2},
     "replicas-shards": {"replicas": 2, "shards": 2},
     "replicas-tensor": {"replicas": 2, "tensor": 2},
     "shards-tensor": {"shards": 2, "tensor": 2},
-    "shards-tensor-lean": {"shards": 2, "tensor": 2, "activation_checkpointing": True, "host_state": True},
+    "shards-tensor-offload": {"shards": 2, "tensor": 2, "activation_checkpointing": True, "host_state": True},
     "four-shards": {"shards": 4},
 }
 
@@ -48,13 +48,13 @@ def layout_of(name, micro_batch=2):
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
-async def arranged():
+async def engine_for():
     engines = {}
     async with AsyncExitStack() as stack:
         # Otherwise glibc keeps freed tensors in its heap, where they count against a memory limit.
         stack.enter_context(pytest.MonkeyPatch.context()).setenv("MALLOC_MMAP_THRESHOLD_", str(1 << 20))
 
-        async def arrange(name, folder, micro_batch=2):
+        async def prepare(name, folder, micro_batch=2):
             layout = layout_of(name, micro_batch)
             if layout.workers not in engines:
                 others = reference.workers()
@@ -67,7 +67,7 @@ async def arranged():
             await engine.set_layout(layout)
             return engine
 
-        yield arrange
+        yield prepare
 
 
 @pytest.fixture(scope="module")
@@ -93,17 +93,17 @@ def cases(llama):
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
-async def test_the_gradient_is_the_single_device_one(arranged, llama, cases, name):
-    engine = await arranged(name, llama)
+async def test_the_gradient_is_the_single_device_one(engine_for, llama, cases, name):
+    engine = await engine_for(name, llama)
     for expected, micro_batch in cases:
-        engine.set_micro_batch(micro_batch)
+        await reference.set_micro_batch(engine, micro_batch)
         await expected.check(engine)
 
 
-async def test_saves_are_byte_identical_after_the_same_payloads(arranged, llama, cases, tmp_path):
+async def test_saves_are_byte_identical_after_the_same_payloads(engine_for, llama, cases, tmp_path):
     payloads, hashes = [expected.payload for expected, _ in cases[2:]], []
     for name in LAYOUTS:
-        engine = await arranged(name, llama)
+        engine = await engine_for(name, llama)
         await engine.apply(payloads, 0.01)
         await train(engine, random_batch(3, SEQ_LEN), lookahead_lr=0.1)
         await engine.apply(payloads[:1], 0.003)
@@ -119,10 +119,10 @@ async def test_saves_are_byte_identical_after_the_same_payloads(arranged, llama,
     )
 
 
-async def test_a_new_layout_keeps_the_momentum_and_looks_ahead_with_it(arranged, llama):
+async def test_a_new_layout_keeps_the_momentum_and_looks_ahead_with_it(engine_for, llama):
     batch, losses = random_batch(4, SEQ_LEN), {}
     for first, second in (("single", "single"), ("replicas-tensor", "shards-tensor")):
-        engine = await arranged(first, llama)
+        engine = await engine_for(first, llama)
         await engine.reset_momentum()
         plain = await train(engine, batch)
         await engine.set_layout(layout_of(second))
@@ -137,16 +137,13 @@ async def assert_scores_as(model, engine):
     sequences = [greedy, *(row[:length] for row, length in zip(rows, (32, 2, 9, 31, 5, 17, 3), strict=True))]
     starts = [4, 1, 1, 8, 20, 2, 10, 2]
     wanted = [reference.scored(model, *one) for one in zip(sequences, starts, strict=True)]
-    found = await engine.score(sequences, starts)
-    assert [one.log_prob for one in found] == pytest.approx([log_prob for log_prob, _ in wanted], rel=1e-5)
-    assert [one.is_greedy for one in found] == [is_greedy for _, is_greedy in wanted]
-    assert (found[0].is_greedy, found[1].is_greedy) == (True, False)
+    assert await engine.score(sequences, starts) == pytest.approx(wanted, rel=1e-5)
     assert await engine.next_token(greedy[:-1]) == greedy[-1]
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
-async def test_scores_follow_the_weights_and_not_the_lookahead(arranged, llama, cases, name):
-    engine, model, expected = await arranged(name, llama), reference.load(llama), cases[0][0]
+async def test_scores_follow_the_weights_and_not_the_lookahead(engine_for, llama, cases, name):
+    engine, model, expected = await engine_for(name, llama), reference.load(llama), cases[0][0]
     await assert_scores_as(model, engine)
     await train(engine, expected.batch)
     await train(engine, expected.batch, lookahead_lr=0.1)
@@ -158,9 +155,9 @@ async def test_scores_follow_the_weights_and_not_the_lookahead(arranged, llama, 
     await assert_scores_as(reference.load(llama), engine)
 
 
-@pytest.mark.parametrize("name", ["single", "replicas", "shards", "shards-tensor-lean"])
-async def test_idle_work_gives_way_and_changes_no_bit(arranged, llama, name):
-    engine, batch = await arranged(name, llama), random_batch(3, SEQ_LEN)
+@pytest.mark.parametrize("name", ["single", "replicas", "shards", "shards-tensor-offload"])
+async def test_idle_work_is_preempted_and_changes_no_bit(engine_for, llama, name):
+    engine, batch = await engine_for(name, llama), random_batch(3, SEQ_LEN)
 
     async def second_payload(idle):
         await engine.reset_momentum()
@@ -179,41 +176,41 @@ async def test_idle_work_gives_way_and_changes_no_bit(arranged, llama, name):
 
 # Split biases, a norm for each head, and experts with a stored buffer.
 @pytest.mark.parametrize("family", reference.families("llama", "qwen3", "deepseek_v3"))
-async def test_other_families(arranged, tmp_path, family):
+async def test_other_families(engine_for, tmp_path, family):
     folder = reference.write_family(tmp_path / "original", family)
     expected = Expected(folder, random_batch(3, SEQ_LEN))
-    await expected.check(await arranged("single-lean", folder))
+    await expected.check(await engine_for("single-offload", folder))
     splits = family in ("llama", "qwen2", "qwen3", "mixtral", "gemma3_text", "gpt_neox", "seed_oss")
-    engine = await arranged("shards-tensor" if splits else "shards", folder)
+    engine = await engine_for("shards-tensor" if splits else "shards", folder)
     await expected.check(engine)
     await assert_scores_as(reference.load(folder), engine)
 
     first = await saved(engine, tmp_path / "first")
     copy = reference.load(tmp_path / "first", dtype="auto")
     torch.testing.assert_close(copy.state_dict(), reference.load(folder).state_dict(), rtol=0, atol=0)
-    assert await saved(await arranged("single", tmp_path / "first"), tmp_path / "second") == first
+    assert await saved(await engine_for("single", tmp_path / "first"), tmp_path / "second") == first
 
 
-async def test_experts_that_get_no_token(arranged, tmp_path):
+async def test_experts_that_get_no_token(engine_for, tmp_path):
     folder = reference.write_family(tmp_path, "qwen3_moe")
     batch, model = Batch(np.full((1, SEQ_LEN), 7, np.int32)), reference.load(folder)
     reference.backward(model, batch)
     assert not model.model.layers[0].mlp.experts.down_proj.grad.flatten(1).any(dim=1).all()
     for name in ("single", "replicas", "shards"):
-        await Expected(folder, batch).check(await arranged(name, folder))
+        await Expected(folder, batch).check(await engine_for(name, folder))
 
 
-async def test_shards_whose_passes_use_different_parameters(arranged, tmp_path):
+async def test_shards_whose_passes_use_different_parameters(engine_for, tmp_path):
     # The shard with no sample passes one token, and that leaves RWKV's decay out of its graph.
     folder = reference.write_family(tmp_path, "rwkv", attention_hidden_size=32, rescale_every=0)
-    await Expected(folder, random_batch(1, SEQ_LEN)).check(await arranged("shards", folder))
+    await Expected(folder, random_batch(1, SEQ_LEN)).check(await engine_for("shards", folder))
 
 
 @pytest.mark.parametrize(("family", "kept"), [("afmoe", "expert_bias"), ("gemma3", "vision_tower")])
-async def test_what_gets_no_gradient_is_saved_unchanged(arranged, tmp_path, family, kept):
+async def test_what_gets_no_gradient_is_saved_unchanged(engine_for, tmp_path, family, kept):
     folder = reference.write_family(tmp_path / "original", family, **reference.PARTLY_FROZEN[family])
     batch = random_batch(3, SEQ_LEN)
-    engine, model = await arranged("shards", folder), reference.load(folder)
+    engine, model = await engine_for("shards", folder), reference.load(folder)
     before = {name: tensor for name, tensor in model.named_parameters() if kept in name}
     assert before
     assert before.keys().isdisjoint(engine.shapes)
@@ -226,8 +223,8 @@ async def test_what_gets_no_gradient_is_saved_unchanged(arranged, tmp_path, fami
     assert all(after[name].equal(tensor) for name, tensor in before.items())
 
 
-async def test_a_batch_with_no_label_has_no_gradient(arranged, llama):
-    engine, packed = await arranged("shards", llama), reference.packed_batch()
+async def test_a_batch_with_no_label_has_no_gradient(engine_for, llama):
+    engine, packed = await engine_for("shards", llama), reference.packed_batch()
     await engine.reset_momentum()
     trained = await train(engine, replace(packed, labels=np.full_like(packed.labels, IGNORED)))
     assert trained.loss == 0
@@ -235,21 +232,21 @@ async def test_a_batch_with_no_label_has_no_gradient(arranged, llama):
 
 
 @linux_only
-async def test_loading_takes_little_more_than_each_workers_part(arranged, llama, tmp_path):
+async def test_loading_takes_little_more_than_each_workers_part(engine_for, llama, tmp_path):
     folder = write_llama(tmp_path, hidden=256, mlp=2048, layers=16)
     size = (folder / "model.safetensors").stat().st_size
-    engine = await arranged("four-shards", llama)
+    engine = await engine_for("four-shards", llama)
     before = [one.memory_info().rss for one in engine.processes]
     for one in engine.processes:
         Path(f"/proc/{one.pid}/clear_refs").write_text("5")  # forget the peak
     await engine.load(folder)
     for one, start in zip(engine.processes, before, strict=True):
         peak = int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{one.pid}/status").read_text())[1]) << 10
-        assert size / 4 < peak - start < size  # it keeps three quarters: master, momentum and compute copy
+        assert size / 4 < peak - start < size  # it keeps three quarters: master, momentum and model
 
 
-async def test_a_slow_disk_leaves_the_loop_free_and_is_not_taken_for_a_hang(arranged, llama, tmp_path):
-    engine = await arranged("shards", llama)
+async def test_a_slow_disk_leaves_the_loop_free_and_is_not_taken_for_a_hang(engine_for, llama, tmp_path):
+    engine = await engine_for("shards", llama)
     wanted = await saved(engine, tmp_path / "quick")
     os.mkfifo(pipe := tmp_path / "model.safetensors")  # writing waits until we read
     engine.set_timeout(0.1)
@@ -261,8 +258,8 @@ async def test_a_slow_disk_leaves_the_loop_free_and_is_not_taken_for_a_hang(arra
     assert hashlib.sha256(written).hexdigest() == wanted[pipe.name]
 
 
-async def test_a_split_that_the_model_cannot_take_is_refused(arranged, llama, cases, tmp_path):
-    engine = await arranged("replicas-tensor", llama)
+async def test_a_split_that_the_model_cannot_take_is_refused(engine_for, llama, cases, tmp_path):
+    engine = await engine_for("replicas-tensor", llama)
     with pytest.raises(TrainerError, match="4 tensor ranks do not divide the model's 2 key-value heads"):
         await engine.set_layout(Layout(("cpu",) * 4, tensor=4))
     with pytest.raises(TrainerError, match="gpt2 models cannot use tensor parallelism"):
@@ -271,19 +268,19 @@ async def test_a_split_that_the_model_cannot_take_is_refused(arranged, llama, ca
 
 
 @pytest.mark.parametrize("name", ["single", "replicas", "shards-tensor"])
-async def test_cancelling_stops_every_worker_and_changes_nothing(arranged, llama, cases, name):
-    engine, expected = await arranged(name, llama, micro_batch=1), cases[0][0]
+async def test_cancelling_stops_every_worker_and_changes_nothing(engine_for, llama, cases, name):
+    engine, expected = await engine_for(name, llama, micro_batch=1), cases[0][0]
     await engine.reset_momentum()
-    endless = asyncio.create_task(train(engine, random_batch(100_000, SEQ_LEN)))
+    endless = asyncio.create_task(train(engine, random_batch(20_000, SEQ_LEN)))
     waiting = asyncio.create_task(train(engine, expected.batch))
     await reference.until_busy(engine.processes)
-    engine.cancel()
-    assert await asyncio.gather(endless, waiting) == [None, None]
+    endless.cancel()
+    waiting.cancel()
     expected.assert_matches(await train(engine, expected.batch))
 
 
-async def test_a_non_finite_gradient_changes_nothing(arranged, llama, cases):
-    engine, expected = await arranged("shards", llama), cases[0][0]
+async def test_a_non_finite_gradient_changes_nothing(engine_for, llama, cases):
+    engine, expected = await engine_for("shards", llama), cases[0][0]
     await engine.reset_momentum()
     await engine.apply([expected.payload], 1e38)
     with pytest.raises(NonFinite, match="loss of"):
@@ -292,8 +289,8 @@ async def test_a_non_finite_gradient_changes_nothing(arranged, llama, cases):
     expected.assert_matches(await train(engine, expected.batch))
 
 
-async def test_a_failed_save_frees_the_workers_that_were_sending(arranged, llama, cases, tmp_path):
-    engine = await arranged("shards", llama)
+async def test_a_failed_save_frees_the_workers_that_were_sending(engine_for, llama, cases, tmp_path):
+    engine = await engine_for("shards", llama)
     (tmp_path / "model.safetensors").mkdir()
     with pytest.raises(TrainerError, match="cannot save the model"):
         await engine.save(tmp_path)
@@ -309,9 +306,9 @@ def wide(tmp_path_factory):
 
 @linux_only
 @pytest.mark.parametrize("name", ["single", "replicas", "shards", "tensor", "shards-tensor"])
-async def test_running_out_of_memory_on_one_worker_halves_the_micro_batch(arranged, wide, name):
+async def test_running_out_of_memory_on_one_worker_halves_the_micro_batch(engine_for, wide, name):
     folder, expected = wide
-    engine = await arranged(name, folder, micro_batch=16)
+    engine = await engine_for(name, folder, micro_batch=16)
     await engine.reset_momentum()
     with reference.memory_limit(engine.processes[-1], 110 << 20):  # too tight to leak the failed attempt
         trained = await train(engine, expected.batch)
@@ -322,13 +319,13 @@ async def test_running_out_of_memory_on_one_worker_halves_the_micro_batch(arrang
 
 @linux_only
 @pytest.mark.parametrize("name", ["single", "shards"])
-async def test_idle_work_that_runs_out_of_memory_leaves_the_layout_alone(arranged, tmp_path, name):
+async def test_idle_work_that_runs_out_of_memory_leaves_the_layout_alone(engine_for, tmp_path, name):
     folder = write_llama(tmp_path, hidden=4, mlp=250_000, heads=2, layers=1)  # a sample needs 96 MB
-    engine, sequences = await arranged(name, folder, micro_batch=4), [range(SEQ_LEN)] * 8
+    engine, sequences = await engine_for(name, folder, micro_batch=4), [range(SEQ_LEN)] * 8
     layout, (wanted,) = engine.layout, await engine.score(sequences[:1], [1])
     with reference.memory_limit(engine.processes[-1], 260 << 20):
         found = await engine.score(sequences, [1] * 8)
-    assert [one.log_prob for one in found] == pytest.approx([wanted.log_prob] * 8)
+    assert found == pytest.approx([wanted] * 8)
     with reference.memory_limit(engine.processes[0], 70 << 20), pytest.raises(OutOfMemory):
         await engine.score(sequences, [1] * 8)
     assert await engine.score(sequences[:1], [1]) == [wanted]
@@ -336,9 +333,9 @@ async def test_idle_work_that_runs_out_of_memory_leaves_the_layout_alone(arrange
 
 
 @linux_only
-async def test_a_sample_that_cannot_fit_is_an_error_and_not_a_crash(arranged, tmp_path):
+async def test_a_sample_that_cannot_fit_is_an_error_and_not_a_crash(engine_for, tmp_path):
     folder = write_llama(tmp_path, hidden=4, mlp=250_000, heads=2, layers=4)
-    engine, batch = await arranged("single", folder), Batch(np.ones((2, SEQ_LEN), np.int32))
+    engine, batch = await engine_for("single", folder), Batch(np.ones((2, SEQ_LEN), np.int32))
     await engine.reset_momentum()
     with (
         reference.memory_limit(engine.processes[0], 120 << 20),
@@ -349,9 +346,9 @@ async def test_a_sample_that_cannot_fit_is_an_error_and_not_a_crash(arranged, tm
 
 
 @linux_only
-async def test_a_sample_that_does_not_fit_is_checkpointed(arranged, tmp_path):
+async def test_a_sample_that_does_not_fit_is_checkpointed(engine_for, tmp_path):
     folder = write_llama(tmp_path, hidden=4, mlp=25_000, heads=2, layers=20)  # a sample keeps 256 MB
-    engine = await arranged("single", folder, micro_batch=4)
+    engine = await engine_for("single", folder, micro_batch=4)
     await engine.reset_momentum()
     with reference.memory_limit(engine.processes[0], 160 << 20):
         await engine.probe(1)
@@ -359,8 +356,8 @@ async def test_a_sample_that_does_not_fit_is_checkpointed(arranged, tmp_path):
 
 
 @linux_only
-async def test_a_probe_reports_the_peak_of_the_attempt_that_fitted(arranged, wide):
-    engine = await arranged("single", wide[0], micro_batch=16)
+async def test_a_probe_reports_the_peak_of_the_attempt_that_fitted(engine_for, wide):
+    engine = await engine_for("single", wide[0], micro_batch=16)
     await engine.probe(1)
     with reference.memory_limit(engine.processes[0], 260 << 20):
         halved = await engine.probe(16)

@@ -25,7 +25,7 @@ from trainer.layout import Layout
 
 ROOT = Path(__file__).parents[3]
 DRIVE = ["-m", "tests.trainer.engine.drive"]
-ENDLESS = random_batch(100_000, SEQ_LEN)
+ENDLESS = random_batch(20_000, SEQ_LEN)
 
 
 @contextmanager

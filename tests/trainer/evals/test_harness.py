@@ -1,7 +1,6 @@
 """The real lm-eval, on stand-ins: the datasets library takes a folder that bears a data set's name."""
 
 import json
-from dataclasses import asdict
 from pathlib import Path
 
 import pytest
@@ -9,7 +8,7 @@ import pytest
 from tests.tiny import write_llama
 from tests.trainer.evals.support import Direct, make_questions, write_model
 from trainer.errors import TrainerError
-from trainer.evals import download_tasks, parse_tasks
+from trainer.evals import commands, download_tasks, parse_tasks
 from trainer.evals.process import EvalProcess
 from trainer.evals.questions import MultipleChoice
 from trainer.evals.scoring import mark
@@ -137,25 +136,25 @@ def test_mmlu_pro_shows_five_examples_of_the_subject_in_the_seeds_order():
 
 
 @pytest.mark.slow
-async def test_a_training_clients_marker_loads_a_named_task(tmp_path, monkeypatch):
-    async def consult(question):
-        asked.append(question.fields["sequences"])
-        return [-9.0, -1.0]
+async def test_the_evaluation_process_loads_a_named_task(tmp_path, monkeypatch):
+    async def run_model(query):
+        asked.append(query.sequences)
+        return commands.LogProbs([-9.0, -1.0])
 
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     stand_in("allenai/ai2_arc", ["ARC-Easy"], [{"question": "Sky?", **LETTERED}])
-    marker, asked = EvalProcess(consult), []
-    fields = {"folder": str(write_llama(tmp_path / "model")), "seq_len": 64, "seed": 0, "limit": None}
+    process, asked = EvalProcess(run_model), []
     try:
-        result = await marker.request("mark", task=asdict(NAMED["arc_easy"]), document=0, **fields)
+        await process.call(commands.UseModel(write_llama(tmp_path / "model"), 64))
+        result = await process.call(commands.GradeDocument(commands.OpenTask(NAMED["arc_easy"], 0, None), 0))
         with pytest.raises(TrainerError, match="cannot load the data of piqa"):
-            await marker.request("open", task=asdict(NAMED["piqa"]), **fields)
+            await process.call(commands.OpenTask(NAMED["piqa"], 0, None))
     finally:
-        await marker.close()
-    assert result == {"is_right": True, "was_cut": False}
+        await process.close()
+    assert result == commands.Graded(is_right=True, was_cut=False)
     assert asked == [[[1, *f"{ARC.context} {choice}".encode()] for choice in ARC.choices]]
 
 
-def test_data_out_of_reach_is_one_line():
+def test_unreachable_data_is_one_line():
     with pytest.raises(TrainerError, match=r"^cannot load the data of piqa \(.*\): check the network.*$"):
         download_tasks(["piqa"])

@@ -1,39 +1,49 @@
-"""The engine's workers as one unit: a command goes to all of them, and one's death ends them all."""
+"""The engine's workers as one unit: a command goes to all of them, and if one dies all are stopped."""
 
 import asyncio
 import math
 import socket
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from typing import cast
 
-from trainer.engine import messages
-from trainer.engine.driver.process import WorkerProcess, worker_environment
-from trainer.engine.driver.rendezvous import Streams, invite, join_cluster, listen
-from trainer.engine.errors import EngineCrashed, OutOfMemory
-from trainer.engine.messages import Message
+from trainer.engine import commands, messages
+from trainer.engine.driver.process import WORKER_MODULE, ChildProcess, worker_environment
+from trainer.engine.driver.rendezvous import Streams, accept_workers, join_cluster, listen
+from trainer.engine.errors import CallStopped, EngineCrashed, OutOfMemory
+from trainer.engine.messages import Command, Done, Message, R, Refused
 from trainer.errors import TrainerError
+from trainer.layout import Layout
 
 _STREAM_BUFFER_BYTES = 1 << 22
-_INTERRUPT_SECONDS = 600  # a CPU worker notices only when its micro batch ends
-_CAUSE_SECONDS = 0.25
+_ABORT_SECONDS = 600  # a CPU worker notices an abort only when its micro batch ends
+_EXIT_SECONDS = 0.25  # for a dying worker to finish exiting
 _TICK_SECONDS = 0.5
-_DISK_BOUND = ("inspect", "load", "save")  # their time has nothing to do with a round's
+# The watchdog's timeout follows the length of a round, and the speed of the disk does not.
+_NO_WATCHDOG = (commands.InspectCheckpoint, commands.LoadCheckpoint, commands.SaveCheckpoint)
+# These change the optimizer's state tensor by tensor, so running out of memory leaves it half changed.
+_NO_RETRY = (commands.EncodeGradient, commands.ApplyPayloads)
+_OUT_OF_MEMORY = "a training worker ran out of memory: free some, or use more or larger devices"
 
 
 class WorkerPool:
-    def __init__(self) -> None:
-        self.store: tuple[str, int] | None = None  # where the workers meet
-        self.interrupted = False  # their process groups are broken, and must be formed again
-        self.patience = math.inf  # seconds to wait for a reply
-        self._processes: list[WorkerProcess] = []
-        self._writers: list[asyncio.StreamWriter] = []
-        self._outboxes: list[asyncio.Queue[Message]] = []
-        self._carriers: list[asyncio.Task[None]] = []
-        self._replies: asyncio.Queue[tuple[int, Message]] = asyncio.Queue()
-        self._ending: asyncio.Task[str] | None = None
+    """It takes one call at a time."""
 
-    async def start(self, per_machine: int, machines: int, threads: int | None) -> None:
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+        self.timeout = math.inf  # seconds to wait for a reply
+        self._store: tuple[str, int] | None = None
+        self._has_groups = False
+        self._attempts = 0  # to form the groups
+        self._processes: list[ChildProcess] = []
+        self._writers: list[asyncio.StreamWriter] = []
+        self._outboxes: list[asyncio.Queue[list[bytes]]] = []
+        self._io_tasks: list[asyncio.Task[None]] = []
+        self._replies: asyncio.Queue[tuple[int, Message]] = asyncio.Queue()
+        self._shutdown: asyncio.Task[str] | None = None  # its result is the reason
+
+    async def start(self, threads: int | None) -> None:
+        per_machine, machines = len(self.layout.devices), self.layout.machines
         cluster = join_cluster() if machines > 1 else None
         if machines > 1 and (cluster is None or not cluster.leads or cluster.machines != machines):
             raise TrainerError(
@@ -44,68 +54,107 @@ class WorkerPool:
         for rank in range(per_machine):
             ours, theirs = socket.socketpair()
             sockets = [theirs]
-            if rank == 0 and per_machine * machines > 1:
-                sockets.append(listen(host))  # left to itself, torch would listen on every interface
-                self.store = host, sockets[-1].getsockname()[1]
-            self._processes.append(WorkerProcess(sockets, environment))
+            if rank == 0 and self.layout.workers > 1:
+                sockets.append(listen(host))  # by default, torch's store would listen on every interface
+                self._store = host, sockets[-1].getsockname()[1]
+            self._processes.append(ChildProcess(WORKER_MODULE, sockets, environment))
             self._attach(await asyncio.open_connection(sock=ours, limit=_STREAM_BUFFER_BYTES))
         if cluster:
-            for streams in await invite(cluster, per_machine, threads):
+            for streams in await accept_workers(cluster, per_machine, threads):
                 self._attach(streams)
-            if self._ending is not None:  # a worker here died while the others were on their way
+            if self._shutdown is not None:  # a local worker died while the others were connecting
                 for writer in self._writers:
                     writer.close()
-                raise EngineCrashed(await self._ending)
+                raise EngineCrashed(await self._shutdown)
 
-    async def close(self) -> None:
-        await asyncio.shield(self._end("the training engine is closed"))
+    async def close(self, reason: str = "the training engine is closed") -> str:
+        """Stop all workers. Returns the first reason that was ever given."""
+        return await asyncio.shield(self._shut_down(reason))
 
-    def signal(self, kind: str) -> None:
-        """Reach the workers in mid-command."""
-        for outbox in self._outboxes:
-            outbox.put_nowait(Message(kind))
+    def set_layout(self, layout: Layout) -> None:
+        """It takes effect with the next command."""
+        self.layout, self._has_groups = layout, False
 
-    async def call(self, kind: str, blobs: Sequence[bytes] = (), **fields: Any) -> list[Message]:
-        return await self.call_each([Message(kind, fields, blobs)] * len(self._writers))
+    def samples_per_rank(self, samples: int) -> int:
+        return math.ceil(samples / self.layout.data_ranks)
 
-    async def call_each(self, commands: Sequence[Message]) -> list[Message]:
-        """Give each worker its command, and return their replies in rank order. One call at a time."""
-        if self._ending is None:
-            for outbox, command in zip(self._outboxes, commands, strict=True):
-                outbox.put_nowait(command)
-        replies: dict[int, Message] = {}
-        setback: TrainerError | None = None
-        patience = math.inf if commands[0].kind in _DISK_BOUND else self.patience
-        while self._ending is None and len(replies) < len(commands):
+    async def init_groups(self) -> None:
+        """Form the process groups, if the layout has changed or a failed command has broken them."""
+        if self._has_groups:
+            return
+        self._attempts += 1
+        ranks = range(self.layout.workers)
+        try:
+            await self._exchange(
+                [commands.InitGroups(r, self.layout, self._store, self._attempts) for r in ranks]
+            )
+        except TrainerError as error:
+            raise EngineCrashed(await self.close(str(error))) from None
+        self._has_groups = True
+
+    async def call(self, command: Command[R]) -> list[R]:
+        """Every worker's reply, in rank order."""
+        await self.init_groups()
+        return await self._exchange([command] * self.layout.workers)
+
+    async def call_data_ranks(self, by_rank: Sequence[Command[R]], stop: asyncio.Event) -> list[R]:
+        """As `call`, with a command for each data-parallel rank. Raises CallStopped once `stop` is set."""
+
+        async def cancel_on_stop() -> None:
+            await stop.wait()
+            self._post([commands.Cancel()] * self.layout.workers)
+
+        await self.init_groups()
+        if not stop.is_set():
+            cancelling = asyncio.create_task(cancel_on_stop())
             try:
-                rank, reply = await self._next_reply(_INTERRUPT_SECONDS if setback else patience)
+                replies = await self._exchange([one for one in by_rank for _ in range(self.layout.tensor)])
+            finally:
+                cancelling.cancel()
+        if stop.is_set():
+            raise CallStopped
+        return replies
+
+    async def _exchange(self, by_worker: Sequence[Command[R]]) -> list[R]:
+        self._post(by_worker)
+        replies: dict[int, Message] = {}
+        error: TrainerError | None = None  # one that the workers survive
+        timeout = math.inf if isinstance(by_worker[0], _NO_WATCHDOG) else self.timeout
+        while self._shutdown is None and len(replies) < len(by_worker):
+            try:
+                rank, reply = await self._next_reply(_ABORT_SECONDS if error else timeout)
             except TimeoutError:
-                self._end(
-                    f"{setback}; the other workers then hung"
-                    if setback
-                    else f"the training workers hung for {patience:.0f} s: check the devices and their links"
-                )
+                hung = f"the training workers hung for {timeout:.0f} s: check the devices and their links"
+                self._shut_down(f"{error}; the other workers then hung" if error else hung)
                 break
             replies[rank] = reply
-            if setback is None and reply.kind == "failed":
-                await asyncio.sleep(_CAUSE_SECONDS)  # a neighbour's death, if that is the cause, says more
-                self._end(f"training worker {rank} failed with {reply.fields['error']}")
-            elif setback is None and reply.kind in ("refused", "out_of_memory"):
-                # The others may be waiting for this worker in a collective. Their failures are now expected.
-                setback = (TrainerError if reply.kind == "refused" else OutOfMemory)(reply.fields["error"])
-                self.interrupted = True
-                self.signal("interrupt")
-        if self._ending is not None:
-            raise EngineCrashed(await asyncio.shield(self._ending))
-        if setback is not None:
-            raise setback
-        return [replies[rank] for rank in range(len(commands))]
+            if error:
+                continue  # after an abort, the other workers are expected to fail
+            if isinstance(reply, commands.WorkerFailed):
+                await asyncio.sleep(_EXIT_SECONDS)  # if another worker's death is the cause, report that
+                self._shut_down(f"training worker {rank} failed with {reply.error}")
+            elif isinstance(reply, commands.AllocationFailed) and isinstance(by_worker[0], _NO_RETRY):
+                self._shut_down(_OUT_OF_MEMORY)
+            elif isinstance(reply, Refused | commands.AllocationFailed):
+                error = (
+                    TrainerError(reply.error) if isinstance(reply, Refused) else OutOfMemory(_OUT_OF_MEMORY)
+                )
+                # The others may be waiting for this worker in a collective.
+                self._post([commands.Cancel(abort_collectives=True)] * len(by_worker))
+                self._has_groups = False
+        if self._shutdown is not None:
+            raise EngineCrashed(await asyncio.shield(self._shutdown))
+        if error:
+            raise error
+        return [cast(R, replies[rank]) for rank in range(len(by_worker))]
 
-    async def fail(self, reason: str) -> EngineCrashed:
-        return EngineCrashed(await asyncio.shield(self._end(reason)))
+    def _post(self, by_worker: Sequence[Message]) -> None:
+        if self._shutdown is None:
+            for outbox, message in zip(self._outboxes, by_worker, strict=True):
+                outbox.put_nowait(messages.encode(message))
 
     async def _next_reply(self, seconds: float) -> tuple[int, Message]:
-        # Ticks are counted, not the clock, so however long this process is suspended costs only one.
+        # Counting ticks, not clock time, means that a suspension of this process is not taken for a hang.
         while seconds > 0:
             with suppress(TimeoutError):
                 async with asyncio.timeout(_TICK_SECONDS):
@@ -114,44 +163,41 @@ class WorkerPool:
         raise TimeoutError
 
     def _attach(self, streams: Streams) -> None:
-        reader, writer = streams
-        outbox = asyncio.Queue[Message]()
-        self._carriers.append(asyncio.create_task(self._listen(len(self._writers), reader)))
-        self._carriers.append(asyncio.create_task(self._speak(outbox, writer)))
+        (reader, writer), rank, outbox = streams, len(self._writers), asyncio.Queue[list[bytes]]()
+
+        async def send() -> None:
+            with suppress(OSError):  # `receive` reports it
+                while True:
+                    await messages.send(writer, await outbox.get())
+
+        async def receive() -> None:
+            with suppress(EOFError, OSError, ValueError):
+                while True:
+                    self._replies.put_nowait((rank, await messages.receive(reader)))
+            self._shut_down(f"training worker {rank}", dead=rank)
+
+        self._io_tasks += [asyncio.create_task(send()), asyncio.create_task(receive())]
         self._writers.append(writer)
         self._outboxes.append(outbox)
 
-    async def _speak(self, outbox: asyncio.Queue[Message], writer: asyncio.StreamWriter) -> None:
-        with suppress(OSError):  # the listener reports it
-            while True:
-                await messages.send(writer, await outbox.get())
-
-    async def _listen(self, rank: int, reader: asyncio.StreamReader) -> None:
-        try:
-            while True:
-                self._replies.put_nowait((rank, await messages.receive(reader)))
-        except (EOFError, OSError, ValueError):
-            self._end(f"training worker {rank}", dead=rank)
-
-    def _end(self, reason: str, dead: int | None = None) -> asyncio.Task[str]:
-        """Stop everything, once. The first reason given is the one that every caller gets."""
-        if self._ending is None:
+    def _shut_down(self, reason: str, dead: int | None = None) -> asyncio.Task[str]:
+        if self._shutdown is None:
             for rank, process in enumerate(self._processes):
                 if rank != dead:
                     process.kill()
-            self._ending = asyncio.create_task(self._reap(reason, dead))
-            self._replies.put_nowait((-1, Message("ended")))
-        return self._ending
+            self._shutdown = asyncio.create_task(self._reap(reason, dead))
+            self._replies.put_nowait((-1, Done()))  # wakes `_exchange`
+        return self._shutdown
 
     async def _reap(self, reason: str, dead: int | None) -> str:
         for writer in self._writers:
             writer.transport.abort()
-        for carrier in self._carriers:
-            carrier.cancel()
-        await asyncio.gather(*self._carriers, return_exceptions=True)
+        for task in self._io_tasks:
+            task.cancel()
+        await asyncio.gather(*self._io_tasks, return_exceptions=True)
         if dead is not None:
-            await asyncio.sleep(_CAUSE_SECONDS)  # let it finish dying, so that its status is its own
-        endings = await asyncio.to_thread(lambda: [process.stop() for process in self._processes])
+            await asyncio.sleep(_EXIT_SECONDS)  # or its exit status could be that of our kill
+        exits = await asyncio.to_thread(lambda: [process.stop() for process in self._processes])
         if dead is None:
             return reason
-        return f"{reason} {endings[dead] if dead < len(endings) else 'was lost, on another machine'}"
+        return f"{reason} {exits[dead] if dead < len(exits) else 'was lost, on another machine'}"

@@ -1,4 +1,4 @@
-"""Starting and stopping one worker process."""
+"""Starting and stopping a child process, and the environment of a training worker."""
 
 import ipaddress
 import os
@@ -10,14 +10,16 @@ import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO
 
 import psutil
 
 from trainer.errors import TrainerError
 
+WORKER_MODULE = "trainer.engine.worker.main"
 _LOG_VARIABLE = "WORKER_LOG"
 _TAIL_BYTES = 2048
-_DRAIN_SECONDS = 5  # a process that the worker started may still hold its output open
+_DRAIN_SECONDS = 5  # a process that the child started may still hold its output open
 
 
 def worker_environment(workers: int, threads: int | None, *, leader: str) -> dict[str, str]:
@@ -34,16 +36,15 @@ def worker_environment(workers: int, threads: int | None, *, leader: str) -> dic
     }
     required = {
         "OMP_NUM_THREADS": str(min(limits, default=max(1, cores // workers))),
-        "PYTHONPATH": os.pathsep.join(str(Path(path).absolute()) for path in sys.path),
         "HF_HUB_OFFLINE": "1",  # whatever a config says, a worker downloads nothing
-        "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",  # NCCL's watchdog would end a worker that we only interrupt
+        "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",  # or aborting a collective would end the worker
     }
     address = _address_towards(leader)
     if ipaddress.ip_address(address).is_loopback:
         interface = "lo0" if sys.platform == "darwin" else "lo"
         required |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface}
     elif name := _interface_with(address):
-        # Left alone, gloo advertises the hostname's address: 127.0.1.1 on Debian. NCCL's "=" means exactly.
+        # By default gloo advertises the hostname's address: 127.0.1.1 on Debian. NCCL's "=" means exactly.
         defaults |= {"GLOO_SOCKET_IFNAME": name, "NCCL_SOCKET_IFNAME": f"={name}"}
     return defaults | dict(os.environ) | required
 
@@ -63,50 +64,33 @@ def _interface_with(address: str) -> str | None:
     return None
 
 
-class _Output:
-    """What a worker prints. Only its end is kept, and all of it is appended to the `log` if one is named."""
+class ChildProcess:
+    """Runs `module`, whose arguments are the file descriptors of `sockets`. The child takes them over.
 
-    def __init__(self, log: str) -> None:
+    The end of what it prints is kept for error messages. All of it is appended to $WORKER_LOG, if set.
+    """
+
+    def __init__(self, module: str, sockets: Sequence[socket.socket], environment: Mapping[str, str]) -> None:
         try:
-            self._log = Path(log or os.devnull).expanduser().open("ab", buffering=0)
+            log = Path(environment.get(_LOG_VARIABLE, "").strip() or os.devnull).expanduser().open("ab", 0)
         except (OSError, RuntimeError) as error:
             raise TrainerError(f"cannot write the workers' output ({error}): check {_LOG_VARIABLE}") from None
-        self._outlet, self.inlet = os.pipe()
-        self._tail = b""
-        self._thread = threading.Thread(target=self._drain, daemon=True)
-        self._thread.start()
-
-    def finish(self) -> str:
-        os.close(self.inlet)
-        self._thread.join(_DRAIN_SECONDS)
-        return self._tail.decode(errors="replace")
-
-    def _drain(self) -> None:
-        with self._log:
-            while piece := os.read(self._outlet, 1 << 16):
-                self._tail = (self._tail + piece)[-_TAIL_BYTES:]
-                with suppress(OSError):  # a full disk must not stop training
-                    self._log.write(piece)
-        os.close(self._outlet)
-
-
-class WorkerProcess:
-    """A worker that serves the first of `sockets`, and exits when that closes. It takes them all over."""
-
-    def __init__(self, sockets: Sequence[socket.socket], environment: Mapping[str, str]) -> None:
         descriptors = [one.fileno() for one in sockets]
-        self._output = _Output(environment.get(_LOG_VARIABLE, "").strip())
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-u", "-m", "trainer.engine.worker.main", *map(str, descriptors)],
-            stdin=subprocess.PIPE,  # never written: it closes when we die, however we do
-            stdout=self._output.inlet,
-            stderr=self._output.inlet,
+            [sys.executable, "-P", "-u", "-m", module, *map(str, descriptors)],
+            bufsize=0,
+            stdin=subprocess.PIPE,  # never written: it closes when this process dies, however it dies
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
             pass_fds=descriptors,
-            env=environment,
-            start_new_session=True,  # Ctrl-C is the parent's to handle, even before the worker can ignore it
+            env={**environment, "PYTHONPATH": os.pathsep.join(str(Path(p).absolute()) for p in sys.path)},
+            start_new_session=True,  # Ctrl-C is the parent's to handle, even before the child can ignore it
         )
         for one in sockets:
             one.close()
+        self._tail = b""
+        self._draining = threading.Thread(target=self._drain, args=(self._process.stdout, log), daemon=True)
+        self._draining.start()
 
     @property
     def running(self) -> bool:
@@ -116,12 +100,21 @@ class WorkerProcess:
         self._process.kill()
 
     def stop(self) -> str:
-        """Kill and reap the process, and say how it ended. A worker holds nothing that needs saving."""
+        """Kill and reap the process, and say how it ended."""
+        assert self._process.stdin
         self.kill()
-        self._process.communicate()
-        code = self._process.returncode
-        lines = self._output.finish().strip().splitlines()
+        code = self._process.wait()
+        self._process.stdin.close()
+        self._draining.join(_DRAIN_SECONDS)
+        lines = self._tail.decode(errors="replace").strip().splitlines()
         if code == -signal.SIGKILL:
             return "was killed, perhaps for lack of memory"
         ending = f"died of signal {-code}" if code < 0 else f"exited with {code}"
         return f"{ending} after {lines[-1]!r:.300}" if lines else ending
+
+    def _drain(self, output: BinaryIO, log: BinaryIO) -> None:
+        with output, log:
+            while data := output.read(1 << 16):
+                self._tail = (self._tail + data)[-_TAIL_BYTES:]
+                with suppress(OSError):  # a full disk must not stop training
+                    log.write(data)

@@ -1,7 +1,7 @@
 """One client on several machines, started by torchrun with one process on each.
 
-The first machine leads: it runs the engine, and listens one port above MASTER_PORT for as long as it lives.
-The others wait there. Each engine that opens invites them to start workers, which connect straight to it.
+The first machine is the leader. It runs the engine, and listens one port above MASTER_PORT while it lives.
+The followers wait on that port. Each new engine asks them to start workers, which connect straight to it.
 """
 
 import asyncio
@@ -13,20 +13,20 @@ from dataclasses import dataclass
 from functools import cache
 
 from trainer.engine import messages
-from trainer.engine.driver.process import WorkerProcess, worker_environment
+from trainer.engine.driver.process import WORKER_MODULE, ChildProcess, worker_environment
 from trainer.engine.errors import EngineCrashed
 from trainer.engine.messages import Message
 from trainer.errors import TrainerError
 
-_PATIENCE_SECONDS = 300
-_GREETING_SECONDS = 10
+_JOIN_SECONDS = 300
+_CONNECT_SECONDS = 10
 _POLL_SECONDS = 0.1
 
 Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 
 @dataclass(frozen=True)
-class Cluster:
+class TorchrunGroup:
     machine: int
     machines: int
     host: str  # the leader's
@@ -37,7 +37,13 @@ class Cluster:
         return self.machine == 0
 
 
-def join_cluster() -> Cluster | None:
+class StartWorkers(Message):
+    port: int  # on the leader, for the workers to connect to
+    workers: int
+    threads: int | None
+
+
+def join_cluster() -> TorchrunGroup | None:
     """This process's place under torchrun, or None on a single machine.
 
     Call it first thing: the leader starts listening here, so that followers notice its exit however early.
@@ -48,23 +54,25 @@ def join_cluster() -> Cluster | None:
         raise TrainerError("each machine starts its own workers: run torchrun with --nproc-per-node 1")
     try:
         machine, machines, port = (int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "MASTER_PORT"))
-        cluster = Cluster(machine, machines, os.environ["MASTER_ADDR"], port + 1)
+        cluster = TorchrunGroup(machine, machines, os.environ["MASTER_ADDR"], port + 1)
     except (KeyError, ValueError) as error:
         raise TrainerError(f"torchrun's environment is incomplete ({error}): start with torchrun") from None
     if cluster.leads:
-        _lobby(cluster)
+        _listen_for_followers(cluster)
     return cluster
 
 
-def follow(cluster: Cluster) -> None:
-    """Lend this machine's devices to the leader's engines, and return when the leader has exited. Blocks."""
-    lobby = _await_leader(cluster)
+def follow(cluster: TorchrunGroup) -> None:
+    """Run this machine's workers for each of the leader's engines. Blocks until the leader has exited."""
+    leader = _wait_for_leader(cluster)
     try:
         while True:
-            with lobby, lobby.makefile("rb") as stream:
-                invitation = messages.read(stream)
-            _serve(cluster, **invitation.fields)
-            lobby = _connect(cluster.host, cluster.port)
+            with leader, leader.makefile("rb") as stream:
+                request = messages.read(stream)
+            if not isinstance(request, StartWorkers):
+                raise ValueError("not a request for workers")
+            _run_workers(cluster, request)
+            leader = _connect(cluster.host, cluster.port)
     except (EOFError, ConnectionError):
         return
     except (OSError, ValueError) as error:
@@ -73,34 +81,32 @@ def follow(cluster: Cluster) -> None:
         ) from None
 
 
-async def invite(cluster: Cluster, per_machine: int, threads: int | None) -> list[Streams]:
+async def accept_workers(cluster: TorchrunGroup, per_machine: int, threads: int | None) -> list[Streams]:
     """Connections to the followers' workers, in rank order."""
     loop, found = asyncio.get_running_loop(), dict[int, Streams]()
     ranks = range(per_machine, per_machine * cluster.machines)
 
-    async def greet(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def identify(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         rank = None
         with suppress(EOFError, OSError):
-            rank = int.from_bytes(await asyncio.wait_for(reader.readexactly(4), _GREETING_SECONDS), "little")
+            rank = int.from_bytes(await asyncio.wait_for(reader.readexactly(4), _CONNECT_SECONDS), "little")
         if rank is not None and rank in ranks and rank not in found:
-            _notice_silence(writer.get_extra_info("socket"))
+            _set_keepalive(writer.get_extra_info("socket"))
             found[rank] = reader, writer
         else:
             writer.close()
 
-    door = listen(cluster.host)
-    server = await asyncio.start_server(greet, sock=door)
-    invitation = Message(
-        "invite", {"port": door.getsockname()[1], "workers": per_machine, "threads": threads}
-    )
+    listener = listen(cluster.host)
+    server = await asyncio.start_server(identify, sock=listener)
+    request = b"".join(messages.encode(StartWorkers(listener.getsockname()[1], per_machine, threads)))
     try:
-        async with asyncio.timeout(_PATIENCE_SECONDS):
+        async with asyncio.timeout(_JOIN_SECONDS):
             while len(found) < len(ranks):
-                with suppress(OSError):  # nobody waits in the lobby yet, or the one who did has left
-                    follower, _ = _lobby(cluster).accept()
+                with suppress(OSError):  # no follower is waiting yet, or the one that was has gone
+                    follower, _ = _listen_for_followers(cluster).accept()
                     with follower:
                         follower.setblocking(False)
-                        await loop.sock_sendall(follower, b"".join(invitation.frames()))
+                        await loop.sock_sendall(follower, request)
                     continue
                 await asyncio.sleep(_POLL_SECONDS)
     except BaseException as error:
@@ -109,7 +115,7 @@ async def invite(cluster: Cluster, per_machine: int, threads: int | None) -> lis
         if not isinstance(error, TimeoutError):
             raise
         raise EngineCrashed(
-            f"only {len(found)} of the other machines' {len(ranks)} workers came: check that they reach "
+            f"only {len(found)} of the other machines' {len(ranks)} workers connected: check that they reach "
             f"{cluster.host} on every port"
         ) from None
     finally:
@@ -128,14 +134,14 @@ def listen(host: str, port: int = 0) -> socket.socket:
 
 
 @cache
-def _lobby(cluster: Cluster) -> socket.socket:
-    lobby = listen(cluster.host, cluster.port)
-    lobby.setblocking(False)
-    return lobby
+def _listen_for_followers(cluster: TorchrunGroup) -> socket.socket:
+    listener = listen(cluster.host, cluster.port)
+    listener.setblocking(False)
+    return listener
 
 
-def _await_leader(cluster: Cluster) -> socket.socket:
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+def _wait_for_leader(cluster: TorchrunGroup) -> socket.socket:
+    deadline = time.monotonic() + _JOIN_SECONDS
     while time.monotonic() < deadline:
         with suppress(OSError):
             return _connect(cluster.host, cluster.port)
@@ -143,14 +149,14 @@ def _await_leader(cluster: Cluster) -> socket.socket:
     raise TrainerError(f"the first machine does not answer on {cluster.host}:{cluster.port}: check its log")
 
 
-def _serve(cluster: Cluster, port: int, workers: int, threads: int | None) -> None:
-    environment = worker_environment(workers, threads, leader=cluster.host)
-    processes = []
+def _run_workers(cluster: TorchrunGroup, request: StartWorkers) -> None:
+    workers, processes = request.workers, []
+    environment = worker_environment(workers, request.threads, leader=cluster.host)
     try:
         for rank in range(cluster.machine * workers, (cluster.machine + 1) * workers):
-            channel = _connect(cluster.host, port)
+            channel = _connect(cluster.host, request.port)
             channel.sendall(rank.to_bytes(4, "little"))
-            processes.append(WorkerProcess([channel], environment))
+            processes.append(ChildProcess(WORKER_MODULE, [channel], environment))
         while all(process.running for process in processes):
             time.sleep(_POLL_SECONDS)
     finally:
@@ -159,13 +165,13 @@ def _serve(cluster: Cluster, port: int, workers: int, threads: int | None) -> No
 
 
 def _connect(host: str, port: int) -> socket.socket:
-    connection = socket.create_connection((host, port), timeout=_GREETING_SECONDS)
+    connection = socket.create_connection((host, port), timeout=_CONNECT_SECONDS)
     connection.settimeout(None)
-    _notice_silence(connection)
+    _set_keepalive(connection)
     return connection
 
 
-def _notice_silence(connection: socket.socket) -> None:
+def _set_keepalive(connection: socket.socket) -> None:
     """Fail within a minute when the other machine loses power or its link."""
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     options = {"TCP_NODELAY": 1, "TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_USER_TIMEOUT": 60_000}

@@ -1,16 +1,24 @@
-"""Having the workers turn a batch into a gradient, which stays with them."""
+"""Splits a batch into micro batches, and has the workers accumulate its gradient, which they keep."""
 
 import asyncio
 import math
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+from numpy.typing import NDArray
+
 from trainer.data import IGNORED, Batch
-from trainer.engine.driver.crew import Crew
-from trainer.engine.driver.microbatch import divide
-from trainer.engine.errors import OutOfMemory
-from trainer.engine.messages import Message
+from trainer.engine.commands import ComputeGradient, DiscardGradient
+from trainer.engine.driver.pool import WorkerPool
+from trainer.engine.errors import CallStopped, OutOfMemory
 from trainer.layout import Layout
+from trainer.models.packing import Document, is_packed, unpack
+
+_MAX_PADDING = 1 / 8  # of the tokens that a micro batch may hold
+
+MicroBatch = NDArray[np.int32]  # [inputs and targets, rows, width]
 
 
 @dataclass(frozen=True)
@@ -25,53 +33,83 @@ class Gradient:
         return max(map(sum, self.pass_seconds))
 
 
-async def gradient_of(crew: Crew, batch: Batch, lookahead_lr: float, stop: asyncio.Event) -> Gradient | None:
-    """None if stopped. Makes the layout leaner until the batch fits."""
-    while not stop.is_set():
-        await crew.arrange()
-        micro_batch = min(crew.layout.micro_batch, crew.share(len(batch)))
+async def compute_gradient(
+    pool: WorkerPool, batch: Batch, lookahead_lr: float, stop: asyncio.Event
+) -> Gradient:
+    """When memory runs out, this tries again with `next_layout` until the batch fits."""
+    while True:
+        await pool.init_groups()
+        started = time.perf_counter()
+        size = min(pool.layout.micro_batch, pool.samples_per_rank(len(batch)))
+        by_rank = await asyncio.to_thread(split_batch, batch, pool.layout.data_ranks, size)
+        passes, predicted = max(map(len, by_rank)), max(1, int((batch.targets() != IGNORED).sum()))
+        commands = [ComputeGradient(own, passes, 1 / predicted, lookahead_lr) for own in by_rank]
         try:
-            return await _attempt(crew, batch, micro_batch, lookahead_lr, stop)
+            replies = await pool.call_data_ranks(commands, stop)
         except OutOfMemory:
-            crew.rearrange(leaner(replace(crew.layout, micro_batch=micro_batch)))
-    return None
+            pool.set_layout(next_layout(replace(pool.layout, micro_batch=size)))
+            continue
+        except CallStopped:
+            await pool.call(DiscardGradient())
+            raise
+        loss, squared_norm = sum(one.loss for one in replies), sum(one.squared_norm for one in replies)
+        return Gradient(loss / predicted, math.sqrt(squared_norm), [one.seconds for one in replies], started)
 
 
-async def _attempt(
-    crew: Crew, batch: Batch, micro_batch: int, lookahead_lr: float, stop: asyncio.Event
-) -> Gradient | None:
-    started = time.perf_counter()
-    shares = await asyncio.to_thread(divide, batch, crew.layout.data_ranks, micro_batch)
-    predicted = max(1, int((batch.targets() != IGNORED).sum()))
-    fields = {
-        "passes": max(len(share.shapes) for share in shares),
-        "weight": 1 / predicted,
-        "lookahead_lr": lookahead_lr,
-    }
-    commands = [
-        Message("gradient", fields | {"shapes": one.shapes}, [one.inputs, one.targets]) for one in shares
-    ]
-    replies = await crew.call_data_ranks(commands, stop)
-    if replies is None:
-        return None
-    loss, squares = (sum(reply.fields[key] for reply in replies) for key in ("loss", "squares"))
-    seconds = [reply.fields["seconds"] for reply in replies]
-    return Gradient(loss / predicted, math.sqrt(squares), seconds, started)
-
-
-def leaner(layout: Layout) -> Layout:
-    """The next layout to try. Raises if there is none."""
-    on_accelerator = layout.devices[0] != "cpu"
+def next_layout(layout: Layout) -> Layout:
+    """The layout to try after running out of memory. Raises if there is none."""
+    on_gpu = layout.devices[0] != "cpu"
     if layout.micro_batch > 1:
         return replace(layout, micro_batch=layout.micro_batch // 2)
     if not layout.activation_checkpointing:
         return replace(layout, activation_checkpointing=True)
-    if on_accelerator and not layout.host_state:
+    if on_gpu and not layout.host_state:
         return replace(layout, host_state=True)
-    if on_accelerator and not layout.host_gradients:
+    if on_gpu and not layout.host_gradients:
         return replace(layout, host_gradients=True)
-    offloading = " and with state and gradients in host memory" if on_accelerator else ""
+    offload = " and CPU offload" if on_gpu else ""
     raise OutOfMemory(
-        f"one sample runs out of memory, even with activation checkpointing{offloading}: "
-        f"free some, or use {'more or larger devices' if on_accelerator else 'a larger machine'}"
+        f"one sample runs out of memory, even with activation checkpointing{offload}: "
+        f"free some, or use {'more or larger GPUs' if on_gpu else 'a larger machine'}"
     )
+
+
+def split_batch(batch: Batch, ranks: int, size: int) -> list[list[MicroBatch]]:
+    """Each data rank's micro batches. None of them holds more tokens than `size` whole samples do."""
+    if is_packed(batch):
+        max_tokens = size * batch.input_ids.shape[1]
+        return [list(map(_pad, _group(own, max_tokens))) for own in _balance(unpack(batch), ranks)]
+    by_rank = np.array_split(np.stack([batch.input_ids, batch.targets()], dtype=np.int32), ranks, axis=1)
+    return [[own[:, row : row + size] for row in range(0, own.shape[1], size)] for own in by_rank]
+
+
+def _balance(documents: Sequence[Document], ranks: int) -> list[list[Document]]:
+    """The longest document left goes to the rank that has the fewest tokens."""
+    by_rank: list[list[Document]] = [[] for _ in range(ranks)]
+    tokens = [0] * ranks
+    for document in sorted(documents, key=len, reverse=True):
+        rank = tokens.index(min(tokens))
+        by_rank[rank].append(document)
+        tokens[rank] += len(document)
+    return by_rank
+
+
+def _group(longest_first: Sequence[Document], max_tokens: int) -> list[list[Document]]:
+    groups: list[list[Document]] = []
+    width = padding = 0
+    for document in longest_first:
+        padding += width - len(document)
+        if not groups or (len(groups[-1]) + 1) * width > max_tokens or padding > _MAX_PADDING * max_tokens:
+            groups.append([])
+            width, padding = len(document), 0
+        groups[-1].append(document)
+    return groups
+
+
+def _pad(longest_first: Sequence[Document]) -> MicroBatch:
+    """The model is causal, so padding on the right changes nothing before it."""
+    padded = np.zeros((2, len(longest_first), len(longest_first[0])), np.int32)
+    padded[1] = IGNORED
+    for row, document in enumerate(longest_first):
+        padded[:, row, : len(document)] = document.inputs, document.targets
+    return padded

@@ -1,6 +1,6 @@
 """A worker process: `python -m trainer.engine.worker.main CHANNEL [STORE]`, both file descriptors.
 
-Threads watch the channel and the parent throughout, so a cancellation or a death is noticed in mid-step.
+Threads watch the channel and the parent, so a cancellation or the parent's death is noticed in mid-step.
 """
 
 import gc
@@ -13,8 +13,10 @@ import traceback
 from collections.abc import Callable
 from queue import SimpleQueue
 
+from trainer.distro.payload import PayloadError
 from trainer.engine import messages
-from trainer.engine.messages import Message
+from trainer.engine.commands import AllocationFailed, Cancel, WorkerFailed
+from trainer.engine.messages import Message, Refused
 from trainer.errors import TrainerError
 
 # Allocators outside torch's CUDA cache raise plain RuntimeErrors.
@@ -25,7 +27,7 @@ class Inbox:
     def __init__(self) -> None:
         self.commands: SimpleQueue[Message] = SimpleQueue()
         self.cancelled = threading.Event()
-        self.interrupt: Callable[[], None] = lambda: None
+        self.abort_collectives: Callable[[], None] = lambda: None
 
     def listen(self, channel: socket.socket) -> None:
         try:
@@ -36,31 +38,29 @@ class Inbox:
             os._exit(1)
 
     def _deliver(self, message: Message) -> None:
-        if message.kind == "cancel":
+        if isinstance(message, Cancel):
             self.cancelled.set()
-        elif message.kind == "interrupt":
-            self.cancelled.set()
-            self.interrupt()
+            if message.abort_collectives:
+                self.abort_collectives()
         else:
             self.cancelled.clear()
             self.commands.put(message)
 
 
-def answer(perform: Callable[[Message], Message], command: Message) -> Message:
+def reply_to(command: Message, handle: Callable[[Message], Message]) -> Message:
     try:
-        return perform(command)
-    except TrainerError as error:
-        return Message("refused", {"error": str(error)})
+        return handle(command)
+    except (TrainerError, PayloadError) as error:
+        return Refused(str(error))
     except Exception as error:  # noqa: BLE001 - the parent reports it, and decides what follows
         traceback.print_exc()
         text = " ".join(str(error).split())
         if isinstance(error, MemoryError) or any(sign in text for sign in _OUT_OF_MEMORY):
-            advice = "free some, or use more or larger devices"
-            return Message("out_of_memory", {"error": f"a training worker ran out of memory: {advice}"})
-        return Message("failed", {"error": f"{type(error).__name__}: {text!r:.400}"})
+            return AllocationFailed()
+        return WorkerFailed(f"{type(error).__name__}: {text!r:.400}")
 
 
-def die_with_parent() -> None:
+def exit_with_parent() -> None:
     os.read(sys.stdin.fileno(), 1)
     os._exit(1)
 
@@ -68,21 +68,19 @@ def die_with_parent() -> None:
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     descriptor, *store = map(int, sys.argv[1:])
-    channel = socket.socket(fileno=descriptor)
-    inbox = Inbox()
+    channel, inbox = socket.socket(fileno=descriptor), Inbox()
     threading.Thread(target=inbox.listen, args=(channel,), daemon=True).start()
-    threading.Thread(target=die_with_parent, daemon=True).start()
+    threading.Thread(target=exit_with_parent, daemon=True).start()
 
-    gc.disable()  # the imports make a million objects that never die
-    from trainer.engine.worker.handlers import Commands
+    gc.disable()  # the imports make a million objects that are never freed
+    from trainer.engine.worker.handlers import Worker
 
     gc.freeze()
     gc.enable()
-    commands = Commands(inbox.cancelled, store[0] if store else None)
-    inbox.interrupt = commands.interrupt
+    worker, replies = Worker(inbox.cancelled, store[0] if store else None), channel.makefile("wb")
+    inbox.abort_collectives = worker.abort_collectives
     while True:
-        for frame in answer(commands.perform, inbox.commands.get()).frames():
-            channel.sendall(frame)
+        messages.write(replies, reply_to(inbox.commands.get(), worker.handle))
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ def reset_peak(device: torch.device) -> None:
 
 
 def peak_bytes(device: torch.device) -> int:
-    """On an accelerator what torch took from it, and on the CPU the process's resident size."""
+    """On a GPU, the memory that torch reserved. On the CPU, the process's resident size."""
     if device.type == "cuda":
         return torch.cuda.max_memory_reserved(device)
     if device.type == "mps":

@@ -1,4 +1,4 @@
-"""A worker's place among the others, and every exchange between them but FSDP's and tensor parallelism's."""
+"""A worker's ranks and process groups, and all communication other than FSDP's and tensor parallelism's."""
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -11,12 +11,12 @@ from torch import Tensor
 
 from trainer.layout import Layout
 
-_TIMEOUT = timedelta(hours=1)  # deaths are noticed by the parent; this only has to outlast a slow neighbour
+_TIMEOUT = timedelta(hours=1)  # deaths are noticed by the parent; this only has to outlast a slow worker
 _NEVER_SENT = 1 << 20  # a message tag
 
 
 class ProcessGroups:
-    """A lone worker has no process groups, and its exchanges do nothing."""
+    """A single worker has no process groups, and its collectives do nothing."""
 
     def __init__(self, layout: Layout, rank: int, store: Any) -> None:
         self.layout, self.rank, self.size = layout, rank, layout.workers
@@ -30,27 +30,28 @@ class ProcessGroups:
         if self.device.type == "cuda":
             self.device = torch.device("cuda", self.device.index or 0)
             torch.cuda.set_device(self.device)
-            # cuDNN's attention compiles anew for each shape, and documents and idle work come in all of them.
+            # cuDNN's attention compiles anew for each shape, and documents and evaluations have many shapes.
             torch.backends.cuda.enable_cudnn_sdp(False)
+        self.state_device = torch.device("cpu") if layout.host_state else self.device  # the optimizer's
         if self.size > 1:
             self._form_groups(store)
         native = self.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        self.dtype = torch.float32 if self.anyone(not native) else torch.bfloat16  # of the compute copy
+        self.dtype = torch.float32 if self.all_reduce_any(not native) else torch.bfloat16  # of the model
 
     def broadcast(self, tensor: Tensor, source: int) -> None:
         if self.size > 1:
             dist.broadcast(tensor, source, group=self._group_for(tensor))
 
-    def sum_onto(self, tensor: Tensor, target: int) -> None:
-        """The other workers' tensors are left with undefined contents."""
+    def reduce(self, tensor: Tensor, target: int) -> None:
+        """Sum onto `target`. The other workers' tensors are left with undefined contents."""
         if self.size > 1:
             dist.reduce(tensor, target, group=self._group_for(tensor))
 
-    def anyone(self, flag: bool) -> bool:
-        votes = torch.tensor(int(flag))
+    def all_reduce_any(self, flag: bool) -> bool:
+        count = torch.tensor(int(flag))
         if self.size > 1:
-            dist.all_reduce(votes)
-        return bool(votes)
+            dist.all_reduce(count)
+        return bool(count)
 
     def send(self, tensor: Tensor, target: int) -> None:
         dist.send(tensor.cpu(), target)
@@ -64,8 +65,8 @@ class ProcessGroups:
         if self.device.type != "cpu":
             torch.accelerator.synchronize()
 
-    def interrupt(self) -> None:
-        """From another thread: make every exchange fail, those under way too."""
+    def abort(self) -> None:
+        """From another thread: make every collective fail, including those under way."""
         nccl = [group for group in self._groups if dist.get_backend(group) == "nccl"]
         # One NCCL abort can wait for another's kernels, so they all run at once.
         with ThreadPoolExecutor(max(1, len(nccl))) as threads:
@@ -73,9 +74,9 @@ class ProcessGroups:
                 if group in nccl:
                     threads.submit(group.abort)
                 else:
-                    _sever(group)
+                    _abort_gloo(group)
 
-    def disband(self) -> None:
+    def destroy(self) -> None:
         """A group's threads and buffers go with the last reference to it."""
         if self._groups:
             self._groups = []
@@ -87,19 +88,19 @@ class ProcessGroups:
 
     def _form_groups(self, store: Any) -> None:
         layout, rank = self.layout, self.rank
-        # The default group carries host tensors, whatever the device.
+        # The default group carries CPU tensors, whatever the device.
         dist.init_process_group("gloo", store=store, rank=rank, world_size=self.size, timeout=_TIMEOUT)
         assert dist.group.WORLD is not None
         self._groups.append(dist.group.WORLD)
         ranks = torch.arange(self.size).view(layout.replicas, layout.shards, layout.tensor)
         if self.device.type == "cuda":
-            self._device_group = self._join(ranks.view(1, -1))
+            self._device_group = self._new_subgroups(ranks.view(1, -1))
         if layout.shards > 1:
-            self.shard_group = self._join(ranks.transpose(1, 2).reshape(-1, layout.shards))
+            self.shard_group = self._new_subgroups(ranks.transpose(1, 2).reshape(-1, layout.shards))
         if layout.tensor > 1:
-            self.tensor_group = self._join(ranks.view(-1, layout.tensor))
+            self.tensor_group = self._new_subgroups(ranks.view(-1, layout.tensor))
 
-    def _join(self, memberships: Tensor) -> dist.ProcessGroup:
+    def _new_subgroups(self, memberships: Tensor) -> dist.ProcessGroup:
         """Form a group from each row of ranks, and return ours."""
         backend = "nccl" if self.device.type == "cuda" else "gloo"
         group: dist.ProcessGroup
@@ -110,7 +111,7 @@ class ProcessGroups:
         return group
 
 
-def _sever(group: dist.ProcessGroup) -> None:
+def _abort_gloo(group: dist.ProcessGroup) -> None:
     # gloo has no abort, but it closes all of a group's connections when a receive times out.
     for peer in range(group.size()):
         if peer != group.rank():

@@ -1,4 +1,4 @@
-"""Megatron's tensor parallelism (arxiv.org/abs/1909.08053), applied from outside by the family's own plan.
+"""Megatron's tensor parallelism (arxiv.org/abs/1909.08053), following the model's `base_model_tp_plan`.
 
 A block's first projections are split by output and its last by input, so it costs one all-reduce each way.
 Parameters stay plain tensors, which FSDP2 can then shard like any others.
@@ -31,21 +31,21 @@ def plan_splits(model: Any, ranks: int) -> Splits:
         return splits
     config = model.config
     plan = {
-        f"{model.base_model_prefix}.{key}": way
-        for key, way in (type(config).base_model_tp_plan or {}).items()
+        f"{model.base_model_prefix}.{key}": style
+        for key, style in (type(config).base_model_tp_plan or {}).items()
     }
     unsupported = TrainerError(
-        f"{config.model_type} models cannot use tensor parallelism here: shard them instead"
+        f"{config.model_type} models cannot use tensor parallelism here: use FSDP shards instead"
     )
     for name, module in model.named_modules():
-        way = next((way for pattern, way in plan.items() if fnmatchcase(name, pattern)), None)
-        if way is None or isinstance(module, nn.Embedding):
+        style = next((style for pattern, style in plan.items() if fnmatchcase(name, pattern)), None)
+        if style is None or isinstance(module, nn.Embedding):
             continue
-        if way == _PER_HEAD:
+        if style == _PER_HEAD:
             splits.partial |= {f"{name}.{own}" for own, _ in module.named_parameters()}
-        elif way in ("colwise", "rowwise") and type(module) is nn.Linear:
-            splits.dims[f"{name}.weight"] = 0 if way == "colwise" else 1
-            if way == "colwise" and module.bias is not None:
+        elif style in ("colwise", "rowwise") and type(module) is nn.Linear:
+            splits.dims[f"{name}.weight"] = 0 if style == "colwise" else 1
+            if style == "colwise" and module.bias is not None:
                 splits.dims[f"{name}.bias"] = 0
         else:
             raise unsupported
@@ -73,37 +73,37 @@ def _unplanned(model: nn.Module, splits: Splits) -> bool:
 
 
 def split_model(model: nn.Module, splits: Splits, group: dist.ProcessGroup) -> Callable[[], None]:
-    """Shrink a meta model's parameters to one rank's part, and add the exchanges.
+    """Shrink a meta model's parameters to one rank's part, and add the all-reduces.
 
     Returns a function to call after each forward and backward pass, finished or not.
     """
-    block = _Block(group)
+    block = _ParallelBlock(group)
     for name, dim in splits.dims.items():
         path, _, kind = name.rpartition(".")
         linear = model.get_submodule(path)
         setattr(linear, kind, nn.Parameter(model.get_parameter(name).detach().chunk(group.size(), dim)[0]))
         if kind == "weight":
-            linear.forward = partial(block.leave if dim else block.enter, linear)
-    return block.forget
+            linear.forward = partial(block.row_parallel if dim else block.column_parallel, linear)
+    return block.release_input
 
 
-class _Block:
+class _ParallelBlock:
     def __init__(self, group: dist.ProcessGroup) -> None:
         self._group = group
-        self._entered: tuple[Tensor, Tensor] | None = None
+        self._input: tuple[Tensor, Tensor] | None = None
 
-    def enter(self, linear: Any, hidden: Tensor) -> Tensor:
+    def column_parallel(self, linear: Any, hidden: Tensor) -> Tensor:
         # Query, key and value read the same tensor, and so share one all-reduce of its gradient.
-        if self._entered is None or self._entered[0] is not hidden:
-            self._entered = hidden, _SumGradient.apply(hidden, self._group)  # type: ignore[no-untyped-call]
-        return nn.functional.linear(self._entered[1], linear.weight, linear.bias)
+        if self._input is None or self._input[0] is not hidden:
+            self._input = hidden, _SumGradient.apply(hidden, self._group)  # type: ignore[no-untyped-call]
+        return nn.functional.linear(self._input[1], linear.weight, linear.bias)
 
-    def forget(self) -> None:
+    def release_input(self) -> None:
         # After a failed pass this would tie the model to its graph, in a cycle that the collector cannot see.
-        self._entered = None
+        self._input = None
 
-    def leave(self, linear: Any, hidden: Tensor) -> Tensor:
-        self.forget()
+    def row_parallel(self, linear: Any, hidden: Tensor) -> Tensor:
+        self.release_input()
         total: Tensor = _SumValue.apply(nn.functional.linear(hidden, linear.weight), self._group)  # type: ignore[no-untyped-call]
         return total if linear.bias is None else total + linear.bias
 

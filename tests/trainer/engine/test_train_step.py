@@ -1,11 +1,15 @@
-"""Documents out of packed samples, and passes out of documents."""
+"""Splitting a batch into documents and micro batches, and the layouts to try when memory runs out."""
+
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from trainer.data import IGNORED, Batch
-from trainer.engine.driver.microbatch import divide
+from trainer.engine import OutOfMemory
+from trainer.engine.driver.train_step import next_layout, split_batch
 from trainer.errors import TrainerError
+from trainer.layout import Layout
 from trainer.models.packing import unpack
 
 TOKENS = np.arange(1, 7, dtype=np.int32)[None]
@@ -38,14 +42,24 @@ def test_every_target_is_trained_once_in_passes_no_larger_than_a_micro_batch(ran
     cuts = [np.sort(random.integers(0, width, random.integers(10))) for _ in range(16)]
     tokens = np.arange(1, 16 * width + 1, dtype=np.int32).reshape(16, width)
     batch = Batch(tokens, sequence_lengths=[np.diff([0, *row, width]) for row in cuts])
-    shares = divide(batch, ranks, micro_batch)
+    by_rank = split_batch(batch, ranks, micro_batch)
 
-    assert len(shares) == ranks
-    inputs = np.frombuffer(b"".join(share.inputs for share in shares), np.int32)
-    targets = np.frombuffer(b"".join(share.targets for share in shares), np.int32)
-    sizes = [rows * columns for share in shares for rows, columns in share.shapes]
+    assert len(by_rank) == ranks
+    passes = [tokens.reshape(2, -1) for own in by_rank for tokens in own]
+    (inputs, targets), sizes = np.hstack(passes), [one.shape[1] for one in passes]
     assert max(sizes) <= micro_batch * width
-    assert sum(sizes) == len(inputs) < 1.25 * tokens.size
+    assert sum(sizes) < 1.25 * tokens.size
     real = targets != IGNORED
     assert sorted(inputs[real]) == tokens[:, :-1].ravel().tolist()
     assert (targets[real] == inputs[real] + 1).all()
+
+
+def test_a_gpu_saves_memory_in_the_cheapest_way_first():
+    layout = Layout(("cuda:0",), micro_batch=5)
+    savings = [{"micro_batch": 2}, {"micro_batch": 1}]
+    savings += [{name: True} for name in ("activation_checkpointing", "host_state", "host_gradients")]
+    for saving in savings:
+        layout, before = replace(layout, **saving), layout
+        assert next_layout(before) == layout
+    with pytest.raises(OutOfMemory, match="CPU offload"):
+        next_layout(layout)

@@ -1,4 +1,4 @@
-"""The examiner with a real engine and a real marker process."""
+"""The evaluator with a real engine and a real evaluation process."""
 
 import asyncio
 import shutil
@@ -26,7 +26,7 @@ from trainer.layout import Layout
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
-SEQ_LEN, PATIENCE = 64, 120
+SEQ_LEN, TIMEOUT = 64, 120
 QUESTIONS = make_questions(40)
 
 
@@ -46,13 +46,13 @@ def quiz(tmp_path):
     return parse_tasks(str(write_task(tmp_path / "quiz.jsonl", QUESTIONS)))
 
 
-class Room:
-    """Stands where the workbench does, and counts what the engine is asked."""
+class FakeTrainer:
+    """Takes the place of LocalTrainer, and records what the engine is asked."""
 
     def __init__(self, engine):
         self.real, self.weights, self.revision, self.changed = engine, None, 0, Signal()
         self.engine = SimpleNamespace(seq_len=SEQ_LEN, score=self._score, next_token=engine.next_token)
-        self.meter, self.reports, self.answers = WitnessMetrics(), [], []
+        self.metrics, self.reports, self.answers = WitnessMetrics(), [], []
         self.meanwhile = None  # real work, which arrives during each score
 
     async def _score(self, *arguments):
@@ -74,7 +74,7 @@ class Room:
         self.changed.notify()
 
     async def until(self, condition):
-        async with asyncio.timeout(PATIENCE):
+        async with asyncio.timeout(TIMEOUT):
             while not (found := condition()):  # noqa: ASYNC110 - nothing signals a report
                 await asyncio.sleep(0.01)
         return found
@@ -92,10 +92,10 @@ class Room:
 
 
 @asynccontextmanager
-async def examining(engine, eval_config):
-    room = Room(engine)
-    async with background(Evaluator(eval_config, room, room.meter, room.reports.append).run()):
-        yield room
+async def evaluating(engine, eval_config):
+    trainer = FakeTrainer(engine)
+    async with background(Evaluator(eval_config, trainer, trainer.metrics, trainer.reports.append).run()):
+        yield trainer
     assert not children("trainer.evals.worker")
 
 
@@ -105,88 +105,97 @@ def children(module):
 
 async def test_interrupted_work_resumes_and_gets_the_scores_of_a_direct_computation(engine, model, quiz):
     direct = Direct(model, SEQ_LEN)
-    async with examining(engine, EvalConfig(quiz)) as room:
+    async with evaluating(engine, EvalConfig(quiz)) as trainer:
 
         async def train_now_and_then():
-            if len(room.answers) % 5 == 0:  # a lookahead moves the compute copy, and not the weights
+            if len(trainer.answers) % 5 == 0:  # a lookahead moves the workers' model, and not the weights
                 place = {"step": 1, "batch_id": (0, 1), "trainer_nonce": 0, "follows_last_result": True}
                 assert await engine.train(random_batch(2, SEQ_LEN), lr=1.0, lookahead_lr=1.0, **place)
 
-        room.meanwhile = train_now_and_then
-        await room.load(model)
-        assert await room.full_pass() == (expected := direct.scores(QUESTIONS)["acc_norm"])
-    assert room.meter.metadata(1).evals == (("quiz", expected),)
-    assert [event.documents for event in room.seen(events.Evaluated)][:1] == [20]
-    assert room.answers.count(None) == 10
-    ours = sorted(score.log_prob for answer in filter(None, room.answers) for score in answer)
+        trainer.meanwhile = train_now_and_then
+        await trainer.load(model)
+        assert await trainer.full_pass() == (expected := direct.scores(QUESTIONS)["acc_norm"])
+    assert trainer.metrics.metadata(1).evals == (("quiz", expected),)
+    assert [event.documents for event in trainer.seen(events.Evaluated)][:1] == [20]
+    assert trainer.answers.count(None) == 10
+    ours = sorted(score for answer in filter(None, trainer.answers) for score in answer)
     assert ours == pytest.approx(sorted(s for one in QUESTIONS for s in direct.choices(one)), abs=1e-3)
 
 
 async def test_scores_follow_the_weights_and_rest_while_they_are_unchanged(engine, model, quiz, tmp_path):
     later = write_model(tmp_path / "later", seed=1)
     first, second = (Direct(folder, SEQ_LEN).scores(QUESTIONS)["acc_norm"] for folder in (model, later))
-    async with examining(engine, EvalConfig(quiz)) as room:
-        await room.load(model)
-        assert await room.full_pass() == first != second
+    async with evaluating(engine, EvalConfig(quiz)) as trainer:
+        await trainer.load(model)
+        assert await trainer.full_pass() == first != second
         await asyncio.sleep(0.2)
-        assert len(room.answers) == 40
+        assert len(trainer.answers) == 40
 
         children("trainer.evals.worker")[0].kill()
-        room.touch()
-        (trouble,) = await room.until(lambda: room.seen(events.Trouble))
-        assert "cannot evaluate quiz, and training goes on: the process" in trouble.message
-        await asyncio.sleep(evaluator._FIRST_PAUSE_SECONDS)
-        await room.load(later)
-        await room.until(lambda: len(room.answers) == 80 and room.seen(events.Evaluated)[-1].score == second)
+        trainer.touch()
+        (trouble,) = await trainer.until(lambda: trainer.seen(events.Trouble))
+        assert "quiz" in trouble.message and "was killed" in trouble.message
+        await trainer.load(later)
+        await trainer.until(
+            lambda: len(trainer.answers) == 80 and trainer.seen(events.Evaluated)[-1].score == second
+        )
 
-        await room.load(write_llama(tmp_path / "wordless", vocab=300), origin=b"another")
-        await room.until(lambda: "has no tokenizer" in room.seen(events.Trouble)[-1].message)
-        assert room.meter.metadata(1).evals == ()
+        await trainer.load(write_llama(tmp_path / "wordless", vocab=300), origin=b"another")
+        await trainer.until(lambda: "has no tokenizer" in trainer.seen(events.Trouble)[-1].message)
+        assert trainer.metrics.metadata(1).evals == ()
 
 
-async def test_a_task_that_fails_is_one_warning_and_holds_up_no_other(
+async def test_a_task_that_fails_is_one_warning_blocks_no_other_and_is_retried(
     engine, model, quiz, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(evaluator, "_FIRST_PAUSE_SECONDS", 1e-9)
+    monkeypatch.setattr(evaluator, "_FIRST_RETRY_SECONDS", 0.05)
+    monkeypatch.setattr(evaluator, "_LONGEST_RETRY_SECONDS", 0.05)
     gone = write_task(tmp_path / "gone.jsonl", QUESTIONS[:3])
     eval_config = EvalConfig(parse_tasks(str(gone)) + quiz)
     gone.rename(tmp_path / "away")
-    async with examining(engine, eval_config) as room:
-        await room.load(model)
-        await room.full_pass()
-        assert [event.message.split(",")[0] for event in room.seen(events.Trouble)] == [
+    async with evaluating(engine, eval_config) as trainer:
+        await trainer.load(model)
+        await trainer.full_pass()
+        assert [event.message.split(",")[0] for event in trainer.seen(events.Trouble)] == [
             "cannot evaluate gone"
         ]
         shutil.move(tmp_path / "away", gone)
-        await room.until(lambda: room.touch() or len(room.meter.metadata(1).evals) == 2)
-    assert [name for name, _ in room.meter.metadata(1).evals] == ["gone", "quiz"]
+        # The weights do not change, as in a paused run, so only the timer can start the retry.
+        await trainer.until(lambda: len(trainer.metrics.metadata(1).evals) == 2)
+    assert [name for name, _ in trainer.metrics.metadata(1).evals] == ["gone", "quiz"]
 
 
 async def test_witnesses_carry_each_piece_of_a_sample_once(engine, model):
-    async with examining(engine, EvalConfig(seed=1, prompts=True)) as room:
-        await room.load(model)
-        (sample,), meter, carried = await room.until(lambda: room.seen(events.Generated)), room.meter, []
-        assert meter.metadata(1).prompt_results == meter.metadata(2).prompt_results  # the first did not land
-        meter.witnessed(1)
-        while meter.holds_text:
-            carried.append(meter.metadata(step := 3 + len(carried)))
-            meter.witnessed(step)
-            meter.witnessed(step)
-        room.touch()
-        await room.until(lambda: meter.holds_text)
+    async with evaluating(engine, EvalConfig(seed=1, prompts=True)) as trainer:
+        await trainer.load(model)
+        (sample,), metrics, carried = (
+            await trainer.until(lambda: trainer.seen(events.Generated)),
+            trainer.metrics,
+            [],
+        )
+        assert (
+            metrics.metadata(1).prompt_results == metrics.metadata(2).prompt_results
+        )  # none landed yet
+        metrics.witnessed(1)
+        while metrics.holds_text:
+            carried.append(metrics.metadata(step := 3 + len(carried)))
+            metrics.witnessed(step)
+            metrics.witnessed(step)
+        trainer.touch()
+        await trainer.until(lambda: metrics.holds_text)
     direct, tokens = Direct(model), [token for one in carried for token in one.prompt_results]
     assert {(one.prompt_index, len(one.prompt_results)) for one in carried} == {(1, 16)}
     assert (len(tokens), tokens[:32]) == (256, direct.greedy(PROMPTS[1], 32))
     assert sample == events.Generated(PROMPTS[1], direct.tokenizer.decode(tokens, skip_special_tokens=True))
-    assert meter.metadata(99).prompt_index == 2
+    assert metrics.metadata(99).prompt_index == 2
 
 
 async def test_a_crashed_engine_is_a_warning(engine, model, quiz):
     """Last, because it ends the engine that the others share."""
-    async with examining(engine, EvalConfig(quiz)) as room:
-        await room.load(model)
-        await room.full_pass()
+    async with evaluating(engine, EvalConfig(quiz)) as trainer:
+        await trainer.load(model)
+        await trainer.full_pass()
         children("trainer.engine.worker.main")[0].kill()
-        room.touch()
-        (trouble,) = await room.until(lambda: room.seen(events.Trouble))
+        trainer.touch()
+        (trouble,) = await trainer.until(lambda: trainer.seen(events.Trouble))
     assert "training worker 0 was killed" in trouble.message

@@ -1,0 +1,117 @@
+"""What the driver asks of its workers, and what they reply. `worker.handlers` carries the commands out."""
+
+from pathlib import Path
+from typing import Any
+
+from trainer.distro.settings import DistroSettings
+from trainer.engine.messages import Array, Blob, Command, Done, Message
+from trainer.layout import Layout
+
+
+class InitGroups(Command[Done]):
+    rank: int
+    layout: Layout
+    store: tuple[str, int] | None  # the address of torch's TCPStore
+    attempt: int
+
+
+class CheckTensorParallel(Command[Done]):
+    ranks: int
+
+
+class ModelInfo(Message):
+    parameters: dict[str, tuple[int, ...]]
+    buffers: dict[str, tuple[int, ...]]
+    vocab_size: int
+
+
+class InspectCheckpoint(Command[ModelInfo]):
+    folder: Path
+    config: dict[str, Any]
+    settings: DistroSettings
+    seq_len: int
+
+
+class LoadCheckpoint(Command[Done]):
+    config: dict[str, Any]
+    settings: DistroSettings
+    model: ModelInfo  # of the checkpoint that was inspected last
+
+
+class SaveCheckpoint(Command[Done]):
+    folder: Path
+
+
+class GradientStats(Message):
+    loss: float  # summed over this worker's tokens
+    squared_norm: float  # of the gradients that this worker owns
+    seconds: list[float]  # of each pass
+
+
+class ComputeGradient(Command[GradientStats]):
+    micro_batches: list[Array]  # each is [inputs and targets, rows, width]
+    passes: int  # the most micro batches that any rank has
+    loss_scale: float
+    lookahead_lr: float
+
+
+class EncodedTensors(Message):
+    results: dict[str, tuple[Array, Array]]  # indices and values
+
+
+class EncodeGradient(Command[EncodedTensors]):
+    clip_scale: float
+    lr: float
+    follows_last_result: bool
+
+
+class DiscardGradient(Command[Done]): ...
+
+
+class ApplyPayloads(Command[Done]):
+    payloads: list[Blob]
+    lr: float
+
+
+class ResetMomentum(Command[Done]): ...
+
+
+class VoteCounts(Message):
+    votes: list[list[int]]  # empty after the first of the two gradients
+
+
+class CompareGradient(Command[VoteCounts]):
+    payloads: list[Blob]
+    is_first: bool
+
+
+class Prediction(Message):
+    log_probs: Array  # at each position, of the token that follows
+    likeliest: Array  # at each position, the likeliest token to follow
+
+
+class Predict(Command[Prediction]):
+    tokens: Array
+
+
+class ResetPeakMemory(Command[Done]): ...
+
+
+class PeakMemory(Message):
+    size: int
+
+
+class ProfileEncode(Command[PeakMemory]): ...
+
+
+class Cancel(Message):
+    """Stops the running ComputeGradient or Predict, which then replies Done."""
+
+    abort_collectives: bool = False  # for when another worker has failed, and will never join them
+
+
+class AllocationFailed(Message): ...
+
+
+class WorkerFailed(Message):
+    error: str

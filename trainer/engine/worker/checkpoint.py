@@ -1,0 +1,81 @@
+"""Loading and saving the master weights. Only rank 0 touches files: other machines need not have them."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from trainer.distro.payload import PayloadSchema
+from trainer.engine.commands import InspectCheckpoint, ModelInfo
+from trainer.engine.worker.optimizer import DistroShard
+from trainer.engine.worker.process_groups import ProcessGroups
+from trainer.engine.worker.tensor_parallel import plan_splits
+from trainer.errors import TrainerError
+from trainer.models.build import check_length, meta_model
+from trainer.models.weights import Weights, find_weights
+from trainer.models.writer import write_weights
+
+
+class CheckpointIO:
+    _inspected: Weights
+    _loaded: Weights  # a save uses the names that these were stored under
+
+    def __init__(self) -> None:
+        self.buffers: Mapping[str, Tensor] = {}  # those that the checkpoint stores; every worker has them all
+
+    def inspect(self, command: InspectCheckpoint, groups: ProcessGroups) -> ModelInfo:
+        """Refuse a checkpoint that cannot be trained, before any of the old weights are overwritten."""
+        if groups.rank:
+            return ModelInfo({}, {}, 0)
+        model = meta_model(command.config)
+        self._inspected = find_weights(command.folder, model)
+        check_length(model, command.seq_len)
+        plan_splits(model, groups.layout.tensor)
+        shapes = {name: source.shape for name, source in self._inspected.parameters.items()}
+        PayloadSchema(shapes, command.settings)
+        buffers = {name: source.shape for name, source in self._inspected.buffers.items()}
+        return ModelInfo(shapes, buffers, len(model.get_input_embeddings().get_parameter("weight")))
+
+    def load(self, model: ModelInfo, optimizer: DistroShard, groups: ProcessGroups) -> None:
+        if groups.rank == 0:
+            self._loaded = self._inspected
+        for name, owner in optimizer.owners.items():
+            if groups.rank == 0 and owner == 0:
+                optimizer.master[name].copy_(self._loaded.parameters[name].read())
+            elif groups.rank == 0:
+                groups.send(self._loaded.parameters[name].read(), owner)
+            elif groups.rank == owner:
+                optimizer.master[name].copy_(groups.receive(model.parameters[name], 0))
+        self.buffers = {
+            name: torch.empty(shape) if groups.rank else self._loaded.buffers[name].read()
+            for name, shape in model.buffers.items()
+        }
+        for buffer in self.buffers.values():
+            groups.broadcast(buffer, 0)
+
+    def save(self, folder: Path, optimizer: DistroShard, groups: ProcessGroups) -> None:
+        if groups.rank:
+            for name in sorted(optimizer.master):
+                groups.send(optimizer.master[name], 0)
+            return
+
+        def gather(name: str) -> Tensor:
+            if name in self.buffers:
+                return self.buffers[name]
+            owner = optimizer.owners[name]
+            return groups.receive(sources[name].shape, owner) if owner else optimizer.master[name].cpu()
+
+        sources = dict(sorted((self._loaded.parameters | self._loaded.buffers).items()))
+        shapes = {part.key: part.shape for source in sources.values() for part in source.parts}
+        data = (
+            row.data
+            for name, source in sources.items()
+            for row in gather(name).reshape(len(source.parts), -1).numpy()
+        )
+        try:
+            write_weights(folder, shapes, data)
+        except OSError as error:
+            raise TrainerError(
+                f"cannot save the model in {str(folder)!r} ({error.strerror}): check that disk"
+            ) from None
