@@ -28,12 +28,12 @@ WEIGHTS = [0.5, 0.2, 0.17, 0.1, 0.03]
 async def rounds(options, shuffle, prefetch):
     """The median wait once older results are applied, and the samples sent for each one trained on."""
 
-    async def wait(feed, batch):
+    async def wait(loader, batch):
         if prefetch:
-            feed.prefetch(batch)
+            loader.prefetch(batch)
         await asyncio.sleep(options.apply)
         began = time.monotonic()
-        await feed.read(batch)
+        await loader.read(batch)
         return time.monotonic() - began
 
     step, waits = options.clients * SHARE, []
@@ -41,13 +41,13 @@ async def rounds(options, shuffle, prefetch):
         url = site.add("tokens.ds", bytes((ROUNDS * step + 1) * SAMPLE_BYTES))
         site.meddle = lambda *_: time.sleep(options.latency)
         location = model.HttpData(model.SingleUrl(url), model.TokenSize.TwoBytes, shuffle)
-        feeds = [DataLoader(AccessPolicy(local_chain=True), Keypair()) for _ in range(options.clients)]
-        for feed in feeds:
-            feed.choose(replace(states.LLM, max_seq_len=SEQ_LEN, data_location=location), 256)
-            await feed.length()
+        loaders = [DataLoader(AccessPolicy(local_chain=True), Keypair()) for _ in range(options.clients)]
+        for loader in loaders:
+            loader.choose(replace(states.LLM, max_seq_len=SEQ_LEN, data_location=location), 256)
+            await loader.length()
         for number in range(ROUNDS):
-            batches = split(range(len(feeds)), number, number * step, step)
-            waits += await asyncio.gather(*(wait(feeds[owner], batch) for owner, batch in batches.items()))
+            batches = split(range(len(loaders)), number, number * step, step)
+            waits += await asyncio.gather(*(wait(loaders[owner], batch) for owner, batch in batches.items()))
     return median(waits), site.served(SAMPLE_BYTES).total() / (ROUNDS * step)
 
 

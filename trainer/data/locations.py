@@ -6,7 +6,7 @@ from typing import Annotated
 from urllib.parse import quote
 
 from httpx import URL
-from pydantic import BaseModel, Field, StringConstraints, ValidationError
+from pydantic import BaseModel, Field, StringConstraints, ValidationError, with_config
 
 from trainer.data.index import numbered_urls
 from trainer.data.remote_file import MAX_FILE_BYTES, RemoteFile
@@ -24,6 +24,7 @@ _STORAGE = "https://storage.googleapis.com"
 Line = Annotated[str, StringConstraints(strip_whitespace=True, max_length=2048, pattern=r"^( |[^\pC\pZ])*$")]
 
 
+@with_config({"extra": "ignore"})
 @dataclass(frozen=True)
 class Numbered:
     url_template: Line
@@ -32,6 +33,7 @@ class Numbered:
     num_files: Annotated[int, Field(strict=True, ge=0, lt=1 << 32)]
 
 
+@with_config({"extra": "ignore"})
 @dataclass(frozen=True)
 class Bucket:
     """A public bucket on Google Cloud Storage."""

@@ -43,6 +43,9 @@ def document(providers):
         TEXT.encode(),
         TEXT.replace("\n", "\r\n").encode("utf-8-sig"),
         TEXT.encode("utf-16"),
+        TEXT.replace('"num_files"', '"note": 1, "num_files"')
+        .replace('"bucket_name"', '"a": 1, "bucket_name"')
+        .encode(),
         TEXT.replace('"https', '" https').replace("{\n", '{"note": 1,', 1).encode(),
     ],
 )
