@@ -2,4 +2,4 @@
 
 
 class LocalnetError(Exception):
-    """The local network cannot start or has stopped. The message is one line: cause, then remedy."""
+    """The local network cannot start or has stopped. The message is one line: cause, then fix."""

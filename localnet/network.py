@@ -24,19 +24,19 @@ __all__ = ["serve"]
 
 
 @dataclass(frozen=True)
-class Network:
+class LocalNetwork:
     rpc_url: str
     ws_url: str
     backend: str
-    _life: asyncio.Task[None] = field(repr=False)
+    _task: asyncio.Task[None] = field(repr=False)
 
     async def wait(self) -> None:
         """Wait for as long as the network runs. Raises LocalnetError if the validator exits."""
-        await asyncio.shield(self._life)
+        await asyncio.shield(self._task)
 
 
 @asynccontextmanager
-async def serve(port: int = 8899, speed: float = 1.0, backend: str = "auto") -> AsyncIterator[Network]:
+async def serve(port: int = 8899, speed: float = 1.0, backend: str = "auto") -> AsyncIterator[LocalNetwork]:
     """Serve a fresh network on loopback, with its WebSocket on `port` + 1. Port 0 takes any free pair."""
     executable = _choose_validator(backend, speed)
     programs = {address: program_path(name) for name, address in PROGRAM_IDS.items()}
@@ -44,13 +44,13 @@ async def serve(port: int = 8899, speed: float = 1.0, backend: str = "auto") -> 
         sockets = stack.enter_context(claim_pair(port))
         port = sockets[0].getsockname()[1]
         if executable is None:
-            life = await stack.enter_async_context(_embedded(sockets, speed, programs))
+            task = await stack.enter_async_context(_embedded(sockets, speed, programs))
         else:
             for each in sockets:
                 each.close()
-            life = await stack.enter_async_context(validator.launch(executable, port, programs))
+            task = await stack.enter_async_context(validator.launch(executable, port, programs))
         backend = "embedded" if executable is None else "validator"
-        yield Network(f"http://{HOST}:{port}", f"ws://{HOST}:{port + 1}", backend, life)
+        yield LocalNetwork(f"http://{HOST}:{port}", f"ws://{HOST}:{port + 1}", backend, task)
 
 
 def _choose_validator(backend: str, speed: float) -> str | None:
@@ -79,14 +79,14 @@ async def _embedded(
 ) -> AsyncIterator[asyncio.Task[None]]:
     bank = Bank({Pubkey.from_string(address): path for address, path in programs.items()}, Timeline(speed))
     async with listen(bank, sockets):
-        ticker = asyncio.create_task(_keep_time(bank))
+        ticker = asyncio.create_task(_open_slots(bank))
         try:
             yield ticker
         finally:
             ticker.cancel()
 
 
-async def _keep_time(bank: Bank) -> None:
+async def _open_slots(bank: Bank) -> None:
     while True:
         await asyncio.sleep(bank.timeline.seconds_to_next_slot())
         if bank.timeline.seconds_to_next_slot() <= 0:

@@ -19,7 +19,7 @@ START_SECONDS = 120.0
 STOP_SECONDS = 10.0
 # By default the validator forgets transactions within minutes, and with them a run's history.
 _LEDGER_SHREDS = 1_000_000
-_REMEDY = "mend it, or use --backend embedded"
+_FIX = "fix that, or use --backend embedded"
 
 
 @asynccontextmanager
@@ -59,7 +59,7 @@ def _arguments(ledger: Path, port: int, programs: Mapping[str, Path]) -> list[st
 
 
 def _spawn(command: list[str], output: Path) -> subprocess.Popen[bytes]:
-    """Not a coroutine: cancelled half way, that would leave a process that nobody holds."""
+    """Not a coroutine: cancelled half way, that would leave an orphan process."""
     with output.open("wb") as sink:
         try:
             # Its own session, so that Ctrl-C reaches us alone and we can stop all that it starts.
@@ -67,15 +67,15 @@ def _spawn(command: list[str], output: Path) -> subprocess.Popen[bytes]:
                 command, stdin=subprocess.DEVNULL, stdout=sink, stderr=sink, start_new_session=True
             )
         except OSError as error:
-            raise LocalnetError(f"cannot run {command[0]}: {error.strerror}; {_REMEDY}") from error
+            raise LocalnetError(f"cannot run {command[0]}: {error.strerror}; {_FIX}") from error
 
 
 async def _watch(process: subprocess.Popen[bytes], output: Path) -> None:
     code = await asyncio.to_thread(process.wait)
     with output.open("rb") as file:
         file.seek(max(0, output.stat().st_size - 300))
-        last_words = " ".join(file.read().decode(errors="replace").split()) or "no output"
-    raise LocalnetError(f"{EXECUTABLE} exited with code {code} ({last_words}); {_REMEDY}")
+        last_output = " ".join(file.read().decode(errors="replace").split()) or "no output"
+    raise LocalnetError(f"{EXECUTABLE} exited with code {code} ({last_output}); {_FIX}")
 
 
 async def _until_healthy(url: str, watcher: asyncio.Task[None]) -> None:
@@ -86,7 +86,7 @@ async def _until_healthy(url: str, watcher: asyncio.Task[None]) -> None:
                 if watcher.done():
                     watcher.result()
     except TimeoutError:
-        raise LocalnetError(f"{EXECUTABLE} was not ready after {START_SECONDS:g} s; {_REMEDY}") from None
+        raise LocalnetError(f"{EXECUTABLE} was not ready after {START_SECONDS:g} s; {_FIX}") from None
 
 
 async def _is_ready(session: aiohttp.ClientSession, url: str) -> bool:

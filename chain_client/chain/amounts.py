@@ -17,7 +17,7 @@ _LONGEST = 300
 
 
 def read_amount(amount: Amount, *, allow_zero: bool = False) -> Decimal:
-    """The checks that need no mint, so that a slip is caught before anything is asked of the network."""
+    """The checks that need no mint, so that a typo is caught before any request is made."""
     if isinstance(amount, str):
         number = _read_text(amount.strip())
     elif isinstance(amount, int | Decimal) and not isinstance(amount, bool):
@@ -30,8 +30,8 @@ def read_amount(amount: Amount, *, allow_zero: bool = False) -> Decimal:
     if not number.is_finite():
         raise UserError(f"{number} is not an amount; give a number such as 12.5")
     if number < 0 or (number == 0 and not allow_zero):
-        remedy = "0 or more" if allow_zero else "more than 0"
-        raise UserError(f"the amount is {'negative' if number else 'zero'}; give {remedy}")
+        fix = "0 or more" if allow_zero else "more than 0"
+        raise UserError(f"the amount is {'negative' if number else 'zero'}; give {fix}")
     return number
 
 
@@ -49,10 +49,8 @@ def parse_amount(amount: Amount, decimals: int, *, allow_zero: bool = False) -> 
         units, remainder = divmod(numerator * 10**decimals, denominator)
         if not remainder:
             return int(units)
-    remedy = f"at most {decimals} decimal{'s' * (decimals > 1)}" if decimals else "a whole number"
-    raise UserError(
-        f"the amount is finer than the smallest unit, {format_amount(1, decimals)}; give {remedy}"
-    )
+    fix = f"at most {decimals} decimal{'s' * (decimals > 1)}" if decimals else "a whole number"
+    raise UserError(f"the amount is finer than the smallest unit, {format_amount(1, decimals)}; give {fix}")
 
 
 def format_amount(units: int, decimals: int) -> str:
@@ -71,11 +69,11 @@ def _read_text(text: str) -> Decimal:
     if _PLAIN.fullmatch(text.removeprefix("-")):
         return Decimal(text)
     if "," in text:
-        remedy = "a comma can mean thousands or decimals, so write 1000 or 12.5"
+        fix = "a comma can mean thousands or decimals, so write 1000 or 12.5"
     elif re.fullmatch(r"[-+]?[0-9.]+[eE][-+]?[0-9]+", text):
-        remedy = "write it out in full, without an exponent"
+        fix = "write it out in full, without an exponent"
     else:
-        remedy = "use only the digits 0 to 9 and one point, as in 1000 or 12.5"
+        fix = "use only the digits 0 to 9 and one point, as in 1000 or 12.5"
     # Anything longer may be a secret key, pasted by mistake.
     shown = f"'{printable(text)}'" if len(text) <= 32 else "that"
-    raise UserError(f"{shown} is not an amount; {remedy}")
+    raise UserError(f"{shown} is not an amount; {fix}")

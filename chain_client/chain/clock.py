@@ -1,4 +1,4 @@
-"""The chain's time, estimated from occasional readings of the Clock sysvar."""
+"""The chain's time, estimated from occasional samples of the Clock sysvar."""
 
 import asyncio
 import struct
@@ -16,7 +16,7 @@ from chain_client.chain.rpc.connection import Connection
 from chain_client.concurrency import Signal, backoff
 
 _CLOCK_LAYOUT = struct.Struct("<32xq")  # slot, epoch start, epoch and leader epoch, then the timestamp
-_SETTLED_PAUSE = 5.3  # not a whole number, so that readings fall at every phase of the chain's second
+_SETTLED_PAUSE = 5.3  # not a whole number, so that samples fall at every phase of the chain's second
 _REAL_TIME_PAUSE = 20.3  # a real-time clock drifts little, and a public RPC counts our requests
 _PAUSE_GROWTH = 1.4
 _SLOWEST_RATE = 0.05
@@ -90,13 +90,13 @@ class ChainClock:
         self._estimate = Estimate(lag=1.0 if local else 2.0)
         self._first_pause = 0.05 if local else 0.7
         self._pauses = backoff(self._first_pause, _REAL_TIME_PAUSE, _PAUSE_GROWTH)
-        # Only a local network runs faster than real time, which takes a few readings to see.
-        self._initial_readings = 4 if local else 1
+        # Only a local network runs faster than real time, which takes a few samples to see.
+        self._initial_samples = 4 if local else 1
         self._revised = Signal()
 
     async def __aenter__(self) -> Self:
         await self._read()
-        for _ in range(self._initial_readings - 1):
+        for _ in range(self._initial_samples - 1):
             await self._read_after_pause()
         self._reader = asyncio.create_task(self._keep_reading())
         return self

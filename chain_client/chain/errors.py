@@ -58,7 +58,7 @@ class OutcomeUnknown(UserError):
 
 
 class FailedAfterLanding(UserError):
-    """A command failed, but a transaction of its stands. Repeating the command could pay twice."""
+    """A command failed, but one of its transactions has landed. Repeating the command could pay twice."""
 
     exit_code = OutcomeUnknown.exit_code
 

@@ -24,11 +24,13 @@ async def require_funds(connection: Connection, wallet: Pubkey, lamports: int, p
     balance = await connection.balance(wallet)
     needed = lamports + await connection.rent(0)
     if balance < needed:
-        raise too_poor(wallet, f"has {format_sol(balance)}, and {purpose} needs {format_sol(needed)}")
+        raise insufficient_funds(
+            wallet, f"has {format_sol(balance)}, and {purpose} needs {format_sol(needed)}"
+        )
     return balance
 
 
-def too_poor(wallet: Pubkey, shortfall: str) -> InsufficientFunds:
+def insufficient_funds(wallet: Pubkey, shortfall: str) -> InsufficientFunds:
     return InsufficientFunds(
         f"the wallet {wallet} {shortfall}; send it SOL, or on a test network run `chain-client airdrop 2`"
     )

@@ -8,26 +8,26 @@ from solders.signature import Signature
 from chain_client.chain.programs import grants
 from chain_client.chain.programs.authorizer import Authorization, NotAuthorized, read_authorization
 from chain_client.chain.programs.coordinator.list_runs import joinable_runs, require_joinable
-from chain_client.client.session import Key, Session, to_key
+from chain_client.client.session import ClientBase, Key, optional_key, to_key
 
 
-class Access(Session):
+class AccessMethods(ClientBase):
     """An `authorizer` is the key that made the wallet its delegate, if one did."""
 
     async def list_runs(
         self, *, authorizer: Key | None = None, join_authority: Key | None = None
     ) -> list[str]:
-        """The ids of the runs under way that admit this wallet: first those that wait for members."""
-        keys = _optional(authorizer), _optional(join_authority)
+        """The ids of the active runs that this wallet may join, with those waiting for members first."""
+        keys = optional_key(authorizer), optional_key(join_authority)
         return [run.run_id for run, _ in await joinable_runs(self._connection, self.address, *keys)]
 
     async def can_join(
         self, run_id: str, wallet: Key | None = None, *, authorizer: Key | None = None
     ) -> bool:
-        """Whether this wallet, or another, is admitted, has a place, and is not training there already."""
-        run = await self._run(run_id)
+        """Whether the run has room, and the wallet is authorized and not already training there."""
+        run, user = await self._run(run_id), self._address_of(wallet)
         try:
-            await require_joinable(run, (await run.read()).state, self._whose(wallet), _optional(authorizer))
+            await require_joinable(run, (await run.read()).state, user, optional_key(authorizer))
         except NotAuthorized:
             return False
         return True
@@ -36,11 +36,11 @@ class Access(Session):
         return await read_authorization(self._connection, to_key(join_authority), to_key(grantee))
 
     async def authorize(self, grantee: Key) -> Signature | None:
-        """Admit it to every run whose join authority is this wallet. None if it was admitted already."""
+        """Let `grantee` join every run whose join authority is this wallet. None if it already could."""
         return await grants.authorize(self._sender, to_key(grantee))
 
     async def deauthorize(self, grantee: Key) -> Signature | None:
-        """Switch its authorization off, for its delegates too. None if it was off already."""
+        """Deactivate `grantee`'s authorization, for its delegates too. None if it was inactive already."""
         return await grants.withdraw(self._sender, to_key(grantee))
 
     async def delegate(
@@ -49,7 +49,3 @@ class Access(Session):
         """Extend this wallet's authorization, and return all its delegates. Safe to repeat."""
         added = [to_key(wallet) for wallet in wallets]
         return (await grants.delegate(self._sender, to_key(join_authority), added, clear))[0]
-
-
-def _optional(key: Key | None) -> Pubkey | None:
-    return None if key is None else to_key(key)

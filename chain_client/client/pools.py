@@ -8,7 +8,7 @@ from chain_client.chain.programs.mining_pool import admin, lender
 from chain_client.chain.programs.mining_pool.depositors import MOST_TRANSACTIONS, rank
 from chain_client.chain.programs.mining_pool.state import list_pools, read_pool
 from chain_client.chain.programs.mining_pool.summary import PoolInfo, Position, position, summarise
-from chain_client.client.session import Key, Receipt, Session, to_key
+from chain_client.client.session import ClientBase, Key, Receipt, optional_key, to_key
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Depositors:
     gap: str | None
 
 
-class Pools(Session):
+class PoolMethods(ClientBase):
     async def list_pools(self) -> list[PoolInfo]:
         return [summarise(pool) for pool in await list_pools(self._connection)]
 
@@ -27,9 +27,9 @@ class Pools(Session):
         return summarise(await read_pool(self._connection, index))
 
     async def position(self, index: int, wallet: Key | None = None) -> Position:
-        """This wallet's place in a pool, or another's."""
+        """The deposit and rewards of `wallet`, which defaults to this one."""
         pool = await read_pool(self._connection, index)
-        return position(pool, await pool.lender(self._whose(wallet)))
+        return position(pool, await pool.lender(self._address_of(wallet)))
 
     async def depositors(self, index: int, *, max_transactions: int = MOST_TRANSACTIONS) -> Depositors:
         """Found in the pool's history, at about three transactions a second on a remote RPC."""
@@ -43,24 +43,24 @@ class Pools(Session):
         """A deposit cannot be withdrawn, and the pool's authority can take it."""
         pool = await read_pool(self._connection, index)
         try:
-            return await self._carry_out(await lender.deposit(pool, self.address, amount), dry_run)
+            return await self._execute(await lender.deposit(pool, self.address, amount), dry_run)
         except ProgramError as error:
             if error.name != "AccountAlreadyInUse":
                 raise
         # A concurrent first deposit opened the wallet's account, which made this one fail as a whole.
-        return await self._carry_out(await lender.deposit(pool, self.address, amount), dry_run)
+        return await self._execute(await lender.deposit(pool, self.address, amount), dry_run)
 
     async def claim_pool(self, index: int, amount: Amount | None = None, *, dry_run: bool = False) -> Receipt:
         """Without an amount, all that can be claimed now."""
         pool = await read_pool(self._connection, index)
-        return await self._carry_out(await lender.claim(pool, self.address, amount), dry_run)
+        return await self._execute(await lender.claim(pool, self.address, amount), dry_run)
 
     async def create_pool(
         self, index: int, mint: Key, *, cap: Amount = 0, metadata: str = "", dry_run: bool = False
     ) -> Receipt:
         """This wallet becomes its authority."""
-        proposal = await admin.create(self._connection, self.address, index, to_key(mint), cap, metadata)
-        return await self._carry_out(proposal, dry_run)
+        transaction = await admin.create(self._connection, self.address, index, to_key(mint), cap, metadata)
+        return await self._execute(transaction, dry_run)
 
     async def update_pool(
         self,
@@ -73,22 +73,20 @@ class Pools(Session):
         dry_run: bool = False,
     ) -> Receipt:
         """A `reward_mint` enables claiming, which cannot be undone."""
-        pool = await read_pool(self._connection, index)
-        mint = None if reward_mint is None else to_key(reward_mint)
-        proposal = await admin.update(
+        pool, mint = await read_pool(self._connection, index), optional_key(reward_mint)
+        transaction = await admin.update(
             pool, self.address, cap=cap, frozen=frozen, metadata=metadata, reward_mint=mint
         )
-        return await self._carry_out(proposal, dry_run)
+        return await self._execute(transaction, dry_run)
 
     async def extract(self, index: int, amount: Amount | None = None, *, dry_run: bool = False) -> Receipt:
         """Take deposits out, as the authority. Without an amount, all that the vault holds."""
         pool = await read_pool(self._connection, index)
-        return await self._carry_out(await admin.extract(pool, self.address, amount), dry_run)
+        return await self._execute(await admin.extract(pool, self.address, amount), dry_run)
 
     async def fund_pool(
         self, index: int, amount: Amount, *, reward_mint: Key | None = None, dry_run: bool = False
     ) -> Receipt:
         """Pay rewards in. The first time, the authority gives `reward_mint`, which enables claiming."""
-        pool = await read_pool(self._connection, index)
-        mint = None if reward_mint is None else to_key(reward_mint)
-        return await self._carry_out(await admin.fund(pool, self.address, amount, mint), dry_run)
+        pool, mint = await read_pool(self._connection, index), optional_key(reward_mint)
+        return await self._execute(await admin.fund(pool, self.address, amount, mint), dry_run)

@@ -12,14 +12,14 @@ from chain_client.chain.amounts import Amount
 from chain_client.chain.programs.coordinator import admin
 from chain_client.chain.programs.coordinator.checkpoint import report_upload
 from chain_client.chain.programs.treasurer import Treasury
-from chain_client.client.session import Key, Receipt, Session
+from chain_client.client.session import ClientBase, Key, Receipt
 from chain_client.errors import UserError
 from chain_client.protocol.state import CoordinatorAccount
 
 
 @dataclass(frozen=True)
 class RunRewards:
-    """One wallet's, in whole tokens. `claimable` is what it is `owed`, as far as the vault can pay now."""
+    """One wallet's rewards, in whole tokens. `claimable` is the part of `owed` that the vault can pay."""
 
     mint: Pubkey
     earned: Decimal
@@ -28,7 +28,7 @@ class RunRewards:
     claimable: Decimal
 
 
-class Runs(Session):
+class RunMethods(ClientBase):
     async def read_run(self, run_id: str) -> CoordinatorAccount:
         return await (await self._run(run_id)).read()
 
@@ -41,17 +41,17 @@ class Runs(Session):
     async def claim_run(self, run_id: str, *, dry_run: bool = False) -> Receipt:
         """Take what this wallet has earned by training, as far as the run's vault can pay."""
         treasury = await Treasury.require(await self._run(run_id))
-        return await self._carry_out(await treasury.claim(self.address), dry_run)
+        return await self._execute(await treasury.claim(self.address), dry_run)
 
     async def fund_run(self, run_id: str, amount: Amount, *, dry_run: bool = False) -> Receipt:
         """Add to the vault that pays a run's clients. The tokens cannot be taken back."""
         treasury = await Treasury.require(await self._run(run_id))
-        return await self._carry_out(await treasury.top_up(self.address, amount), dry_run)
+        return await self._execute(await treasury.top_up(self.address, amount), dry_run)
 
     async def run_rewards(self, run_id: str, wallet: Key | None = None) -> RunRewards:
-        """This wallet's, or another's."""
+        """The rewards of `wallet`, which defaults to this one."""
         treasury = await Treasury.require(await self._run(run_id))
-        found = await treasury.rewards(self._whose(wallet))
+        found = await treasury.rewards(self._address_of(wallet))
         amounts = map(treasury.mint.tokens, (found.earned, found.claimed, found.owed, found.claimable))
         return RunRewards(treasury.mint.address, *amounts)
 
@@ -68,12 +68,12 @@ class Runs(Session):
         return await admin.set_paused(self._sender, await self._run(run_id), True)
 
     async def resume_run(self, run_id: str) -> Signature:
-        """Also starts a new one."""
+        """Also starts a run that has never been started."""
         return await admin.set_paused(self._sender, await self._run(run_id), False)
 
     async def close_run(self, run_id: str, *, dry_run: bool = False) -> Receipt:
         """Delete a halted run, and take back its rent."""
-        return await self._carry_out(await admin.closing(await self._run(run_id), self.address), dry_run)
+        return await self._execute(await admin.closing(await self._run(run_id), self.address), dry_run)
 
     async def tick(self, run_id: str) -> Signature:
         return await self._sender.send([(await self._run(run_id)).tick(self.address)])

@@ -38,7 +38,7 @@ class Receipt:
     cautions: tuple[str, ...]
 
 
-class Session:
+class ClientBase:
     def __init__(
         self,
         rpc: str = "localhost",
@@ -67,10 +67,10 @@ class Session:
 
     @property
     def address(self) -> Pubkey:
-        """The wallet's."""
+        """The wallet's public key."""
         return self._sender.payer.pubkey()
 
-    def _whose(self, wallet: Key | None) -> Pubkey:
+    def _address_of(self, wallet: Key | None) -> Pubkey:
         return self.address if wallet is None else to_key(wallet)
 
     async def _run(self, run_id: str) -> Run:
@@ -83,18 +83,22 @@ class Session:
             wallet = load_wallet(None if wallet is None else Path(wallet))
         return Sender(self._connection, wallet, self._fees)
 
-    async def _carry_out(self, proposal: PreparedTx, dry_run: bool) -> Receipt:
+    async def _execute(self, transaction: PreparedTx, dry_run: bool) -> Receipt:
         signature = None
-        if proposal.instructions:
-            await proposal.require_sol(self._sender)
+        if transaction.instructions:
+            await transaction.require_sol(self._sender)
             if dry_run:
-                await self._sender.simulate(proposal.instructions)
+                await self._sender.simulate(transaction.instructions)
             else:
-                signature = await self._sender.send(proposal.instructions)
-        mint, cautions = proposal.mint, tuple(proposal.cautions)
+                signature = await self._sender.send(transaction.instructions)
+        mint, cautions = transaction.mint, tuple(transaction.cautions)
         if mint is None:
             return Receipt(signature, Decimal(0), None, cautions)
-        return Receipt(signature, mint.tokens(proposal.units), mint.address, cautions)
+        return Receipt(signature, mint.tokens(transaction.units), mint.address, cautions)
+
+
+def optional_key(key: Key | None) -> Pubkey | None:
+    return None if key is None else to_key(key)
 
 
 def to_key(key: Key) -> Pubkey:

@@ -8,7 +8,7 @@ from typing import Any
 Json = Any
 
 
-class Document:
+class Idl:
     """An Anchor 0.30 IDL.
 
     Ours add two conventions: an alias named `Text<N>` is zero-filled UTF-8, and a struct of `data` and
@@ -48,5 +48,5 @@ def is_named(field: Json) -> bool:
 
 
 @cache
-def read(program: str) -> Document:
-    return Document(json.loads(resources.files(__package__).joinpath(f"{program}.json").read_bytes()))
+def read(program: str) -> Idl:
+    return Idl(json.loads(resources.files(__package__).joinpath(f"{program}.json").read_bytes()))

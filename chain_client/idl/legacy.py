@@ -1,12 +1,12 @@
 """Rewriting an Anchor 0.30 IDL in the older format, the only one that anchorpy 0.21 reads."""
 
-from chain_client.idl.document import Document, Json, is_named
+from chain_client.idl.document import Idl, Json, is_named
 
 
-def to_legacy(document: Document) -> Json:
+def to_legacy(idl: Idl) -> Json:
     """Zero-copy accounts are left out, with the types that only they use: anchorpy is too slow for them."""
-    content = document.content
-    types = _Types(document)
+    content = idl.content
+    types = _Types(idl)
     instructions = [
         {
             "name": instruction["name"],
@@ -18,7 +18,7 @@ def to_legacy(document: Document) -> Json:
     accounts = [
         types.definition(account["name"])
         for account in content["accounts"]
-        if document.types[account["name"]].get("serialization", "borsh") == "borsh"
+        if idl.types[account["name"]].get("serialization", "borsh") == "borsh"
     ]
     return {
         "name": content["metadata"]["name"],
@@ -41,8 +41,8 @@ def _account(account: Json) -> Json:
 class _Types:
     """Converts types, and collects the definitions that they refer to."""
 
-    def __init__(self, document: Document) -> None:
-        self._document = document
+    def __init__(self, idl: Idl) -> None:
+        self._idl = idl
         self.used: dict[str, Json] = {}
 
     def field(self, field: Json) -> Json:
@@ -51,7 +51,7 @@ class _Types:
         return self._reference(field)
 
     def definition(self, name: str) -> Json:
-        body = self._document.definition(name)
+        body = self._idl.definition(name)
         if body["kind"] == "struct":
             members = {"fields": [self.field(field) for field in body.get("fields", [])]}
         else:
@@ -73,7 +73,7 @@ class _Types:
             case {"array": [inner, length]}:
                 return {"array": [self._reference(inner), length]}
             case {"defined": {"name": name}}:
-                if alias := self._document.definition(name).get("alias"):
+                if alias := self._idl.definition(name).get("alias"):
                     return self._reference(alias)
                 if name not in self.used:
                     self.used[name] = self.definition(name)

@@ -9,12 +9,12 @@ from typing import Any
 
 from solders.pubkey import Pubkey
 
-from chain_client.idl.document import Document, Json, is_named
+from chain_client.idl.document import Idl, Json, is_named
 
 
-class Values:
-    def __init__(self, document: Document, classes: Mapping[str, Any]) -> None:
-        self._document = document
+class AnchorValues:
+    def __init__(self, idl: Idl, classes: Mapping[str, Any]) -> None:
+        self._idl = idl
         self._classes = classes
 
     def to_anchor(self, kind: Json, value: Any) -> Any:
@@ -50,12 +50,12 @@ class Values:
         return {f["name"]: self.to_anchor(f["type"], value[f["name"]]) for f in fields}
 
     def _instance(self, name: str, value: Any) -> Any:
-        if size := self._document.text_size(name):
+        if size := self._idl.text_size(name):
             if len(encoded := value.encode()) > size:
                 raise ValueError(f"{len(encoded)} bytes of text do not fit in {size}")
             return encoded.ljust(size, b"\0")
-        body = self._document.definition(name)
-        if slots := self._document.list_slots(name):
+        body = self._idl.definition(name)
+        if slots := self._idl.list_slots(name):
             item, capacity = slots
             if len(value) > capacity:
                 raise ValueError(f"{len(value)} items do not fit in {name}, which holds {capacity}")
@@ -73,11 +73,11 @@ class Values:
         return variant((inner,))
 
     def _plain(self, name: str, value: Any) -> Any:
-        if self._document.text_size(name):
+        if self._idl.text_size(name):
             return bytes(value).partition(b"\0")[0].decode(errors="replace")
-        if slots := self._document.list_slots(name):
+        if slots := self._idl.list_slots(name):
             return [self.to_plain(slots[0], item) for item in value.data[: value.len]]
-        body = self._document.definition(name)
+        body = self._idl.definition(name)
         if body["kind"] == "struct":
             return self.plain_fields(body["fields"], value)
         tag = body["variants"][value.index]["name"]
@@ -92,9 +92,9 @@ class Values:
         if isinstance(kind, str):
             return 0
         name = kind["defined"]["name"]
-        if self._document.text_size(name):
+        if self._idl.text_size(name):
             return ""
-        return {f["name"]: self._zero(f["type"]) for f in self._document.definition(name)["fields"]}
+        return {f["name"]: self._zero(f["type"]) for f in self._idl.definition(name)["fields"]}
 
 
 def _variant_fields(enum: Json, tag: str) -> Json:

@@ -56,7 +56,7 @@ def _config_advice(config: CoordinatorConfig) -> Iterator[Finding]:
         )
     for name in _WAITS:
         if getattr(config, name) >= 2**63:
-            yield Finding(f"config.{name}", "can overflow the chain's clock and lock the run for good")
+            yield Finding(f"config.{name}", "can overflow the chain's clock and lock the run permanently")
     clients = min(config.global_batch_size_end, MAX_CLIENTS)  # the most that can join
     if config.witness_nodes and (risk := stall_risk(clients, config.witness_nodes)) > _MAX_STALL_RISK:
         # The quorum rounds down, so one witness more can be riskier.

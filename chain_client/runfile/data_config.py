@@ -7,7 +7,7 @@ from chain_client.idl.document import defined, read
 from chain_client.protocol.model import TokenSize
 from chain_client.runfile.findings import Finding, RunFileError
 from chain_client.runfile.reader import read_toml
-from chain_client.runfile.shape import Shape
+from chain_client.runfile.schema import SchemaChecker
 
 _FIELDS = [
     {"name": "dir", "type": "string"},
@@ -26,14 +26,14 @@ class DataConfig:
 
 
 def read_data_config(path: Path) -> DataConfig:
-    """Or a `RunFileError` that lists every fault."""
-    content, shape = read_toml(path), Shape(read("coordinator"))
+    """Raises a `RunFileError` that lists every error."""
+    content, checker = read_toml(path), SchemaChecker(read("coordinator"))
     if content.keys() & {"config", "model"}:
         raise RunFileError(path, [Finding("", "this configures a run, not its data; use a data.toml")])
-    plain = shape.table(_FIELDS, content, "")
+    plain = checker.table(_FIELDS, content, "")
     if "\0" in (plain["dir"] or ""):
-        shape.faults.append(Finding("dir", "has a zero byte, which no path can; remove it"))
-    if shape.faults:
-        raise RunFileError(path, shape.faults)
+        checker.errors.append(Finding("dir", "has a zero byte, which no path can; remove it"))
+    if checker.errors:
+        raise RunFileError(path, checker.errors)
     folder, size = path.parent / plain["dir"].strip(), TokenSize[plain["token_size"]]
     return DataConfig(folder, size, plain["seq_len"], bytes(plain["shuffle_seed"]))

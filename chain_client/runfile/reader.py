@@ -10,9 +10,9 @@ from chain_client.protocol.model import Model
 from chain_client.protocol.state import CoordinatorConfig
 from chain_client.runfile.advice import advice
 from chain_client.runfile.findings import Finding, RunFileError
+from chain_client.runfile.from_plain import from_plain
 from chain_client.runfile.rules import broken_rules
-from chain_client.runfile.shape import Shape
-from chain_client.runfile.typed import from_plain
+from chain_client.runfile.schema import SchemaChecker
 from chain_client.text import UnreadableFile, read_text
 
 MAX_FILE_BYTES = 1 << 20
@@ -41,18 +41,18 @@ class RunFile:
 
 
 def read_run_file(path: Path) -> RunFile:
-    """The values exactly as the chain would hold them, or a `RunFileError` that lists every fault."""
+    """The values exactly as the chain would hold them, or a `RunFileError` that lists every error."""
     content = read_toml(path)
     if content.keys() & _DATA_SERVICE_KEYS and not content.keys() & {"config", "model"}:
         raise _unusable(path, "this configures a data service, not a run; use the state.toml beside it")
 
-    shape = Shape(read("coordinator"))
-    plain = shape.table(_TABLES, content, "", ignored=_SERVER_STATE)
-    if faults := [*shape.faults, *broken_rules(plain)]:
-        raise RunFileError(path, faults)
+    checker = SchemaChecker(read("coordinator"))
+    plain = checker.table(_TABLES, content, "", ignored=_SERVER_STATE)
+    if errors := [*checker.errors, *broken_rules(plain)]:
+        raise RunFileError(path, errors)
 
     config, model = from_plain(CoordinatorConfig, plain["config"]), from_plain(Model, plain["model"])
-    warnings = [*shape.warnings, *advice(config, model.LLM, path.parent)]
+    warnings = [*checker.warnings, *advice(config, model.LLM, path.parent)]
     if "progress" in content:
         warnings.append(
             Finding("progress", "is not sent; set the step with update-config --restart-from-step")

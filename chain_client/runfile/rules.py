@@ -1,6 +1,6 @@
 """The coordinator program's own checks, on values in plain form.
 
-A value that is None was already found faulty, and the rules that need it are passed over.
+A value that is None was already found invalid, and the rules that need it are skipped.
 """
 
 from collections.abc import Iterator

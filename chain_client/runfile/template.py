@@ -98,7 +98,7 @@ def tuning_rate(hidden_size: int) -> float:
 
 
 def render(draft: Draft) -> str:
-    size = 4 * draft.parameters  # snapshots are float32
+    size = 4 * draft.parameters  # checkpoints are float32
     warmup_time = 300 + 60 * math.ceil(size / _DOWNLOAD / 60) + draft.round_time
     passes = draft.steps * draft.batch / draft.samples
     return _TEMPLATE.format(

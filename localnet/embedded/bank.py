@@ -17,8 +17,8 @@ from solders.transaction import VersionedTransaction
 from localnet.embedded import tokens
 from localnet.embedded.accounts import Accounts
 from localnet.embedded.fees import fee_for
-from localnet.embedded.history import History, Record
-from localnet.embedded.runtime import Failure, Loaded, Outcome, Runtime
+from localnet.embedded.history import TransactionHistory, TransactionRecord
+from localnet.embedded.runtime import Execution, LoadedTransaction, Runtime, TxError
 from localnet.embedded.timeline import SLOTS_PER_EPOCH, Timeline
 
 _FAUCET_LAMPORTS = 10**18
@@ -27,7 +27,7 @@ _FAUCET_LAMPORTS = 10**18
 class Listener(Protocol):
     def slot_opened(self, slot: int, parent: int) -> None: ...
     def account_changed(self, address: Pubkey, account: Account) -> None: ...
-    def transaction_landed(self, record: Record, logs: list[str]) -> None: ...
+    def transaction_landed(self, record: TransactionRecord, logs: list[str]) -> None: ...
 
 
 class Bank:
@@ -39,7 +39,7 @@ class Bank:
             self.svm.add_program_from_file(address, path)
         self.timeline = timeline
         self.accounts = Accounts(self.svm)
-        self.history = History()
+        self.history = TransactionHistory()
         self.listeners: list[Listener] = []
         self.faucet = Keypair()
         self._runtime = Runtime(self.svm, self.accounts)
@@ -56,17 +56,17 @@ class Bank:
             listener.slot_opened(self.timeline.slot, parent)
             listener.account_changed(sysvar.CLOCK, clock)
 
-    def simulate(self, transaction: VersionedTransaction, *, verify: bool) -> Outcome:
+    def simulate(self, transaction: VersionedTransaction, *, verify: bool) -> Execution:
         return self._run(self._runtime.load(transaction), verify=verify)
 
-    def send(self, transaction: VersionedTransaction, *, keep_failure: bool) -> Outcome:
+    def send(self, transaction: VersionedTransaction, *, keep_failure: bool) -> Execution:
         """Run a transaction in a slot of its own. If it fails, it lands only with `keep_failure`."""
         self.open_slot()
         loaded = self._runtime.load(transaction)
-        outcome = self._run(loaded, verify=True)
-        if outcome.writes and (outcome.err is None or keep_failure):
-            self._commit(loaded, outcome)
-        return outcome
+        execution = self._run(loaded, verify=True)
+        if execution.writes and (execution.err is None or keep_failure):
+            self._commit(loaded, execution)
+        return execution
 
     def airdrop_transaction(self, recipient: Pubkey, lamports: int) -> VersionedTransaction:
         """A transfer from the refilled faucet. Sending it changes the blockhash, so no two are alike."""
@@ -78,44 +78,44 @@ class Bank:
         message = Message.new_with_blockhash([transfer], faucet, self.timeline.blockhash)
         return VersionedTransaction(message, [self.faucet])
 
-    def _run(self, loaded: Loaded, *, verify: bool) -> Outcome:
+    def _run(self, loaded: LoadedTransaction, *, verify: bool) -> Execution:
         message = loaded.transaction.message
         if not self.timeline.is_recent(message.recent_blockhash):
-            return Outcome("BlockhashNotFound")
+            return Execution("BlockhashNotFound")
         if self.timeline.has_processed(message.recent_blockhash, message.hash()):
-            return Outcome("AlreadyProcessed")
+            return Execution("AlreadyProcessed")
         return self._runtime.run(loaded, verify=verify)
 
-    def _commit(self, loaded: Loaded, outcome: Outcome) -> None:
+    def _commit(self, loaded: LoadedTransaction, execution: Execution) -> None:
         transaction, keys = loaded.transaction, loaded.keys
         message = transaction.message
         fee = fee_for(message)
         before = self._balances("pre", keys)
-        changed = {key: new for key, new in outcome.writes.items() if new != self.accounts.get(key)}
+        changed = {key: new for key, new in execution.writes.items() if new != self.accounts.get(key)}
         for key, account in changed.items():
             self.accounts.put(key, account)
         meta = {
-            "err": outcome.err,
-            "status": status(outcome.err),
+            "err": execution.err,
+            "status": status(execution.err),
             "fee": fee.total,
             **before,
             **self._balances("post", keys),
-            "innerInstructions": outcome.inner_instructions,
-            "logMessages": outcome.logs,
+            "innerInstructions": execution.inner_instructions,
+            "logMessages": execution.logs,
             "rewards": [],
             "loadedAddresses": {
                 "writable": [str(key) for key in loaded.writable],
                 "readonly": [str(key) for key in loaded.readonly],
             },
-            "computeUnitsConsumed": outcome.units,
+            "computeUnitsConsumed": execution.units,
         }
-        if outcome.return_data:
-            meta["returnData"] = outcome.return_data
-        record = Record(
+        if execution.return_data:
+            meta["returnData"] = execution.return_data
+        record = TransactionRecord(
             signature=transaction.signatures[0],
             slot=self.timeline.slot,
             timestamp=self.timeline.timestamp,
-            err=outcome.err,
+            err=execution.err,
             unit_price=fee.unit_price,
             keys=b"".join(map(bytes, keys)),
             transaction=bytes(transaction),
@@ -126,7 +126,7 @@ class Bank:
         for listener in self.listeners:
             for key, account in changed.items():
                 listener.account_changed(key, account)
-            listener.transaction_landed(record, outcome.logs)
+            listener.transaction_landed(record, execution.logs)
 
     def _balances(self, prefix: str, keys: list[Pubkey]) -> dict[str, Any]:
         return {
@@ -135,5 +135,5 @@ class Bank:
         }
 
 
-def status(err: Failure | None) -> dict[str, Any]:
+def status(err: TxError | None) -> dict[str, Any]:
     return {"Ok": None} if err is None else {"Err": err}

@@ -8,15 +8,15 @@ from solders.pubkey import Pubkey
 from solders.signature import Signature
 
 from localnet import limits
-from localnet.embedded.runtime import Failure
+from localnet.embedded.runtime import TxError
 
 
 @dataclass(frozen=True, slots=True)
-class Record:
+class TransactionRecord:
     signature: Signature
     slot: int
     timestamp: int
-    err: Failure | None
+    err: TxError | None
     unit_price: int
     # Serialized, so that their size is small and known.
     keys: bytes
@@ -35,14 +35,14 @@ class Record:
         return found >= 0
 
 
-class History:
+class TransactionHistory:
     def __init__(self) -> None:
         self.count = 0
         self.first_slot = 0
-        self._records: OrderedDict[Signature, Record] = OrderedDict()
+        self._records: OrderedDict[Signature, TransactionRecord] = OrderedDict()
         self._bytes = 0
 
-    def add(self, record: Record) -> None:
+    def add(self, record: TransactionRecord) -> None:
         self.count += 1
         self._records[record.signature] = record
         self._bytes += record.size
@@ -51,8 +51,8 @@ class History:
             self._bytes -= oldest.size
             self.first_slot = oldest.slot + 1
 
-    def get(self, signature: Signature) -> Record | None:
+    def get(self, signature: Signature) -> TransactionRecord | None:
         return self._records.get(signature)
 
-    def newest_first(self) -> Iterator[Record]:
+    def newest_first(self) -> Iterator[TransactionRecord]:
         return reversed(self._records.values())

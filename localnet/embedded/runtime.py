@@ -26,7 +26,7 @@ from localnet.embedded.fees import Fee, fee_for
 from localnet.embedded.x87 import empty_x87_stack
 
 # A TransactionError in its JSON form, such as "AccountNotFound" or {"InstructionError": [0, {"Custom": 1}]}.
-Failure = str | dict[str, Any]
+TxError = str | dict[str, Any]
 
 _RUNTIME_OWNERS = {
     Pubkey.from_string("Sysvar1111111111111111111111111111111111111"),
@@ -39,7 +39,7 @@ class InvalidTransaction(Exception):
 
 
 @dataclass(frozen=True, slots=True)
-class Loaded:
+class LoadedTransaction:
     """A transaction with its lookup tables resolved."""
 
     transaction: VersionedTransaction
@@ -52,8 +52,8 @@ class Loaded:
 
 
 @dataclass(frozen=True, slots=True)
-class Outcome:
-    err: Failure | None
+class Execution:
+    err: TxError | None
     # Empty when the transaction cannot land at all. One that lands and fails writes its fee.
     writes: dict[Pubkey, Account] = field(default_factory=dict)
     logs: list[str] = field(default_factory=list)
@@ -67,25 +67,25 @@ class Runtime:
         self._svm = svm
         self._accounts = accounts
 
-    def load(self, transaction: VersionedTransaction) -> Loaded:
-        loaded = Loaded(transaction, [], [])
+    def load(self, transaction: VersionedTransaction) -> LoadedTransaction:
+        loaded = LoadedTransaction(transaction, [], [])
         message = transaction.message
         for lookup in message.address_table_lookups if isinstance(message, MessageV0) else ():
             loaded.writable.extend(self._look_up(lookup.account_key, lookup.writable_indexes))
             loaded.readonly.extend(self._look_up(lookup.account_key, lookup.readonly_indexes))
         return loaded
 
-    def run(self, loaded: Loaded, *, verify: bool) -> Outcome:
+    def run(self, loaded: LoadedTransaction, *, verify: bool) -> Execution:
         message, keys = loaded.transaction.message, loaded.keys
         fee = fee_for(message)
         payer = self._accounts.get(keys[0])
         if payer is None:
-            return Outcome("AccountNotFound")
+            return Execution("AccountNotFound")
         if refusal := self._cannot_pay(payer, fee):
-            return Outcome(refusal)
+            return Execution(refusal)
         fee_only = {keys[0]: debited(payer, fee.total)}
         if not all(self._accounts.balance(keys[each.program_id_index]) for each in message.instructions):
-            return Outcome("ProgramAccountNotFound", fee_only)
+            return Execution("ProgramAccountNotFound", fee_only)
 
         self._svm.set_account(keys[0], debited(payer, fee.priority))
         try:
@@ -98,22 +98,22 @@ class Runtime:
         if isinstance(result, FailedTransactionMetadata):
             err = json.loads(RpcSimulateTransactionResult(result.err()).to_json())["err"]
             was_run = bool(meta.inner_instructions()) or err == "InvalidProgramForExecution"
-            return _outcome(err, fee_only if was_run else {}, meta)
+            return _execution(err, fee_only if was_run else {}, meta)
         writes = {}
         for key, account in result.post_accounts():
             balance = self._accounts.balance(key)
             if self._is_reserved(key):
                 if account.lamports != balance:
-                    return _outcome("InvalidWritableAccount", fee_only, meta)
+                    return _execution("InvalidWritableAccount", fee_only, meta)
             elif self._owes_rent(account):
-                return _outcome(_rent_failure(keys.index(key)), fee_only, meta)
+                return _execution(_rent_failure(keys.index(key)), fee_only, meta)
             elif account.lamports or balance:
                 writes[key] = account if account.lamports else CLOSED
         if not self._accounts.have_room_for(writes):
-            return _outcome("WouldExceedAccountDataTotalLimit", {}, meta)
-        return _outcome(None, writes, meta)
+            return _execution("WouldExceedAccountDataTotalLimit", {}, meta)
+        return _execution(None, writes, meta)
 
-    def _cannot_pay(self, payer: Account, fee: Fee) -> Failure | None:
+    def _cannot_pay(self, payer: Account, fee: Fee) -> TxError | None:
         if payer.owner != system_program.ID or payer.data:
             return "InvalidAccountForFee"
         if payer.lamports < fee.total:
@@ -144,11 +144,11 @@ class Runtime:
             raise InvalidTransaction(f"Transaction address table lookup failed: {error}") from error
 
 
-def _rent_failure(index: int) -> Failure:
+def _rent_failure(index: int) -> TxError:
     return {"InsufficientFundsForRent": {"account_index": index}}
 
 
-def _outcome(err: Failure | None, writes: dict[Pubkey, Account], meta: TransactionMetadata) -> Outcome:
+def _execution(err: TxError | None, writes: dict[Pubkey, Account], meta: TransactionMetadata) -> Execution:
     inner = [
         {"index": index, "instructions": [_inner_instruction(each) for each in invoked]}
         for index, invoked in enumerate(meta.inner_instructions())
@@ -159,7 +159,7 @@ def _outcome(err: Failure | None, writes: dict[Pubkey, Account], meta: Transacti
     if returned.data:
         encoded = base64.b64encode(returned.data).decode()
         return_data = {"programId": str(returned.program_id), "data": [encoded, "base64"]}
-    return Outcome(err, writes, meta.logs(), meta.compute_units_consumed(), inner, return_data)
+    return Execution(err, writes, meta.logs(), meta.compute_units_consumed(), inner, return_data)
 
 
 def _inner_instruction(inner: Any) -> dict[str, Any]:

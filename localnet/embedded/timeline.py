@@ -26,7 +26,7 @@ _SLOT_HASHES = 512
 
 
 @dataclass(slots=True)
-class _Recent:
+class _RecentBlockhash:
     last_valid_height: int
     # Kept here, not in the history: a message can be replayed for just as long as its blockhash lives.
     messages: set[Hash] = field(default_factory=set)
@@ -47,7 +47,7 @@ class Timeline:
         self.timestamp = self._epoch_start = int(self._genesis_time)
         self._ticks = 0
         self._times: deque[tuple[int, int]] = deque([(0, self.timestamp)], maxlen=limits.BLOCKHASHES)
-        self._recent = OrderedDict({self.blockhash: _Recent(limits.BLOCKHASH_LIFETIME)})
+        self._recent = OrderedDict({self.blockhash: _RecentBlockhash(limits.BLOCKHASH_LIFETIME)})
 
     @property
     def epoch(self) -> int:
@@ -73,7 +73,7 @@ class Timeline:
             self._epoch_start = self.timestamp
         self._times.append((self.slot, self.timestamp))
         self.blockhash = Hash.hash(bytes(self.blockhash))
-        self._recent[self.blockhash] = _Recent(self.height + limits.BLOCKHASH_LIFETIME)
+        self._recent[self.blockhash] = _RecentBlockhash(self.height + limits.BLOCKHASH_LIFETIME)
         while (
             len(self._recent) > limits.BLOCKHASHES
             or next(iter(self._recent.values())).last_valid_height < self.height

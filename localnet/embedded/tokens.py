@@ -16,9 +16,9 @@ PROGRAMS = {
 # An optional field is a u32 tag, then the value.
 _MINT = struct.Struct("<I32sQB?I32s")  # authority?, supply, decimals, initialized, freeze authority?
 # mint, owner, amount, delegate?, state, native reserve?, delegated amount, close authority?
-_HOLDING = struct.Struct("<32s32sQI32sBIQQI32s")
-# With extensions, both kinds are padded to a holding's size and followed by one of these.
-_MINT_TAG, _HOLDING_TAG = b"\x01", b"\x02"
+_TOKEN_ACCOUNT = struct.Struct("<32s32sQI32sBIQQI32s")
+# With extensions, both kinds are padded to a token account's size and followed by one of these.
+_MINT_TAG, _TOKEN_ACCOUNT_TAG = b"\x01", b"\x02"
 
 
 def amount(units: int, decimals: int) -> dict[str, Any]:
@@ -47,8 +47,8 @@ def parse_mint(account: Account | None) -> dict[str, Any] | None:
     }
 
 
-def parse_holding(account: Account | None, accounts: Accounts) -> dict[str, Any] | None:
-    fields = _unpack(account, _HOLDING, _HOLDING_TAG)
+def parse_token_account(account: Account | None, accounts: Accounts) -> dict[str, Any] | None:
+    fields = _unpack(account, _TOKEN_ACCOUNT, _TOKEN_ACCOUNT_TAG)
     if fields is None:
         return None
     mint, owner, units, has_delegate, delegate, state, native, _, delegated, has_closer, closer = fields
@@ -83,7 +83,7 @@ def balances(keys: Sequence[Pubkey], accounts: Accounts) -> list[dict[str, Any]]
             "uiTokenAmount": info["tokenAmount"],
         }
         for index, account in enumerate(map(accounts.get, keys))
-        if account and (info := parse_holding(account, accounts))
+        if account and (info := parse_token_account(account, accounts))
     ]
 
 
@@ -91,6 +91,6 @@ def _unpack(account: Account | None, layout: struct.Struct, tag: bytes) -> tuple
     if account is None or account.owner not in PROGRAMS:
         return None
     data = account.data
-    if len(data) == layout.size or data[_HOLDING.size : _HOLDING.size + 1] == tag:
+    if len(data) == layout.size or data[_TOKEN_ACCOUNT.size : _TOKEN_ACCOUNT.size + 1] == tag:
         return layout.unpack_from(data)
     return None

@@ -10,14 +10,14 @@ from solders.pubkey import Pubkey
 from localnet.embedded import tokens
 from localnet.embedded.bank import Bank
 from localnet.rpc.encoding import encode_account, encode_accounts, in_context
-from localnet.rpc.params import U64, AccountConfig, Address, Config, Methods, Options, ProgramConfig
+from localnet.rpc.params import U64, AccountConfig, Address, Config, Methods, ProgramConfig, RpcOptions
 from localnet.rpc.protocol import invalid_params
 
 methods = Methods()
 _LARGEST_ACCOUNT = 10 * 1024 * 1024
 
 
-class TokenFilter(Options):
+class TokenFilter(RpcOptions):
     mint: Address | None = None
     program_id: Address | None = None
 
@@ -59,10 +59,10 @@ def get_minimum_balance_for_rent_exemption(bank: Bank, size: U64, config: Config
 
 @methods.add
 def get_token_account_balance(bank: Bank, address: Address, config: Config = Config()) -> Any:
-    holding = tokens.parse_holding(_existing(bank, address), bank.accounts)
-    if holding is None:
+    token_account = tokens.parse_token_account(_existing(bank, address), bank.accounts)
+    if token_account is None:
         raise invalid_params("Invalid param: not a Token account")
-    return in_context(bank, config, holding["tokenAmount"])
+    return in_context(bank, config, token_account["tokenAmount"])
 
 
 @methods.add
@@ -83,9 +83,9 @@ def get_token_accounts_by_owner(
     found = (
         (address, account)
         for address, account in bank.accounts.owned_by(program)
-        if (holding := tokens.parse_holding(account, bank.accounts))
-        and holding["owner"] == str(owner)
-        and (which.mint is None or holding["mint"] == str(which.mint))
+        if (token_account := tokens.parse_token_account(account, bank.accounts))
+        and token_account["owner"] == str(owner)
+        and (which.mint is None or token_account["mint"] == str(which.mint))
     )
     return in_context(bank, config, _keyed(bank, found, config))
 

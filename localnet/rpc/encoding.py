@@ -17,7 +17,7 @@ from solders.transaction import VersionedTransaction
 from localnet import limits
 from localnet.embedded import tokens
 from localnet.embedded.bank import Bank
-from localnet.embedded.history import Record
+from localnet.embedded.history import TransactionRecord
 from localnet.rpc.params import AccountConfig, Config, Encoding
 from localnet.rpc.protocol import Code, RpcError, invalid_params, reply_too_large
 
@@ -109,21 +109,21 @@ def _parse(bank: Bank, address: Pubkey, account: Account) -> dict[str, Any] | No
         }
     elif info := tokens.parse_mint(account):
         program, kind = tokens.PROGRAMS[account.owner], "mint"
-    elif info := tokens.parse_holding(account, bank.accounts):
+    elif info := tokens.parse_token_account(account, bank.accounts):
         program, kind = tokens.PROGRAMS[account.owner], "account"
     else:
         return None
     return {"program": program, "parsed": {"type": kind, "info": info}, "space": len(account.data)}
 
 
-def encode_transaction(record: Record, encoding: str) -> dict[str, Any]:
+def encode_transaction(record: TransactionRecord, encoding: str) -> dict[str, Any]:
     meta = json.loads(record.meta)
     body: Any
     if encoding in ("json", "jsonParsed"):
         transaction = VersionedTransaction.from_bytes(record.transaction)
         message = _message(transaction)
         if encoding == "jsonParsed":
-            _spell_out(message, meta)
+            _to_json_parsed(message, meta)
         body = {"signatures": [str(each) for each in transaction.signatures], "message": message}
     else:
         body = _encode_bytes(record.transaction, encoding)
@@ -162,7 +162,7 @@ def _message(transaction: VersionedTransaction) -> dict[str, Any]:
     return encoded
 
 
-def _spell_out(message: dict[str, Any], meta: dict[str, Any]) -> None:
+def _to_json_parsed(message: dict[str, Any], meta: dict[str, Any]) -> None:
     """Turn `json` into `jsonParsed`, with each instruction in the form for a program without a parser."""
     header, static, loaded = message.pop("header"), message["accountKeys"], meta.pop("loadedAddresses")
     signers = header["numRequiredSignatures"]

@@ -8,7 +8,7 @@ from solders.message import MessageV0
 from solders.transaction import VersionedTransaction
 
 from localnet.embedded.bank import Bank, status
-from localnet.embedded.history import Record
+from localnet.embedded.history import TransactionRecord
 from localnet.rpc.encoding import encode_transaction, in_context
 from localnet.rpc.params import U64, Address, Config, Methods, TransactionId
 from localnet.rpc.protocol import Code, RpcError
@@ -96,7 +96,7 @@ def get_recent_prioritization_fees(
     return [{"slot": slot, "prioritizationFee": paid.get(slot, 0)} for slot in slots]
 
 
-def _status(record: Record) -> dict[str, Any]:
+def _status(record: TransactionRecord) -> dict[str, Any]:
     return {
         "slot": record.slot,
         "confirmations": None,

@@ -78,7 +78,7 @@ U64 = Annotated[int, Field(strict=True, ge=0, lt=2**64)]
 Encoding = Literal["binary", "base58", "base64", "base64+zstd", "jsonParsed"]
 
 
-class Options(BaseModel):
+class RpcOptions(BaseModel):
     model_config = ConfigDict(alias_generator=to_camel, frozen=True)
 
     @model_validator(mode="before")
@@ -89,7 +89,7 @@ class Options(BaseModel):
         return given
 
 
-class Config(Options):
+class Config(RpcOptions):
     # With one node and no forks, what is processed is final: the level is checked and changes nothing.
     commitment: Literal["processed", "confirmed", "finalized"] = "finalized"
     min_context_slot: U64 = 0
@@ -103,7 +103,7 @@ class Config(Options):
             )
 
 
-class DataSlice(Options):
+class DataSlice(RpcOptions):
     offset: U64
     length: U64
 
@@ -113,7 +113,7 @@ class AccountConfig(Config):
     data_slice: DataSlice | None = None
 
 
-class Memcmp(Options):
+class Memcmp(RpcOptions):
     offset: U64
     expected: bytes = Field(alias="bytes", strict=True, max_length=_MEMCMP_BYTES)
 
@@ -130,7 +130,7 @@ class Memcmp(Options):
         raise ValueError("`bytes` should be base58, base64 or an array of bytes")
 
 
-class Filter(Options):
+class Filter(RpcOptions):
     data_size: U64 | None = None
     memcmp: Memcmp | None = None
 

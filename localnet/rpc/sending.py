@@ -12,7 +12,7 @@ from solders.transaction import SanitizeError, VersionedTransaction
 from localnet import limits
 from localnet.embedded.bank import Bank
 from localnet.embedded.fees import fee_for
-from localnet.embedded.runtime import InvalidTransaction, Outcome
+from localnet.embedded.runtime import Execution, InvalidTransaction
 from localnet.rpc.cluster import latest_blockhash
 from localnet.rpc.encoding import encode_accounts, in_context
 from localnet.rpc.params import U64, AccountConfig, Address, Config, Methods, decode
@@ -21,7 +21,7 @@ from localnet.rpc.protocol import Code, RpcError, invalid_params
 methods = Methods()
 
 # Clients match on these words. Other failures read well enough as their names.
-_WORDING = {
+_MESSAGES = {
     "AccountNotFound": "Attempt to debit an account but found no record of a prior credit.",
     "AlreadyProcessed": "This transaction has already been processed",
     "ProgramAccountNotFound": "Attempt to load a program that does not exist",
@@ -74,18 +74,18 @@ def simulate_transaction(bank: Bank, encoded: StrictStr, config: SimulateConfig 
     if config.replace_recent_blockhash:
         transaction = _with_blockhash(transaction, bank.timeline.blockhash)
     try:
-        outcome = bank.simulate(transaction, verify=config.sig_verify)
+        execution = bank.simulate(transaction, verify=config.sig_verify)
     except InvalidTransaction as error:
         raise invalid_params(f"invalid transaction: {error}") from error
 
-    result = _simulation(outcome)
+    result = _simulation(execution)
     if config.replace_recent_blockhash:
         result["replacementBlockhash"] = latest_blockhash(bank)
     if config.inner_instructions:
-        result["innerInstructions"] = outcome.inner_instructions
+        result["innerInstructions"] = execution.inner_instructions
     if wanted := config.accounts:
         found = (
-            (key, None if outcome.err else outcome.writes.get(key) or bank.accounts.get(key))
+            (key, None if execution.err else execution.writes.get(key) or bank.accounts.get(key))
             for key in wanted.addresses
         )
         result["accounts"] = [account for _, account in encode_accounts(bank, found, wanted, "base64")]
@@ -136,7 +136,7 @@ def _with_blockhash(transaction: VersionedTransaction, blockhash: Hash) -> Versi
     return VersionedTransaction.populate(new, transaction.signatures)
 
 
-def _send(bank: Bank, transaction: VersionedTransaction, *, keep_failure: bool) -> Outcome:
+def _send(bank: Bank, transaction: VersionedTransaction, *, keep_failure: bool) -> Execution:
     try:
         return bank.send(transaction, keep_failure=keep_failure)
     except InvalidTransaction as error:
@@ -144,35 +144,35 @@ def _send(bank: Bank, transaction: VersionedTransaction, *, keep_failure: bool) 
 
 
 def _send_with_preflight(bank: Bank, transaction: VersionedTransaction) -> str:
-    outcome = _send(bank, transaction, keep_failure=False)
-    if outcome.err is not None:
-        message = f"Transaction simulation failed: {_describe(outcome)}"
-        raise RpcError(Code.PREFLIGHT_FAILURE, message, _simulation(outcome))
+    execution = _send(bank, transaction, keep_failure=False)
+    if execution.err is not None:
+        message = f"Transaction simulation failed: {_describe(execution)}"
+        raise RpcError(Code.PREFLIGHT_FAILURE, message, _simulation(execution))
     return str(transaction.signatures[0])
 
 
-def _simulation(outcome: Outcome) -> dict[str, Any]:
+def _simulation(execution: Execution) -> dict[str, Any]:
     return {
-        "err": outcome.err,
-        "logs": outcome.logs,
+        "err": execution.err,
+        "logs": execution.logs,
         "accounts": None,
-        "unitsConsumed": outcome.units,
-        "returnData": outcome.return_data,
+        "unitsConsumed": execution.units,
+        "returnData": execution.return_data,
         "innerInstructions": None,
         "replacementBlockhash": None,
     }
 
 
-def _describe(outcome: Outcome) -> str:
-    match outcome.err:
+def _describe(execution: Execution) -> str:
+    match execution.err:
         case {"InstructionError": [index, {"Custom": code}]}:
             return f"Error processing Instruction {index}: custom program error: {code:#x}"
         case {"InstructionError": [index, cause]}:
-            logged = outcome.logs[-1].partition(" failed: ")[2] if outcome.logs else ""
+            logged = execution.logs[-1].partition(" failed: ")[2] if execution.logs else ""
             return f"Error processing Instruction {index}: {logged or cause}"
         case {"InsufficientFundsForRent": {"account_index": index}}:
             return f"Transaction results in an account ({index}) with insufficient funds for rent"
         case str(name):
-            return _WORDING.get(name) or re.sub(r"\B([A-Z])", r" \1", name).capitalize()
+            return _MESSAGES.get(name) or re.sub(r"\B([A-Z])", r" \1", name).capitalize()
         case other:
             return str(other)

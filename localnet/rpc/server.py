@@ -14,10 +14,10 @@ from localnet.embedded.bank import Bank
 from localnet.rpc import accounts, cluster, history, sending
 from localnet.rpc.params import Methods
 from localnet.rpc.protocol import Code, RpcError, answer, error_reply
-from localnet.rpc.subscriptions import Hub, Subscriber
+from localnet.rpc.subscriptions import Subscriber, SubscriptionHub
 
 METHODS = Methods(accounts.methods, cluster.methods, history.methods, sending.methods)
-_GOODBYE_SECONDS = 1.0
+_CLOSE_SECONDS = 1.0
 # Pages in a browser may call a local network, as they may call a validator.
 _CORS = {"Access-Control-Allow-Origin": "*", "Access-Control-Allow-Headers": "*"}
 
@@ -38,7 +38,7 @@ class _Outbox:
             self.unread += len(message)
             self._waiting.set()
 
-    def cut_off(self) -> None:
+    def disconnect(self) -> None:
         """Drop the connection: a reader that silently missed notifications would never know to catch up."""
         self._messages.clear()
         self.unread = 0
@@ -57,7 +57,7 @@ class _Outbox:
 class _Server:
     def __init__(self, bank: Bank) -> None:
         self._call = partial(METHODS.call, bank)
-        self._hub = Hub(bank)
+        self._hub = SubscriptionHub(bank)
         self._outboxes: set[_Outbox] = set()
 
     async def post(self, request: web.Request) -> web.Response:
@@ -96,22 +96,22 @@ class _Server:
             delivery.cancel()
         return websocket
 
-    async def say_goodbye(self, app: web.Application) -> None:
+    async def close_sockets(self, app: web.Application) -> None:
         outboxes = list(self._outboxes)
         with suppress(TimeoutError):
-            async with asyncio.timeout(_GOODBYE_SECONDS):
+            async with asyncio.timeout(_CLOSE_SECONDS):
                 await asyncio.gather(
                     *(each.websocket.close(code=WSCloseCode.GOING_AWAY) for each in outboxes)
                 )
         for outbox in outboxes:
-            outbox.cut_off()
+            outbox.disconnect()
 
     def _send(self, outbox: _Outbox, message: str) -> None:
         outbox.put(message)
         if outbox.unread > limits.UNREAD_BYTES_PER_SOCKET:
-            outbox.cut_off()
+            outbox.disconnect()
         while sum(each.unread for each in self._outboxes) > limits.UNREAD_BYTES:
-            max(self._outboxes, key=lambda each: each.unread).cut_off()
+            max(self._outboxes, key=lambda each: each.unread).disconnect()
 
 
 async def _health(request: web.Request) -> web.Response:
@@ -130,8 +130,8 @@ async def listen(bank: Bank, sockets: Sequence[socket.socket]) -> AsyncIterator[
     app.router.add_get("/{path:.*}", server.get)
     app.router.add_post("/{path:.*}", server.post)
     app.router.add_options("/{path:.*}", _options)
-    app.on_shutdown.append(server.say_goodbye)
-    runner = web.AppRunner(app, access_log=None, shutdown_timeout=_GOODBYE_SECONDS)
+    app.on_shutdown.append(server.close_sockets)
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=_CLOSE_SECONDS)
     await runner.setup()
     try:
         for each in sockets:

@@ -12,7 +12,7 @@ from solders.signature import Signature
 
 from localnet import limits
 from localnet.embedded.bank import Bank
-from localnet.embedded.history import Record
+from localnet.embedded.history import TransactionRecord
 from localnet.rpc.encoding import TooLongForBase58, encode_account
 from localnet.rpc.params import (
     U64,
@@ -20,8 +20,8 @@ from localnet.rpc.params import (
     Address,
     Config,
     Methods,
-    Options,
     ProgramConfig,
+    RpcOptions,
     TransactionId,
 )
 from localnet.rpc.protocol import Code, RpcError, answer, dumps, invalid_params
@@ -48,7 +48,7 @@ class Subscription:
         )
 
 
-class Hub:
+class SubscriptionHub:
     """Listens to the bank on behalf of every subscriber."""
 
     def __init__(self, bank: Bank) -> None:
@@ -67,16 +67,16 @@ class Hub:
             del self._topics[topic]
 
     def slot_opened(self, slot: int, parent: int) -> None:
-        for subscription in self._following("slot"):
+        for subscription in self._subscribed_to("slot"):
             subscription.notify(dumps({"slot": slot, "parent": parent, "root": parent}))
-        for subscription in self._following("root"):
+        for subscription in self._subscribed_to("root"):
             subscription.notify(dumps(parent))
 
     def account_changed(self, address: Pubkey, account: Account) -> None:
         results: dict[tuple[Kind, AccountConfig], str] = {}
         for subscription in (
-            *self._following("account", address),
-            *self._following("program", account.owner),
+            *self._subscribed_to("account", address),
+            *self._subscribed_to("program", account.owner),
         ):
             kind, config = subscription.kind, subscription.config
             if isinstance(config, ProgramConfig) and not config.matches(account.data):
@@ -87,20 +87,20 @@ class Hub:
                 results[kind, config] = self._in_context(value if kind == "account" else keyed)
             subscription.notify(results[kind, config])
 
-    def transaction_landed(self, record: Record, logs: list[str]) -> None:
+    def transaction_landed(self, record: TransactionRecord, logs: list[str]) -> None:
         self.announce_signature(record)
         keys = (Pubkey(record.keys[start : start + 32]) for start in range(0, len(record.keys), 32))
         value = {"signature": str(record.signature), "err": record.err, "logs": logs}
         for target in (None, *keys):
-            for subscription in self._following("logs", target):
+            for subscription in self._subscribed_to("logs", target):
                 subscription.notify(self._in_context(value))
 
-    def announce_signature(self, record: Record) -> None:
-        for subscription in self._following("signature", record.signature):
+    def announce_signature(self, record: TransactionRecord) -> None:
+        for subscription in self._subscribed_to("signature", record.signature):
             subscription.notify(self._in_context({"err": record.err}))
             subscription.subscriber.unsubscribe(subscription.id)
 
-    def _following(self, kind: Kind, target: Target = None) -> list[Subscription]:
+    def _subscribed_to(self, kind: Kind, target: Target = None) -> list[Subscription]:
         return list(self._topics.get((kind, target), {}).values())
 
     def _in_context(self, value: Any) -> str:
@@ -112,18 +112,18 @@ class Hub:
         except TooLongForBase58:
             # A notification cannot carry an error, so Solana puts one in the data's place.
             shell = encode_account(self.bank, address, account, AccountConfig(encoding="base64"))
-            excuse = "error: data too large for bs58 encoding"
-            return shell | {"data": [excuse, "base58"] if config.encoding == "base58" else excuse}
+            error = "error: data too large for bs58 encoding"
+            return shell | {"data": [error, "base58"] if config.encoding == "base58" else error}
 
 
 class Subscriber:
     """One WebSocket's requests and subscriptions."""
 
-    def __init__(self, hub: Hub, send: Callable[[str], None]) -> None:
+    def __init__(self, hub: SubscriptionHub, send: Callable[[str], None]) -> None:
         self.send = send
         self._hub = hub
         self._subscriptions: dict[int, Subscription] = {}
-        self._landed_already: list[Record] = []
+        self._landed_already: list[TransactionRecord] = []
 
     def receive(self, body: str | bytes) -> None:
         if reply := answer(body, partial(methods.call, self)):
@@ -156,7 +156,7 @@ class Subscriber:
             self.unsubscribe(subscription_id)
 
 
-class Mentions(Options):
+class Mentions(RpcOptions):
     mentions: tuple[Address]
 
 

@@ -71,13 +71,13 @@ class OpenPool:
     async def read(self):
         return await read_pool(self.authority.connection, self.index)
 
-    async def propose(self, action, sender, *arguments, **options):
+    async def prepare(self, action, sender, *arguments, **options):
         return await action(await self.read(), sender.payer.pubkey(), *arguments, **options)
 
     async def do(self, action, sender, *arguments, **options):
-        proposal = await self.propose(action, sender, *arguments, **options)
-        await sender.send(proposal.instructions)
-        return proposal
+        transaction = await self.prepare(action, sender, *arguments, **options)
+        await sender.send(transaction.instructions)
+        return transaction
 
     async def depositor(self, amount):
         sender = await self.token.holder(amount)

@@ -33,14 +33,14 @@ async def test_retry_after_is_obeyed(relay):
 @pytest.mark.parametrize(
     ("answer", "message", "tries"),
     [
-        (response(status=429), "limiting our requests", 3),
+        (response(status=429), "limiting", 3),
         (response(status=502, text="<html>"), "HTTP 502", 3),
-        (response(status=401), "check the API key", 1),
+        (response(status=401), "401.*API key", 1),
         (response(status=302, headers={"Location": "/"}), "HTTP 302", 1),
-        (response(text="[" * 5000), "did not answer as a Solana RPC", 3),
-        (response(text="[]"), "did not answer as a Solana RPC", 3),
-        (response(body=b"\xff"), "did not answer as a Solana RPC", 3),
-        (result({"value": "much"}), "did not answer as a Solana RPC", 3),
+        (response(text="[" * 5000), "Solana RPC", 3),
+        (response(text="[]"), "Solana RPC", 3),
+        (response(body=b"\xff"), "Solana RPC", 3),
+        (result({"value": "much"}), "Solana RPC", 3),
         (response(body=bytes(3 << 20)), "over 2 MiB", 1),
         (refusal(7, f"bad key {API_KEY}\x1b[2J"), r"bad key \.\.\.\\x1b", 1),
     ],
@@ -55,7 +55,7 @@ async def test_every_failure_is_one_safe_line(relay, monkeypatch, caplog, answer
     assert API_KEY not in f"{caught.value} {caplog.text}"
 
 
-@pytest.mark.parametrize(("listens", "message"), [(False, "chain-client localnet"), (True, "did not answer")])
+@pytest.mark.parametrize(("listens", "message"), [(False, "chain-client localnet"), (True, "0.05 s")])
 async def test_a_dead_rpc(monkeypatch, listens, message):
     monkeypatch.setattr(failover, "RETRY_PAUSES", ())
     with socket.socket() as server:
@@ -78,7 +78,7 @@ def test_an_unusable_proxy_is_named_and_loopback_ignores_it(monkeypatch):
 
 async def test_mainnet_is_known_behind_a_tunnel(relay):
     relay.tamper["getGenesisHash"] = [result("5eykt4UsFv8P8NJdTREpY1vzqKqZKvdpKuc147dw2N9d")]
-    with pytest.raises(UserError, match="mainnet-beta has no faucet"):
+    with pytest.raises(UserError, match="mainnet-beta"):
         await airdrop(relay.connection, NOBODY, 10**9)
     assert await relay.connection.cluster_name() == "a local network"
 

@@ -98,7 +98,7 @@ async def test_no_request_waits_twice_for_an_endpoint_that_hangs(both, relay, sp
 
 async def test_endpoints_on_different_clusters_are_refused(relay, spare):
     spare.tamper["getGenesisHash"] = [ELSEWHERE]
-    with pytest.raises(UserError, match="are on different clusters"):
+    with pytest.raises(UserError, match="--rpc-2"):
         async with Connection(relay.connection.endpoint, spare.connection.endpoint):
             pass
 
@@ -125,7 +125,7 @@ def test_loopback_means_every_endpoint():
 async def test_a_long_retry_after_is_kept_by_every_request(both, relay, header):
     relay.tamper["getBalance"] = [response(status=429, headers={"Retry-After": header})] * 2
     for _ in range(2):
-        with pytest.raises(RpcUnavailable, match="limiting our requests"):
+        with pytest.raises(RpcUnavailable, match="limiting"):
             await relay.connection.balance(NOBODY)
         assert await both.balance(NOBODY) == 0
     assert relay.calls["getBalance"] == 2

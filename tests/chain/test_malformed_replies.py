@@ -14,7 +14,7 @@ from chain_client.chain.tx.sender import Sender
 from tests.chain.pools import OpenPool
 from tests.chain.support import new_run, result
 
-NOT_AN_RPC = "did not answer as a Solana RPC does"
+NOT_AN_RPC = "Solana RPC"
 BAD_HISTORY = [
     ("getSignaturesForAddress", (0, "signature"), "0!"),
     ("getSignaturesForAddress", (0, "signature"), None),

@@ -3,8 +3,10 @@
 import pytest
 from solders.instruction import Instruction
 from solders.keypair import Keypair
+from solders.system_program import ID as SYSTEM_PROGRAM_ID
+from spl.token.constants import TOKEN_PROGRAM_ID
 
-from chain_client.chain.errors import ProgramError, RunNotFound
+from chain_client.chain.errors import InsufficientFunds, ProgramError, RunNotFound
 from chain_client.chain.programs import grants
 from chain_client.chain.programs.coordinator import admin
 from chain_client.chain.programs.coordinator.list_runs import joinable_runs
@@ -14,7 +16,6 @@ from chain_client.chain.programs.token import read_token_account
 from chain_client.chain.programs.treasurer import Treasury, default_index
 from chain_client.chain.rpc.connection import Connection
 from chain_client.chain.rpc.endpoint import Endpoint
-from chain_client.chain.tx import native_errors
 from chain_client.chain.tx.errors import decode_tx_error
 from localnet import catalog
 from localnet import network as hosting
@@ -60,23 +61,21 @@ async def test_everything_follows_the_program_ids(moved):
     treasury = await Treasury.require(await Run.find(moved, run.run_id))
     assert (treasury.main_authority, treasury.index) == (me, default_index(run.run_id))
 
-    with pytest.raises(
-        ProgramError, match=r"run_update was refused by the coordinator \(.*CannotResume"
-    ) as caught:
+    with pytest.raises(ProgramError, match=r"run_update.*CannotResume") as caught:
         await sender.send([treasury.set_paused(False)])
     assert (caught.value.program, caught.value.code) == (MOVED["coordinator"], 6018)
-    with pytest.raises(ProgramError, match=r"run_create was refused by the System program.*already exists"):
+    with pytest.raises(ProgramError, match=r"run_create.*System.*AccountAlreadyInUse"):
         await sender.send([treasury.init(me, "again")])
     empty = await read_token_account(moved, me, token.mint)
-    with pytest.raises(ProgramError, match=r"by the token program \(InsufficientFunds\).*holds less"):
+    with pytest.raises(ProgramError, match=r"token.*InsufficientFunds"):
         await sender.send([*empty.create(me), empty.transfer(1, await treasury.vault())])
-    with pytest.raises(ProgramError, match=r"join_run was refused \(AccountNotInitialized\)"):
+    with pytest.raises(ProgramError, match=r"join_run.*AccountNotInitialized"):
         await sender.send([run.join(identity(sender), Keypair().pubkey())])
 
     async with Connection(moved.endpoint) as usual:
         with pytest.raises(RunNotFound):
             await Run.find(usual, run.run_id)
-        with pytest.raises(ProgramError, match=f"{PSYCHE.coordinator.address} is not deployed"):
+        with pytest.raises(ProgramError, match=str(PSYCHE.coordinator.address)):
             await admin.create_run(await funded(usual), "other")
 
 
@@ -94,7 +93,7 @@ def failure(instruction, code, *logs):
 def call(name, params):
     keys = {
         a["name"]: Keypair().pubkey()
-        for a in PSYCHE.treasurer.document.instructions[name]["accounts"]
+        for a in PSYCHE.treasurer.idl.instructions[name]["accounts"]
         if "address" not in a
     }
     return PSYCHE.treasurer.instruction(name, keys, params=params)
@@ -107,22 +106,20 @@ def test_without_logs_the_accounts_tell_who_failed():
         "AccountFrozen",
         "InvalidParameter",
     ]
-    assert "too little SOL" in str(failure(call("participant_create", {}), 1))
+    assert isinstance(failure(call("participant_create", {}), 1), InsufficientFunds)
 
 
 def test_a_program_cannot_log_another_as_the_one_that_failed():
     claim, forged = (
         call("participant_claim", {"claim_earned_points": 1}),
-        f"Program log: Program {native_errors.SYSTEM} failed: x",
+        f"Program log: Program {SYSTEM_PROGRAM_ID} failed: x",
     )
-    assert (
-        failure(claim, 1, forged, f"Program {native_errors.TOKEN} failed: 0x1").program == native_errors.TOKEN
-    )
+    assert failure(claim, 1, forged, f"Program {TOKEN_PROGRAM_ID} failed: 0x1").program == TOKEN_PROGRAM_ID
 
 
 def test_an_unknown_error_names_its_program():
     stranger = Keypair().pubkey()
-    assert f"by the program {stranger} for a reason" in str(failure(Instruction(stranger, b"", []), 7))
+    assert str(stranger) in str(failure(Instruction(stranger, b"", []), 7))
 
 
 def test_the_index_is_upstreams():

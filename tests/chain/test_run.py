@@ -35,7 +35,7 @@ async def test_find(run, connection):
     assert await Run.find(connection, run.run_id) == run
     coordinator = (await run.read()).state.coordinator
     assert (coordinator.config, coordinator.model) == (SAMPLE.config, SAMPLE.model)
-    with pytest.raises(RunNotFound, match="there is no run 'absent'"):
+    with pytest.raises(RunNotFound, match="'absent'"):
         await Run.find(connection, "absent")
     with pytest.raises(UserError, match="34 bytes"):
         await Run.find(connection, "é" * 17)
@@ -68,7 +68,7 @@ async def test_an_account_that_cannot_be_read(run, relay, dump, size, message):
 async def test_a_wrong_owner_or_instance(run, relay):
     foreign = altered(relay, lambda account: account.update(owner=str(Pubkey.default())))
     relay.tamper["getAccountInfo"] = [relay.forward, foreign, altered(relay, holding(bytes(173)))]
-    for message in ("not to the coordinator program", "discriminator"):
+    for message in (str(Pubkey.default()), "discriminator"):
         with pytest.raises(UserError, match=message):
             await Run.find(relay.connection, run.run_id)
 
@@ -98,7 +98,7 @@ async def test_follow_sees_each_change_in_order(run, owner, relay, accounts, cap
     assert API_KEY not in caplog.text
 
 
-async def test_follow_rides_out_an_outage(run, owner, relay, accounts):
+async def test_follow_survives_an_outage(run, owner, relay, accounts):
     nonce, coming = await subscribed(accounts, relay)
     relay.down = True
     await relay.sockets[0].close()

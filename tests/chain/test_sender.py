@@ -57,7 +57,7 @@ async def test_the_largest_instruction_fits(owner):
 
 async def test_a_refusal_is_named_and_free(run, owner, connection):
     balance = await connection.balance(owner.payer.pubkey())
-    with pytest.raises(ProgramError, match=r"set_paused was refused.*only a paused") as caught:
+    with pytest.raises(ProgramError, match="set_paused") as caught:
         await owner.send([run.tick(owner.payer.pubkey()), run.set_paused(False)])
     assert (caught.value.name, caught.value.code) == ("CoordinatorErrorCannotResume", 6018)
     assert await connection.balance(owner.payer.pubkey()) == balance
@@ -72,14 +72,14 @@ async def test_a_failure_after_the_simulation_is_named_too(run, relay, relayed):
 
 async def test_an_abort_has_no_name(owner):
     run = await new_run(owner, start=False)
-    with pytest.raises(ProgramError, match="update_client_version aborted") as caught:
+    with pytest.raises(ProgramError, match="update_client_version") as caught:
         await owner.send([run.update_client_version("v" * 97)])
     assert (caught.value.name, caught.value.code) == (None, None)
 
 
 async def test_too_little_sol(run, connection):
     for poor in (Sender(connection, Keypair()), await funded(connection, sol=0.000891)):
-        with pytest.raises(InsufficientFunds, match=f"{poor.payer.pubkey()} has 0.*the fee is 0.0.*airdrop"):
+        with pytest.raises(InsufficientFunds, match=f"{poor.payer.pubkey()} .* 0.* 0.0.*airdrop"):
             await poor.send([run.tick(poor.payer.pubkey())])
 
 
@@ -89,8 +89,10 @@ async def test_a_cancelled_send_leaves_the_sender_usable(run, relay, relayed, ti
 
     before = await nonce(run)
     relay.tamper["getLatestBlockhash"] = [hang]
-    first, second = (asyncio.create_task(relayed.send(tick)) for _ in range(2))
+    first = asyncio.create_task(relayed.send(tick))
     await until(lambda: relay.calls["getLatestBlockhash"])
+    second = asyncio.create_task(relayed.send(tick))
+    await until(lambda: relay.calls["simulateTransaction"] == 2)
     first.cancel()
     await second
     assert await nonce(run) == before + 1

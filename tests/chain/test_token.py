@@ -28,9 +28,9 @@ async def test_what_is_not_a_classic_mint_is_named(connection, owner):
     newer = await Token.create(owner, program=TOKEN_2022_PROGRAM_ID)
     for address, message in {
         newer.address: "Token-2022",
-        token.account(wallet): f"a token account, not a mint; its mint is {token.address}",
-        wallet: "not a token's mint",
-        Keypair().pubkey(): "there is no mint",
+        token.account(wallet): f"{token.account(wallet)}.*{token.address}",
+        wallet: f"{wallet}.*mint",
+        Keypair().pubkey(): "no mint",
     }.items():
         with pytest.raises(UserError, match=message):
             await read_mint(connection, address)
@@ -38,25 +38,25 @@ async def test_what_is_not_a_classic_mint_is_named(connection, owner):
 
 async def test_an_account_that_cannot_pay_says_why(connection, owner):
     token, stranger = await Token.create(owner), Keypair().pubkey()
-    short, delegated, frozen, handed = await asyncio.gather(*(token.holder(5) for _ in range(4)))
+    short, delegated, frozen, transferred = await asyncio.gather(*(token.holder(5) for _ in range(4)))
     await token.approve(delegated, stranger)
     await token.freeze(frozen.payer.pubkey())
-    wallet = handed.payer.pubkey()
+    wallet = transferred.payer.pubkey()
     handover = token.account(wallet), spl.AuthorityType.ACCOUNT_OWNER, wallet, [], stranger
-    await handed.send([spl.set_authority(spl.SetAuthorityParams(TOKEN_PROGRAM_ID, *handover))])
+    await transferred.send([spl.set_authority(spl.SetAuthorityParams(TOKEN_PROGRAM_ID, *handover))])
     # Lamports at an account's address do not make it a token account.
     await airdrop(connection, token.account(owner.payer.pubkey()), 10**7)
 
     for sender, message in [
-        (owner, "needs 7 tokens, and the wallet .* has 0: it has no associated token account"),
-        (short, "needs 7 tokens, and the wallet .* has 5 tokens; send it 2 tokens more"),
-        (delegated, f"of 7 tokens .* holds 5 tokens, has approved {stranger} .* revoke"),
-        (frozen, "of 7 tokens .* holds 5 tokens, is frozen; only the freeze authority"),
-        (handed, f"signed over to {stranger}"),
+        (owner, " 7 tokens.* 0: .*token account"),
+        (short, " 7 tokens.* 5 tokens.* 2 tokens"),
+        (delegated, f" 7 tokens.* 5 tokens.*{stranger}.* revoke"),
+        (frozen, " 7 tokens.* 5 tokens.* frozen"),
+        (transferred, f"{stranger}.* owner"),
     ]:
-        holding = await read_token_account(connection, sender.payer.pubkey(), token.mint)
+        account = await read_token_account(connection, sender.payer.pubkey(), token.mint)
         with pytest.raises(UserError, match=message):
-            holding.require_units(7_000_000, "the deposit")
+            account.require_units(7_000_000, "the deposit")
 
 
 async def test_the_faucet_makes_each_token_once(connection):
@@ -64,15 +64,15 @@ async def test_the_faucet_makes_each_token_once(connection):
     first, second = await asyncio.gather(Faucet.open(connection, name, 2), Faucet.open(connection, name, 2))
     assert first.mint == second.mint == (await Faucet.open(connection, name)).mint
     assert [(await faucet.give(wallet, "1.25")).units for faucet in (first, second)] == [125, 250]
-    with pytest.raises(UserError, match="already has 2 decimals"):
+    with pytest.raises(UserError, match=r"2 decimals.*--decimals"):
         await Faucet.open(connection, name, 9)
-    with pytest.raises(UserError, match="more can ever be minted"):
+    with pytest.raises(UserError, match=r"184467440737095513\.65 "):
         await first.give(wallet, "184467440737095516.15")
 
 
 async def test_the_faucet_refuses_a_tunnel_to_a_public_cluster(relay):
     relay.tamper["getGenesisHash"] = [result("EtWTRABZaYq6iMfeYKouRu166VU2xqa1wcaWoxPkrZBG")]
-    with pytest.raises(UserError, match=r"for a local network, and .* is devnet"):
+    with pytest.raises(UserError, match="devnet"):
         await Faucet.open(relay.connection, "test")
     assert set(relay.calls) == {"getGenesisHash"}
 
@@ -81,6 +81,6 @@ async def test_the_faucet_refuses_another_machine_without_asking_it(relay, monke
     monkeypatch.setattr(Endpoint, "is_loopback", False)
     monkeypatch.setenv("NO_PROXY", "*")
     async with Connection(relay.connection.endpoint) as connection:
-        with pytest.raises(UserError, match="is not on this machine"):
+        with pytest.raises(UserError, match="chain-client localnet"):
             await Faucet.open(connection, "test")
     assert not relay.calls

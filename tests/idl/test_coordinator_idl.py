@@ -5,7 +5,7 @@ import zlib
 import pytest
 from solders.pubkey import Pubkey
 
-from chain_client.idl.document import Document
+from chain_client.idl.document import Idl
 from chain_client.idl.program import DecodeError, Program, load
 from tests import conformance
 
@@ -17,7 +17,7 @@ IMAGES = conformance.load("coordinator/account-images.json")
 
 
 def build(name, arguments):
-    names = [account["name"] for account in PROGRAM.document.instructions[name]["accounts"]]
+    names = [account["name"] for account in PROGRAM.idl.instructions[name]["accounts"]]
     return PROGRAM.instruction(name, {name: Pubkey.new_unique() for name in names}, **arguments)
 
 
@@ -33,7 +33,7 @@ def as_json(value):
 
 @pytest.mark.parametrize("expected", INSTRUCTIONS["instructions"], ids=lambda entry: entry["name"])
 def test_instruction_is_declared_as_upstream_declares_it(expected):
-    entry = PROGRAM.document.instructions[expected["name"]]
+    entry = PROGRAM.idl.instructions[expected["name"]]
     assert bytes(entry["discriminator"]).hex() == expected["discriminator"]
     assert [a["name"] for a in entry["args"]] == [a["name"] for a in expected["args"]]
     assert [{"signer": False, "writable": False} | a for a in expected["accounts"]] == [
@@ -67,7 +67,7 @@ def test_unknown_error_code():
 
 def test_address_and_account_discriminators():
     assert str(PROGRAM.address) == LAYOUT["program_id"]
-    assert {a["name"]: bytes(a["discriminator"]).hex() for a in PROGRAM.document.content["accounts"]} == {
+    assert {a["name"]: bytes(a["discriminator"]).hex() for a in PROGRAM.idl.content["accounts"]} == {
         "CoordinatorAccount": LAYOUT["coordinator_account"]["discriminator"],
         "CoordinatorInstance": LAYOUT["instance_account"]["discriminator"],
     }
@@ -92,10 +92,10 @@ def test_damaged_data_is_a_decode_error():
 @pytest.fixture(scope="module")
 def borsh_only():
     """Reads the zero-copy account as Borsh, which is what Anchor's JavaScript client does."""
-    content = copy.deepcopy(PROGRAM.document.content)
+    content = copy.deepcopy(PROGRAM.idl.content)
     for entry in content["types"]:
         entry.pop("serialization", None)
-    return Program(Document(content))
+    return Program(Idl(content))
 
 
 def without_padding(value):

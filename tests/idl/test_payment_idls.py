@@ -51,7 +51,7 @@ def derive(program, pda, keys, params):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_the_program_is_declared_as_upstream_declares_it(name):
-    content, expected = load(name).document.content, ABI["programs"][name]
+    content, expected = load(name).idl.content, ABI["programs"][name]
     assert (content["address"], content["metadata"]["name"]) == (expected["program_id"], expected["idl_name"])
     for section in ("instructions", "accounts"):
         declared = {entry["name"]: bytes(entry["discriminator"]).hex() for entry in content[section]}
@@ -77,16 +77,14 @@ def test_instructions_encode_and_decode(program, described):
 def test_the_declared_seeds_derive_the_examples_addresses(program, described):
     example = described["examples"][0]
     keys = keys_by_role(described, example)
-    for role in program.document.instructions[described["name"]]["accounts"]:
+    for role in program.idl.instructions[described["name"]]["accounts"]:
         if "pda" in role:
             assert derive(program.address, role["pda"], keys, example["params"]) == keys[role["name"]]
 
 
 def test_the_declared_seeds_derive_the_real_pool_and_its_vault():
     real = ABI["mainnet_observation"]
-    roles = {
-        role["name"]: role for role in load("mining_pool").document.instructions["pool_create"]["accounts"]
-    }
+    roles = {role["name"]: role for role in load("mining_pool").idl.instructions["pool_create"]["accounts"]}
     keys = {role: Pubkey.from_string(real[role]) for role in ("pool", "pool_collateral", "collateral_mint")}
     keys["token_program"] = Pubkey.from_string(roles["token_program"]["address"])
     mainnet = Pubkey.from_string(real["program_id"])
@@ -111,7 +109,7 @@ def test_errors_have_their_names_and_a_message(program, error):
 
 
 def test_the_treasurer_repeats_the_coordinators_types_exactly():
-    ours, theirs = load("treasurer").document.types, load("coordinator").document.types
+    ours, theirs = load("treasurer").idl.types, load("coordinator").idl.types
     shared = ours.keys() & theirs.keys()
     assert shared > {"RunMetadata", "CoordinatorConfig", "Model", "CoordinatorProgress"}
     assert [ours[name] for name in shared] == [theirs[name] for name in shared]

@@ -116,7 +116,7 @@ def test_no_parameters_cause_an_internal_error(chain):
                 return {rng.choice(keys): junk(depth - 1) for _ in range(rng.randrange(3))}
 
     replies = []
-    subscriber = subscriptions.Subscriber(subscriptions.Hub(chain.bank), replies.append)
+    subscriber = subscriptions.Subscriber(subscriptions.SubscriptionHub(chain.bank), replies.append)
     for _ in range(200):
         for method in METHODS:
             replies.append(chain.raw(method, *(junk(3) for _ in range(rng.randrange(4)))))

@@ -10,7 +10,7 @@ from spl.token import instructions as token
 from spl.token.constants import TOKEN_PROGRAM_ID
 
 from localnet import limits
-from localnet.rpc.subscriptions import Hub, Subscriber
+from localnet.rpc.subscriptions import Subscriber, SubscriptionHub
 from tests.localnet.support import SOL, request
 
 BASE64 = {"encoding": "base64"}
@@ -35,7 +35,7 @@ class Reader:
 
 @pytest.fixture
 def hub(chain):
-    return Hub(chain.bank)
+    return SubscriptionHub(chain.bank)
 
 
 @pytest.fixture

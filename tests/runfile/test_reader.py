@@ -28,10 +28,10 @@ def edited(**values):
     return text
 
 
-def faults(read, content):
+def errors(read, content):
     with pytest.raises(RunFileError) as caught:
         read(content)
-    return {fault.key: fault.message for fault in caught.value.faults}
+    return {error.key: error.message for error in caught.value.faults}
 
 
 def test_values_are_as_the_chain_holds_them():
@@ -60,7 +60,7 @@ def test_saved_forms_read_as_the_clean_one(read, content):
     assert (run.config, run.model) == (SAMPLE.config, SAMPLE.model)
 
 
-def test_every_fault_is_named_at_once(read):
+def test_every_error_is_named_at_once(read):
     text = edited(
         warmup_time=600,
         cooldown_time='"10"',
@@ -75,7 +75,7 @@ def test_every_fault_is_named_at_once(read):
         quantize_1bit=1,
         max_seq_len=0,
     )
-    found = faults(
+    found = errors(
         read, text.replace("clip_grad_norm", "clip_grad_nrom").replace("witness_nodes", "witnes_nodes")
     )
     expected = {
@@ -114,7 +114,7 @@ def test_every_fault_is_named_at_once(read):
     ],
 )
 def test_variants(read, location, key, message):
-    assert message in faults(read, edited(data_location=location))[f"model.LLM.data_location{key}"]
+    assert message in errors(read, edited(data_location=location))[f"model.LLM.data_location{key}"]
 
 
 @pytest.mark.parametrize(
@@ -132,7 +132,7 @@ def test_variants(read, location, key, message):
     ids=range(8),
 )
 def test_files_that_are_not_toml(read, content, message):
-    assert message in faults(read, content)[""]
+    assert message in errors(read, content)[""]
 
 
 @pytest.mark.parametrize(

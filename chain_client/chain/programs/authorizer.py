@@ -19,7 +19,7 @@ EVERYONE = Pubkey.default()
 
 
 class NotAuthorized(UserError):
-    """No active authorization admits the wallet."""
+    """No active authorization covers the wallet."""
 
 
 @dataclass(frozen=True)
@@ -80,19 +80,12 @@ def delegate(
     return program.instruction("authorization_grantee_update", accounts, params=params)
 
 
-def close(
-    grantor: Pubkey, authorization: Pubkey, spill: Pubkey, *, program: Program = PROGRAM
-) -> Instruction:
-    accounts = {"grantor": grantor, "spill": spill, "authorization": authorization}
-    return program.instruction("authorization_close", accounts, params={})
-
-
 async def read_authorization(
     connection: Connection, grantor: Pubkey, grantee: Pubkey
 ) -> Authorization | None:
     program = connection.programs.authorizer
-    reading = await connection.read(authorization_address(grantor, grantee, program=program))
-    return decode_authorization(reading.account, program)
+    address = authorization_address(grantor, grantee, program=program)
+    return decode_authorization((await connection.read(address)).account, program)
 
 
 async def require_authorization(connection: Connection, grantor: Pubkey, grantee: Pubkey) -> Authorization:
@@ -107,18 +100,18 @@ async def require_authorization(connection: Connection, grantor: Pubkey, grantee
 async def find_authorization(
     connection: Connection, join_authority: Pubkey, user: Pubkey, grantee: Pubkey | None = None
 ) -> Pubkey:
-    """The address of an authorization that admits `user`: the open one, its own, or else `grantee`'s."""
-    obstacle = ""
+    """The address of an authorization that covers `user`: the open one, its own, or else `grantee`'s."""
+    problem = ""
     for candidate in dict.fromkeys([EVERYONE, user, grantee or user]):
         found = await read_authorization(connection, join_authority, candidate)
         if found and found.active and found.covers(user):
             return authorization_address(join_authority, candidate, program=connection.programs.authorizer)
         if found and found.covers(user) and candidate != EVERYONE:
-            obstacle = f" (the authorization of {candidate} is switched off)"
+            problem = f" (the authorization of {candidate} is switched off)"
         elif candidate not in (EVERYONE, user):
-            obstacle = f" ({candidate} has {'not made it a delegate' if found else 'no authorization'})"
+            problem = f" ({candidate} has {'not made it a delegate' if found else 'no authorization'})"
     raise NotAuthorized(
-        f"the wallet {user} may not join this run{obstacle}; ask the holder of {join_authority} to run "
+        f"the wallet {user} may not join this run{problem}; ask the holder of {join_authority} to run "
         f"`chain-client join-authorization-create --authorizer {user}`, "
         "or pass --authorizer KEY if the wallet is a delegate of KEY"
     )

@@ -10,7 +10,7 @@ from typing import Any
 
 from solders.keypair import Keypair
 from solders.pubkey import Pubkey
-from solders.system_program import create_account
+from solders.system_program import CreateAccountParams, create_account
 from spl.token.constants import MINT_LEN, TOKEN_PROGRAM_ID
 from spl.token.instructions import InitializeMintParams, MintToParams, initialize_mint, mint_to
 
@@ -18,7 +18,7 @@ from chain_client.chain.amounts import MOST_UNITS, Amount
 from chain_client.chain.errors import ProgramError
 from chain_client.chain.funds import LAMPORTS_PER_SOL
 from chain_client.chain.programs.token import Mint, TokenAccount, read_mint, read_token_account
-from chain_client.chain.rpc.connection import LOCAL_NETWORK, Connection
+from chain_client.chain.rpc.connection import CONFIRMED, LOCAL_NETWORK, Connection
 from chain_client.chain.tx.sender import Sender, airdrop
 from chain_client.errors import UserError
 
@@ -33,7 +33,7 @@ class Faucet:
     @classmethod
     async def open(cls, connection: Connection, name: str, decimals: int | None = None) -> "Faucet":
         """Makes the token called `name`, unless the network has it already."""
-        # The endpoint is judged first, so that no other machine is even asked.
+        # The endpoint is checked first, so that no request goes to another machine.
         cluster = await connection.cluster_name() if connection.is_loopback else "not on this machine"
         if cluster != LOCAL_NETWORK:
             raise UserError(
@@ -58,35 +58,26 @@ class Faucet:
     async def give(self, wallet: Pubkey, amount: Amount) -> TokenAccount:
         """Returns what the wallet then holds."""
         connection, authority = self._sender.connection, self._sender.payer.pubkey()
-        units, holding = self.mint.units(amount), await read_token_account(connection, wallet, self.mint)
-        asked = str(self.mint.address), {"commitment": "confirmed"}
-        supply = await connection.call("getTokenSupply", *asked, parse=_supply)
+        units, account = self.mint.units(amount), await read_token_account(connection, wallet, self.mint)
+        supply = await connection.call("getTokenSupply", str(self.mint.address), CONFIRMED, parse=_supply)
         if units > (left := MOST_UNITS - supply):
             raise UserError(
                 f"only {self.mint.format(left)} more can ever be minted; give less, "
                 "or make another token with --token"
             )
-        minting = mint_to(
-            MintToParams(TOKEN_PROGRAM_ID, self.mint.address, holding.address, authority, units)
-        )
-        await self._sender.send([*holding.create(authority), minting])
+        minting = MintToParams(TOKEN_PROGRAM_ID, self.mint.address, account.address, authority, units)
+        await self._sender.send([*account.create(authority), mint_to(minting)])
         return await read_token_account(connection, wallet, self.mint)
 
 
 async def _create_mint(sender: Sender, key: Keypair, decimals: int) -> None:
     authority, address = sender.payer.pubkey(), key.pubkey()
     rent = await sender.connection.rent(MINT_LEN)
-    creation = create_account(
-        {
-            "from_pubkey": authority,
-            "to_pubkey": address,
-            "lamports": rent,
-            "space": MINT_LEN,
-            "owner": TOKEN_PROGRAM_ID,
-        }
+    allocation = CreateAccountParams(
+        from_pubkey=authority, to_pubkey=address, lamports=rent, space=MINT_LEN, owner=TOKEN_PROGRAM_ID
     )
     initialization = initialize_mint(InitializeMintParams(decimals, TOKEN_PROGRAM_ID, address, authority))
-    await sender.send([creation, initialization], [key])
+    await sender.send([create_account(allocation), initialization], [key])
 
 
 def _supply(result: Any) -> int:

@@ -12,12 +12,12 @@ from chain_client.chain.programs import authorizer
 from chain_client.chain.tx.sender import Sender
 from chain_client.errors import UserError
 
-_DELEGATES_A_TRANSACTION = 28
+_DELEGATES_PER_TRANSACTION = 28
 
 
 async def authorize(sender: Sender, grantee: Pubkey) -> Signature | None:
     """Let `grantee` join every run whose join authority is the payer. None if it already could."""
-    instructions, rent = await authorizing(sender, grantee)
+    instructions, rent = await prepare_grant(sender, grantee)
     if not instructions:
         return None
     cost = rent + await sender.fee(instructions)
@@ -25,8 +25,8 @@ async def authorize(sender: Sender, grantee: Pubkey) -> Signature | None:
     return await sender.send(instructions)
 
 
-async def authorizing(sender: Sender, grantee: Pubkey) -> tuple[list[Instruction], int]:
-    """The instructions that are still needed to admit `grantee`, and the rent that they cost."""
+async def prepare_grant(sender: Sender, grantee: Pubkey) -> tuple[list[Instruction], int]:
+    """The instructions that are still needed to authorize `grantee`, and the rent that they cost."""
     grantor, program = sender.payer.pubkey(), sender.connection.programs.authorizer
     address = authorizer.authorization_address(grantor, grantee, program=program)
     activate = authorizer.set_active(grantor, address, True, program=program)
@@ -37,7 +37,7 @@ async def authorizing(sender: Sender, grantee: Pubkey) -> tuple[list[Instruction
 
 
 async def withdraw(sender: Sender, grantee: Pubkey) -> Signature | None:
-    """Switch the authorization off. It keeps its delegates. None if it was off already."""
+    """Deactivate the authorization, which keeps its delegates. None if it was inactive already."""
     grantor, program = sender.payer.pubkey(), sender.connection.programs.authorizer
     if not (await authorizer.require_authorization(sender.connection, grantor, grantee)).active:
         return None
@@ -59,8 +59,8 @@ async def delegate(
     program = connection.programs.authorizer
     address = authorizer.authorization_address(grantor, grantee, program=program)
     steps = {}
-    for start in range(0, max(len(new), 1), _DELEGATES_A_TRANSACTION):
-        keys, clears = new[start : start + _DELEGATES_A_TRANSACTION], clear and not start
+    for start in range(0, max(len(new), 1), _DELEGATES_PER_TRANSACTION):
+        keys, clears = new[start : start + _DELEGATES_PER_TRANSACTION], clear and not start
         steps[start] = authorizer.delegate(grantee, grantee, address, keys, clears, program=program)
     sizes = (authorizer.JOIN_AUTHORIZATION_SIZE + 32 * len(keys) for keys in (before, after))
     held, needed = [await connection.rent(size) for size in sizes]

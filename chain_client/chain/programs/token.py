@@ -57,8 +57,8 @@ class TokenAccount:
     units: int = 0
     frozen: bool = False
     delegate: Pubkey | None = None
-    # An owner can sign its account over to another key, and the address stays the same.
-    handed_to: Pubkey | None = None
+    # An owner can transfer its account to another key, and the address stays the same.
+    transferred_to: Pubkey | None = None
 
     @classmethod
     def decode(cls, owner: Pubkey, mint: Mint, account: Account | None) -> "TokenAccount":
@@ -73,7 +73,7 @@ class TokenAccount:
             units=units,
             frozen=state == _FROZEN,
             delegate=Pubkey(delegate) if delegated else None,
-            handed_to=None if holder == bytes(owner) else Pubkey(holder),
+            transferred_to=None if holder == bytes(owner) else Pubkey(holder),
         )
 
     @property
@@ -81,13 +81,13 @@ class TokenAccount:
         return associated_address(self.owner, self.mint.address)
 
     def require_usable(self, purpose: str, *, allow_delegate: bool = False) -> None:
-        """Psyche's programs refuse an account with a delegate. A plain transfer does not mind one."""
-        if self.handed_to:
-            obstacle = f"was signed over to {self.handed_to}; have its new owner sign it back"
+        """Psyche's programs refuse an account with a delegate. A plain transfer allows one."""
+        if self.transferred_to:
+            problem = f"was signed over to {self.transferred_to}; have its new owner sign it back"
         elif self.frozen:
-            obstacle = f"is frozen; only the freeze authority of the mint {self.mint.address} can thaw it"
+            problem = f"is frozen; only the freeze authority of the mint {self.mint.address} can thaw it"
         elif self.delegate and not allow_delegate:
-            obstacle = (
+            problem = (
                 f"has approved {self.delegate} as a delegate, which the program refuses; "
                 f"revoke the approval in your wallet app, or with `spl-token revoke {self.address}`"
             )
@@ -95,7 +95,7 @@ class TokenAccount:
             return
         raise UserError(
             f"{purpose} cannot go ahead: the token account {self.address}, "
-            f"which holds {self.mint.format(self.units)}, {obstacle}"
+            f"which holds {self.mint.format(self.units)}, {problem}"
         )
 
     def require_units(self, units: int, purpose: str, *, allow_delegate: bool = False) -> None:
@@ -159,5 +159,5 @@ def decode_mint(address: Pubkey, account: Account | None) -> Mint:
 
 
 async def read_token_account(connection: Connection, owner: Pubkey, mint: Mint) -> TokenAccount:
-    reading = await connection.read(associated_address(owner, mint.address))
-    return TokenAccount.decode(owner, mint, reading.account)
+    account = (await connection.read(associated_address(owner, mint.address))).account
+    return TokenAccount.decode(owner, mint, account)

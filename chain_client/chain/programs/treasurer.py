@@ -37,7 +37,7 @@ _UNCHANGED = dict.fromkeys(
 
 @dataclass(frozen=True)
 class Rewards:
-    """One wallet's standing, in base units, which are also points."""
+    """One wallet's rewards, in base units, which are also points."""
 
     earned: int
     claimed: int
@@ -73,7 +73,7 @@ class Treasury:
 
     @classmethod
     async def find(cls, run: Run, index: int | None = None) -> "Treasury | None":
-        """It is found as the run's main authority, so `index` only has to agree."""
+        """The treasury is the run's main authority, so an `index` is only checked against it."""
         found = None
         if not run.main_authority.is_on_curve() and (fields := await _read(run, run.main_authority, "Run")):
             # Anyone can name another run's treasury as the authority of their own run.
@@ -117,7 +117,7 @@ class Treasury:
         source = await read_token_account(self.run.connection, wallet, self.mint)
         source.require_units(units, "the top-up", allow_delegate=True)
         vault.require_usable("the top-up")
-        await self._require_a_claimant(units, vault)
+        await self._refuse_unclaimable(units, vault)
         cautions = ["A top-up cannot be taken back: tokens leave the vault only when a client claims them."]
         if wallet != self.main_authority:
             cautions.append(f"The run's owner, {self.main_authority}, sets the rates and can pay itself.")
@@ -143,34 +143,32 @@ class Treasury:
                 facts={"run_id": run_id, "still_owed_base_units": 0},
             )
         rewards.vault.require_usable(f"the claim of {tokens(rewards.owed)}")
-        remedy = f"ask the run's owner, {self.main_authority}, to run `chain-client treasurer-top-up-rewards`"
+        fix = f"ask the run's owner, {self.main_authority}, to run `chain-client treasurer-top-up-rewards`"
         if not (units := rewards.claimable):
             raise TokenShortage(
                 f"the wallet is owed {tokens(rewards.owed)}, and the vault of run {run_id!r} holds 0; "
-                f"the points stay claimable, so {remedy}"
+                f"the points stay claimable, so {fix}"
             )
-        holding = await read_token_account(self.run.connection, user, self.mint)
-        holding.require_usable(f"the claim of {tokens(units)}")
+        token_account = await read_token_account(self.run.connection, user, self.mint)
+        token_account.require_usable(f"the claim of {tokens(units)}")
         action = f"claim {tokens(units)} from run {run_id!r}"
         if units < rewards.owed:
-            action += (
-                f", which is all that its vault holds of the {tokens(rewards.owed)} owed; for the rest, "
-            )
-            action += remedy
+            action += f", which is all that its vault holds of the {tokens(rewards.owed)} owed"
+            action += f"; for the rest, {fix}"
         accounts = {"payer": user, "user": user, "participant": self._participant(user)}
-        accounts["user_collateral"] = holding.address
+        accounts["user_collateral"] = token_account.address
         registration = [] if rewards.registered else [self._build("participant_create", accounts, {})]
         claim = self._build("participant_claim", accounts, {"claim_earned_points": units})
         return PreparedTx(
             action,
-            [*holding.create(user), *registration, claim],
+            [*token_account.create(user), *registration, claim],
             self.mint,
             units,
-            new_accounts=(*holding.new_accounts, *[PARTICIPANT_SIZE] * len(registration)),
+            new_accounts=(*token_account.new_accounts, *[PARTICIPANT_SIZE] * len(registration)),
             facts={"run_id": run_id, "still_owed_base_units": rewards.owed - units},
         )
 
-    async def _require_a_claimant(self, units: int, vault: TokenAccount) -> None:
+    async def _refuse_unclaimable(self, units: int, vault: TokenAccount) -> None:
         """A finished run gives no more points, and only a claim takes tokens out of the vault."""
         state, tokens = (await self.run.read()).state, self.mint.format
         owed = max(sum(client.earned for client in state.clients_state.clients) - self.total_claimed, 0)
@@ -194,14 +192,8 @@ class Treasury:
         return self._build("run_create", {"payer": payer}, params)
 
     def update(
-        self,
-        *,
-        metadata: RunMetadata | None = None,
-        config: CoordinatorConfig | None = None,
-        model: Model | None = None,
-        progress: CoordinatorProgress | None = None,
+        self, **parts: RunMetadata | CoordinatorConfig | Model | CoordinatorProgress | None
     ) -> Instruction:
-        parts = {"metadata": metadata, "config": config, "model": model, "progress": progress}
         return self._update(**{name: to_plain(part) for name, part in parts.items()})
 
     def update_client_version(self, version: str) -> Instruction:

@@ -6,11 +6,12 @@ from typing import Any
 
 from solders.instruction import Instruction
 from solders.pubkey import Pubkey
+from solders.system_program import ID as SYSTEM_PROGRAM_ID
+from spl.token.constants import ASSOCIATED_TOKEN_PROGRAM_ID, TOKEN_PROGRAM_ID
 
 from chain_client.chain.errors import ProgramError
-from chain_client.chain.funds import too_poor
+from chain_client.chain.funds import insufficient_funds
 from chain_client.chain.programs.ids import Programs
-from chain_client.chain.tx import native_errors
 from chain_client.errors import UserError
 from chain_client.text import printable
 
@@ -18,6 +19,47 @@ from chain_client.text import printable
 _FAILED = re.compile(r"Program ([1-9A-HJ-NP-Za-km-z]{32,44}) failed: (.*)")
 _OUT_OF_UNITS = ("ComputationalBudgetExceeded", "exceeded CUs", "Computational budget", "exceeded maximum")
 _FIRST_ANCHOR_CODE, _FIRST_OWN_CODE = 100, 6000
+_NOT_ENOUGH_LAMPORTS = 1
+
+# The errors of Solana's own programs, which Psyche's pass on. Each table is in order of code, from 0.
+_SYSTEM_ERRORS = {
+    "AccountAlreadyInUse": "the account already exists",
+    "ResultWithNegativeLamports": "the payer has too little SOL",
+    "InvalidProgramId": "an account cannot be given to that program",
+    "InvalidAccountDataLength": "an account cannot have that size",
+    "MaxSeedLengthExceeded": "a seed is longer than 32 bytes",
+    "AddressWithSeedMismatch": "an address does not follow from its seed",
+}
+_TOKEN_ERRORS = {
+    "NotRentExempt": "the account holds too little SOL for its rent",
+    "InsufficientFunds": "the paying token account holds less than the amount; move less, or fund it first",
+    "InvalidMint": "that address is not a token mint; check it",
+    "MintMismatch": "a token account is for another mint; check the mint",
+    "OwnerMismatch": "the wallet does not own that token account or mint; check -w",
+    "FixedSupply": "no more of this token can be minted",
+    "AlreadyInUse": "the account already exists",
+    "InvalidNumberOfProvidedSigners": "the wrong number of signers was given",
+    "InvalidNumberOfRequiredSigners": "the wrong number of signers is required",
+    "UninitializedState": "a token account or mint has not been set up",
+    "NativeNotSupported": "this cannot be done with wrapped SOL",
+    "NonNativeHasBalance": "the token account is not empty",
+    "InvalidInstruction": "the instruction is not one that it knows",
+    "InvalidState": "the token account's state does not allow this",
+    "Overflow": "the amount would overflow a balance; move less",
+    "AuthorityTypeNotSupported": "the account has no such authority",
+    "MintCannotFreeze": "this token cannot be frozen",
+    "AccountFrozen": "a token account is frozen; only the token's freeze authority can thaw it",
+    "MintDecimalsMismatch": "the mint has another number of decimals",
+    "NonNativeNotSupported": "this can be done only with wrapped SOL",
+}
+_NATIVE_PROGRAMS = {
+    SYSTEM_PROGRAM_ID: ("the System program", _SYSTEM_ERRORS),
+    TOKEN_PROGRAM_ID: ("the token program", _TOKEN_ERRORS),
+    ASSOCIATED_TOKEN_PROGRAM_ID: (
+        "the associated token program",
+        {"InvalidOwner": "the wallet's usual token account now belongs to someone else; use another wallet"},
+    ),
+}
 
 
 def decode_tx_error(
@@ -25,7 +67,7 @@ def decode_tx_error(
 ) -> UserError:
     match error:
         case "AccountNotFound" | "InsufficientFundsForFee" | {"InsufficientFundsForRent": _}:
-            return too_poor(payer, "has too little SOL to pay for a transaction")
+            return insufficient_funds(payer, "has too little SOL to pay for a transaction")
         case "ProgramAccountNotFound" | "InvalidProgramForExecution":
             ids = dict.fromkeys(i.program_id for i in instructions if programs.find(i.program_id))
             return ProgramError(
@@ -33,13 +75,13 @@ def decode_tx_error(
                 "check --rpc and the program ids"
             )
         case {"InstructionError": [int(index), cause]} if 0 <= index < len(instructions):
-            return _explain_instruction(cause, logs, instructions[index], payer, programs)
+            return _instruction_error(cause, logs, instructions[index], payer, programs)
         case {"InstructionError": [_, "ComputationalBudgetExceeded"]}:
             return _out_of_units("the transaction")
     return ProgramError(f"the cluster rejected the transaction: {printable(str(error), 200)}")
 
 
-def _explain_instruction(
+def _instruction_error(
     cause: Any, logs: Sequence[str], instruction: Instruction, payer: Pubkey, programs: Programs
 ) -> UserError:
     called = programs.find(instruction.program_id)
@@ -55,12 +97,13 @@ def _explain_instruction(
 
     address = _address(failed[1]) if failed else None
     address = address or _likely_source(instruction, action, code, programs)
-    if (address, code) == (native_errors.SYSTEM, native_errors.NOT_ENOUGH_LAMPORTS):
-        return too_poor(payer, "has too little SOL to pay for a new account")
+    if (address, code) == (SYSTEM_PROGRAM_ID, _NOT_ENOUGH_LAMPORTS):
+        return insufficient_funds(payer, "has too little SOL to pay for a new account")
     if program := programs.find(address):
         title, known = program.title, program.error(code)
     else:
-        title, known = native_errors.describe(address, code)
+        title, errors = _NATIVE_PROGRAMS.get(address, (f"the program {address}", {}))
+        known = list(errors.items())[code] if 0 <= code < len(errors) else None
     if known is None:
         return ProgramError(
             f"{action} was refused by {title} for a reason that this client does not know (its error "
@@ -78,7 +121,7 @@ def _likely_source(instruction: Instruction, action: str, code: int, programs: P
     """Without logs, go by which programs the instruction calls."""
     passed = {meta.pubkey for meta in instruction.accounts}
     if code < _FIRST_ANCHOR_CODE:
-        callees = (native_errors.SYSTEM, native_errors.TOKEN)
+        callees = (SYSTEM_PROGRAM_ID, TOKEN_PROGRAM_ID)
         return next((callee for callee in callees if callee in passed), instruction.program_id)
     if code >= _FIRST_OWN_CODE and action == "run_update":
         return programs.coordinator.address

@@ -19,7 +19,7 @@ class PreparedTx:
     # The tokens that move, if any do.
     mint: Mint | None = None
     units: int = 0
-    # Sentences on what cannot be undone. A command asks before it sends a proposal that has any.
+    # Warnings about what cannot be undone. If there are any, a command asks for confirmation.
     cautions: Sequence[str] = ()
     # The size of each account whose rent the wallet pays.
     new_accounts: Sequence[int] = ()

@@ -20,7 +20,7 @@ from chain_client.chain.errors import (
     RpcUnavailable,
     TransactionExpired,
 )
-from chain_client.chain.funds import SIGNATURE_FEE, format_sol, too_poor
+from chain_client.chain.funds import SIGNATURE_FEE, format_sol, insufficient_funds
 from chain_client.chain.rpc.connection import CONFIRMED, MAINNET, Connection, u64
 from chain_client.chain.tx.confirm import (
     Expired,
@@ -159,7 +159,7 @@ class Sender:
             return error
         needs = f"the fee is {format_sol(fee)}, and a wallet must keep {format_sol(reserve)}"
         more = " besides the rent of any new account" if balance >= fee + reserve else ""
-        return too_poor(wallet, f"has {format_sol(balance)}, which is too little: {needs}{more}")
+        return insufficient_funds(wallet, f"has {format_sol(balance)}, which is too little: {needs}{more}")
 
 
 async def airdrop(connection: Connection, address: Pubkey, lamports: int) -> Signature:

@@ -13,7 +13,7 @@ from chain_client.chain.errors import OutcomeUnknown, ProgramError
 from chain_client.chain.funds import format_sol, require_funds
 from chain_client.chain.programs import authorizer
 from chain_client.chain.programs.coordinator.run import INSTANCE_SIZE, Run, check_text, instance_address
-from chain_client.chain.programs.grants import authorizing
+from chain_client.chain.programs.grants import prepare_grant
 from chain_client.chain.programs.token import read_mint
 from chain_client.chain.programs.treasurer import RUN_SIZE, Treasury, default_index, treasury_address
 from chain_client.chain.tx.prepared import PreparedTx
@@ -26,8 +26,8 @@ from chain_client.protocol.version import CLIENT_VERSION
 
 CLIENT_VERSION_BYTES = 96
 
-# What builds the owner's instructions.
-Controls = Run | Treasury
+# The owner's instructions go through the treasurer, if the run has one.
+OwnerInstructions = Run | Treasury
 
 
 @dataclass(frozen=True)
@@ -74,9 +74,9 @@ async def create_run(
     if instance and instance.owner == run.program.address:
         raise _taken(run)
     treasury = None if mint is None else await _new_treasury(run, mint, treasurer_index)
-    controls = treasury or run
+    builder = treasury or run
 
-    opening, opening_rent = await authorizing(sender, authorizer.EVERYONE) if open_to_all else ([], 0)
+    opening, opening_rent = await prepare_grant(sender, authorizer.EVERYONE) if open_to_all else ([], 0)
     account_rent = await connection.rent(ACCOUNT_SIZE)
     sizes = (INSTANCE_SIZE, RUN_SIZE, ACCOUNT_LEN) if treasury else (INSTANCE_SIZE,)
     rent = account_rent + sum([await connection.rent(size) for size in sizes])
@@ -89,9 +89,9 @@ async def create_run(
         space=ACCOUNT_SIZE,
         owner=run.program.address,
     )
-    creation = [create_account(allocation), controls.init(owner, client_version), *opening]
-    setup = [controls.update(config=config, model=model)] if config or model else []
-    setup += [controls.set_paused(False)] if start else []
+    creation = [create_account(allocation), builder.init(owner, client_version), *opening]
+    setup = [builder.update(config=config, model=model)] if config or model else []
+    setup += [builder.set_paused(False)] if start else []
     fees = sum([await sender.fee(instructions) for instructions in (creation, setup) if instructions])
     await require_funds(connection, owner, rent + opening_rent + fees, "creating the run")
     try:
@@ -113,7 +113,7 @@ async def create_run(
 
 
 async def set_paused(sender: Sender, run: Run, paused: bool, treasurer_index: int | None = None) -> Signature:
-    controls = await controls_of(run, sender.payer.pubkey(), treasurer_index)
+    builder = await controls_of(run, sender.payer.pubkey(), treasurer_index)
     coordinator = (await run.read()).state.coordinator
     state = coordinator.run_state
     if state is RunState.Finished:
@@ -124,16 +124,14 @@ async def set_paused(sender: Sender, run: Run, paused: bool, treasurer_index: in
         )
     if not paused:
         if not state.halted:
-            remedy = (
-                "wait until the pause that was asked for" if coordinator.pending_pause else "it is running"
-            )
-            raise UserError(f"run {run.run_id!r} is in {state}, and only a paused run resumes; {remedy}")
+            fix = "wait until the pause that was asked for" if coordinator.pending_pause else "it is running"
+            raise UserError(f"run {run.run_id!r} is in {state}, and only a paused run resumes; {fix}")
         if not coordinator.config.total_steps or not coordinator.llm.max_seq_len:
             raise UserError(
                 f"run {run.run_id!r} is not configured; run `chain-client update-config --config-path FILE`"
             )
         _require_steps_left(coordinator.progress.step if state is RunState.Paused else 1, coordinator.config)
-    return await sender.send([controls.set_paused(paused)])
+    return await sender.send([builder.set_paused(paused)])
 
 
 async def set_rates(
@@ -144,16 +142,16 @@ async def set_rates(
     treasurer_index: int | None = None,
 ) -> Signature:
     """For the epochs that have yet to begin. In whole tokens, or in points if the run has no treasurer."""
-    controls = await controls_of(run, sender.payer.pubkey(), treasurer_index)
+    builder = await controls_of(run, sender.payer.pubkey(), treasurer_index)
 
     def points(amount: Amount | None) -> int | None:
         if amount is None:
             return None
-        if isinstance(controls, Treasury):
-            return controls.mint.units(amount, allow_zero=True)
+        if isinstance(builder, Treasury):
+            return builder.mint.units(amount, allow_zero=True)
         return parse_amount(amount, 0, allow_zero=True)
 
-    return await sender.send([controls.set_future_epoch_rates(points(earning), points(slashing))])
+    return await sender.send([builder.set_future_epoch_rates(points(earning), points(slashing))])
 
 
 async def closing(run: Run, wallet: Pubkey) -> PreparedTx:
@@ -171,25 +169,25 @@ async def closing(run: Run, wallet: Pubkey) -> PreparedTx:
     return PreparedTx(action, [run.free(wallet)], facts={"run_id": run.run_id, "returned_lamports": rent})
 
 
-async def controls_of(run: Run, wallet: Pubkey, treasurer_index: int | None = None) -> Controls:
-    """Refuses unless `wallet` is the owner."""
-    controls = await Treasury.find(run, treasurer_index) or run
-    if wallet == controls.main_authority:
-        return controls
-    remedy = "name that wallet with -w"
-    if not controls.main_authority.is_on_curve():
-        remedy = "that is a program's account, so use that program's tools, or check --treasurer-program-id"
-    raise UserError(f"run {run.run_id!r} is owned by {controls.main_authority}, not by {wallet}; {remedy}")
+async def controls_of(run: Run, wallet: Pubkey, treasurer_index: int | None = None) -> OwnerInstructions:
+    """Raises unless `wallet` is the run's owner."""
+    builder = await Treasury.find(run, treasurer_index) or run
+    if wallet == builder.main_authority:
+        return builder
+    fix = "name that wallet with -w"
+    if not builder.main_authority.is_on_curve():
+        fix = "that is a program's account, so use that program's tools, or check --treasurer-program-id"
+    raise UserError(f"run {run.run_id!r} is owned by {builder.main_authority}, not by {wallet}; {fix}")
 
 
 async def _new_treasury(run: Run, mint: Pubkey, index: int | None) -> Treasury:
-    """It takes the owner's place as the run's main authority."""
+    """The treasury takes the owner's place as the run's main authority."""
     connection, program = run.connection, run.connection.programs.treasurer
     index = default_index(run.run_id) if index is None else index
     owned = replace(run, main_authority=treasury_address(program, index))
     treasury = Treasury(owned, index, run.main_authority, await read_mint(connection, mint))
     account = (await connection.read(treasury.address)).account
-    # Anyone can make the vault beforehand, and the treasurer then fails for good at that index.
+    # Anyone can make the vault beforehand, and the treasurer then always fails at that index.
     if (account and account.owner == program.address) or (await treasury.vault()).exists:
         raise UserError(f"the treasurer index {index} is taken; choose another with --treasurer-index")
     return treasury

@@ -11,7 +11,7 @@ NAME_BYTES = 64  # of a repository, a revision, a bucket or a prefix
 
 
 async def report_upload(sender: Sender, run_id: str, repo: str, revision: str | None) -> Signature:
-    """Only a client of the epoch may."""
+    """Only a client of the current epoch may report one."""
     check_text("--repo", repo, NAME_BYTES)
     check_text("--revision", revision or "", NAME_BYTES)
     if not repo.strip():

@@ -4,12 +4,12 @@ import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
+from typing import Any
 
 from solders.instruction import CompiledInstruction
 from solders.pubkey import Pubkey
 from solders.signature import Signature
 
-from chain_client.chain.programs.coordinator.metadata import decode_metadata
 from chain_client.chain.programs.coordinator.run import Run
 from chain_client.chain.programs.ids import Programs
 from chain_client.chain.rpc.history import Landed, read_transaction, signature_pages
@@ -41,49 +41,59 @@ class LandedWitness:
 async def witnesses(
     run: Run, until: Signature | None = None, page_size: int = 1000
 ) -> AsyncGenerator[LandedWitness, None]:
-    """Newest first, back to `until` (exclusive) or as far as the RPC remembers. One request a transaction.
+    """Newest first, back to `until` (exclusive) or the end of the RPC's history. One request each.
 
     A witness sent through another program is not seen. The metadata is whatever its signer claimed.
     """
-    async with aclosing(signature_pages(run.connection, run.account_address, page_size, until)) as pages:
+    connection, account = run.connection, run.account_address
+    async with aclosing(signature_pages(connection, account, page_size, until)) as pages:
         async for page in pages:
             succeeded = [entry.signature for entry in page if entry.succeeded]
             for start in range(0, len(succeeded), _CONCURRENT_FETCHES):
                 some = succeeded[start : start + _CONCURRENT_FETCHES]
-                fetches = [read_transaction(run.connection, signature) for signature in some]
+                fetches = [read_transaction(connection, signature) for signature in some]
                 for landed in await asyncio.gather(*fetches, return_exceptions=True):
                     if isinstance(landed, BaseException):
                         raise landed
-                    act = (
-                        run_instruction_in(landed, run.connection.programs, run.account_address)
-                        if landed
-                        else None
-                    )
-                    if landed and act and act.metadata:
-                        yield LandedWitness(landed.signature, act.signer, landed.slot, act.metadata)
+                    found = landed and run_instruction_in(landed, connection.programs, account)
+                    if landed and found and found.metadata:
+                        yield LandedWitness(landed.signature, found.signer, landed.slot, found.metadata)
 
 
 def run_instruction_in(landed: Landed, programs: Programs, account: Pubkey) -> RunInstruction | None:
     """What a transaction did to the run at `account`, if anything. Anyone can merely mention an address."""
-    acts = [
-        act
+    found = [
+        each
         for instruction in landed.instructions
         for program in (programs.coordinator, programs.treasurer)
-        if (act := _act(landed.keys, instruction, program, account))
+        if (each := _decode(landed.keys, instruction, program, account))
     ]
     # A transaction has room for only one witness.
-    return next((act for act in acts if act.metadata or act.creates), acts[0] if acts else None)
+    return next((each for each in found if each.metadata or each.creates), found[0] if found else None)
 
 
-def _act(
+def _decode(
     keys: list[Pubkey], instruction: CompiledInstruction, program: Program, account: Pubkey
 ) -> RunInstruction | None:
     with suppress(LookupError, DecodeError):
         name = program.instruction_name(instruction.data)
         if name and keys[instruction.program_id_index] == program.address:
-            roles = (role["name"] for role in program.document.instructions[name]["accounts"])
+            roles = (role["name"] for role in program.idl.instructions[name]["accounts"])
             named = dict(zip(roles, (keys[index] for index in instruction.accounts), strict=False))
             if named["coordinator_account"] == account:
                 fields = program.decode_arguments(instruction.data)["metadata"] if name == "witness" else None
                 return RunInstruction(name, keys[instruction.accounts[0]], fields and decode_metadata(fields))
     return None
+
+
+def decode_metadata(fields: dict[str, Any]) -> WitnessMetadata:
+    return WitnessMetadata(
+        step=fields["step"],
+        tokens_per_sec=fields["tokens_per_sec"],
+        bandwidth_per_sec=fields["bandwidth_per_sec"],
+        loss=fields["loss"],
+        efficiency=fields["efficency"],
+        evals=tuple((result["name"], result["value"]) for result in fields["evals"]),
+        prompt_results=tuple(fields["prompt_results"]),
+        prompt_index=fields["prompt_index"],
+    )

@@ -16,37 +16,34 @@ from chain_client.protocol.state import InstanceState, RunState
 async def joinable_runs(
     connection: Connection, wallet: Pubkey, grantee: Pubkey | None, join_authority: Pubkey | None
 ) -> list[tuple[Run, InstanceState]]:
-    """Those under way that admit the wallet: first the ones that wait for members, and then by id."""
+    """The active runs that the wallet may join: first those waiting for members, and then by id."""
     runs = [run for run in await all_runs(connection) if join_authority in (None, run.join_authority)]
-    readings = await connection.read_many([run.account_address for run in runs], compressed=True)
-    under_way = []
-    for run, reading in zip(runs, readings, strict=True):
+    accounts = await connection.read_many([run.account_address for run in runs], compressed=True)
+    active = []
+    for run, found in zip(runs, accounts, strict=True):
         # A stranger's unreadable run must not hide the others.
         with suppress(UserError):
-            if (
-                reading.account
-                and not (state := run.decode(reading.account).state).coordinator.run_state.halted
-            ):
-                under_way.append((run, state))
-    admitting = set()
-    for authority in {run.join_authority for run, _ in under_way}:
+            if found.account and not (state := run.decode(found.account).state).coordinator.run_state.halted:
+                active.append((run, state))
+    allowing = set()
+    for authority in {run.join_authority for run, _ in active}:
         with suppress(NotAuthorized):
             await find_authorization(connection, authority, wallet, grantee)
-            admitting.add(authority)
+            allowing.add(authority)
     return sorted(
-        ((run, state) for run, state in under_way if run.join_authority in admitting),
+        ((run, state) for run, state in active if run.join_authority in allowing),
         key=lambda found: (found[1].coordinator.run_state is not RunState.WaitingForMembers, found[0].run_id),
     )
 
 
 async def require_joinable(run: Run, state: InstanceState, user: Pubkey, grantee: Pubkey | None) -> Pubkey:
-    """The authorization that `user` would join with. Raises `NotAuthorized` with what stands in its way."""
+    """The authorization that `user` would join with. Raises `NotAuthorized` if it cannot join."""
     authorization = await find_authorization(run.connection, run.join_authority, user, grantee)
-    _require_a_place(state, user)
+    _require_room(state, user)
     return authorization
 
 
-def _require_a_place(state: InstanceState, user: Pubkey) -> None:
+def _require_room(state: InstanceState, user: Pubkey) -> None:
     run_id, run_state = state.coordinator.run_id, state.coordinator.run_state
     if run_state is RunState.Finished:
         reason = f"run {run_id!r} has finished; choose another"

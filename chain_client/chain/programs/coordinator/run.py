@@ -1,5 +1,6 @@
 """The coordinator program: finding a run, following it, and building its instructions."""
 
+import math
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import dataclass, field, replace
@@ -10,7 +11,6 @@ from solders.instruction import Instruction
 from solders.pubkey import Pubkey
 
 from chain_client.chain.errors import RunNotFound
-from chain_client.chain.programs.coordinator.metadata import encode_metadata
 from chain_client.chain.rpc.connection import Connection
 from chain_client.chain.rpc.subscription import watch
 from chain_client.errors import UserError
@@ -36,10 +36,14 @@ RUN_ID_BYTES = 32
 _ABSENCES_UNTIL_CLOSED = 10
 # The account ends with the client version and the nonce, which counts every other change.
 _TAIL_BYTES = 128
+_LARGEST_F32 = (2 - 2**-23) * 2.0**127
+_MAX_EVALS = 8
+_EVAL_NAME_BYTES = 32
+_MAX_PROMPT_TOKENS = 16
 
 
 def check_text(what: str, text: str, limit: int) -> None:
-    """Refuse text that the chain would cut or could not hold."""
+    """Reject text that the chain would cut or could not hold."""
     try:
         size = len(text.encode())
     except UnicodeEncodeError:
@@ -148,7 +152,9 @@ class Run:
         return self._build("tick", {"user": user})
 
     def witness(self, user: Pubkey, witness: Witness, metadata: WitnessMetadata) -> Instruction:
-        return self._build("witness", {"user": user}, **to_plain(witness), metadata=encode_metadata(metadata))
+        return self._build(
+            "witness", {"user": user}, **to_plain(witness), metadata=_metadata_fields(metadata)
+        )
 
     def warmup_witness(self, user: Pubkey, witness: Witness) -> Instruction:
         return self._build("warmup_witness", {"user": user}, **to_plain(witness))
@@ -204,3 +210,27 @@ class Run:
             "coordinator_account": self.account_address,
         }
         return self.program.instruction(name, own | accounts, **arguments)
+
+
+def _metadata_fields(metadata: WitnessMetadata) -> dict[str, Any]:
+    """Whatever does not fit is cut or clamped: bad metadata must never make a witness fail."""
+    return {
+        "step": metadata.step,
+        "tokens_per_sec": _f32(metadata.tokens_per_sec),
+        "bandwidth_per_sec": _f32(metadata.bandwidth_per_sec),
+        "loss": _f32(metadata.loss, unknown=math.inf),
+        "evals": [
+            {"name": name.encode()[:_EVAL_NAME_BYTES].decode(errors="ignore"), "value": _f32(value)}
+            for name, value in metadata.evals[:_MAX_EVALS]
+        ],
+        "prompt_results": metadata.prompt_results[:_MAX_PROMPT_TOKENS],
+        "prompt_index": metadata.prompt_index,
+        "efficency": _f32(metadata.efficiency),
+    }
+
+
+def _f32(value: float, unknown: float = 0.0) -> float:
+    """The program refuses NaN, but takes infinity."""
+    if math.isnan(value):
+        return unknown
+    return value if math.isinf(value) else max(-_LARGEST_F32, min(value, _LARGEST_F32))

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from solders.instruction import Instruction
 
-from chain_client.chain.programs.coordinator.admin import CLIENT_VERSION_BYTES, Controls
+from chain_client.chain.programs.coordinator.admin import CLIENT_VERSION_BYTES, OwnerInstructions
 from chain_client.chain.programs.coordinator.run import check_text
 from chain_client.errors import UserError
 from chain_client.protocol.assignment import data_index_for_step
@@ -42,7 +42,9 @@ class Changes:
         check_text("the description", self.description or "", _DESCRIPTION_BYTES)
 
 
-def plan_update(controls: Controls, state: InstanceState, changes: Changes) -> dict[str, list[Instruction]]:
+def plan_update(
+    builder: OwnerInstructions, state: InstanceState, changes: Changes
+) -> dict[str, list[Instruction]]:
     """The transactions to send, in order, by what each changes. Raises if the chain would refuse one."""
     coordinator = state.coordinator
     model = _on_hub(changes.model or coordinator.model) if changes.switch_to_hub else changes.model
@@ -51,13 +53,13 @@ def plan_update(controls: Controls, state: InstanceState, changes: Changes) -> d
 
     settings = []
     if changes.config or model or progress:
-        settings.append(controls.update(config=changes.config, model=model, progress=progress))
+        settings.append(builder.update(config=changes.config, model=model, progress=progress))
     if coordinator.run_state is RunState.Finished and (settings or metadata):
         raise UserError(
             f"run {coordinator.run_id!r} has finished and can no longer be changed; create a new run"
         )
     if changes.client_version not in (None, state.client_version):
-        settings.append(controls.update_client_version(changes.client_version or ""))
+        settings.append(builder.update_client_version(changes.client_version or ""))
     if settings and not coordinator.run_state.halted:
         raise UserError(
             f"run {coordinator.run_id!r} is in {coordinator.run_state}, when only its metadata can change; "
@@ -66,7 +68,7 @@ def plan_update(controls: Controls, state: InstanceState, changes: Changes) -> d
     # Together they can exceed a transaction's size.
     transactions = {
         "settings": settings,
-        "metadata": [controls.update(metadata=metadata)] if metadata else [],
+        "metadata": [builder.update(metadata=metadata)] if metadata else [],
     }
     if not any(transactions.values()):
         raise UserError("this would change nothing; give --config-path, or another option with a new value")

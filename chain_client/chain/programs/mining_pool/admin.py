@@ -78,11 +78,11 @@ async def update(
     instructions = [pool.instruction("pool_update", {}, **(_NO_CHANGE | changes))] if changes else []
     if reward_mint is not None:
         if pool.reward_vault:
-            raise _mint_is_settled(pool, pool.reward_vault.mint)
+            raise _mint_cannot_change(pool, pool.reward_vault.mint)
         if frozen is not False:
             require_unfrozen(pool, "enabling claims")
         mint = await read_mint(pool.connection, reward_mint)
-        # A frozen pool cannot enable claiming, so this goes before a freeze and after a thaw.
+        # A frozen pool cannot enable claiming, so this goes before a freeze and after an unfreeze.
         instructions.insert(0 if frozen else len(instructions), _enable_claiming(pool, mint))
         actions.append("enable claiming")
         cautions = _risks_of_enabling(pool, mint)
@@ -101,15 +101,15 @@ async def extract(pool: Pool, wallet: Pubkey, amount: Amount | None = None) -> P
     units = vault.units if amount is None else mint.units(amount)
     require_unfrozen(pool, f"extraction from the {mint.format(vault.units)} in its vault")
     if not 0 < units <= vault.units:
-        remedy = "leave out the amount to extract all of it" if vault.units else "wait for more deposits"
+        fix = "leave out the amount to extract all of it" if vault.units else "wait for more deposits"
         raise TokenShortage(
             f"pool {pool.index} cannot pay {mint.format(units) if units else 'anything'}: its vault holds "
             f"{mint.format(vault.units)}, after {mint.format(pool.deposited)} deposited and "
-            f"{mint.format(pool.extracted)} extracted; {remedy}"
+            f"{mint.format(pool.extracted)} extracted; {fix}"
         )
     destination = await read_token_account(pool.connection, wallet, mint)
-    for holding in (vault, destination):
-        holding.require_usable(f"the extraction of {mint.format(units)}")
+    for token_account in (vault, destination):
+        token_account.require_usable(f"the extraction of {mint.format(units)}")
     accounts = {"authority_collateral": destination.address}
     shared = "Deposits and rewards share this vault, so this takes tokens that depositors could now claim."
     return PreparedTx(
@@ -127,7 +127,7 @@ async def fund(pool: Pool, wallet: Pubkey, amount: Amount, reward_mint: Pubkey |
     """Pay rewards in. If claiming is not enabled yet, the authority enables it by naming `reward_mint`."""
     if vault := pool.reward_vault:
         if reward_mint not in (None, vault.mint.address):
-            raise _mint_is_settled(pool, vault.mint)
+            raise _mint_cannot_change(pool, vault.mint)
         enabling, cautions = [], []
     else:
         # Tokens of any mint but the one that is chosen in the end would be locked in the vault for ever.
@@ -163,7 +163,7 @@ def _require_authority(pool: Pool, wallet: Pubkey, action: str) -> None:
         )
 
 
-def _mint_is_settled(pool: Pool, mint: Mint) -> UserError:
+def _mint_cannot_change(pool: Pool, mint: Mint) -> UserError:
     return UserError(
         f"pool {pool.index} already pays rewards in the mint {mint.address}, which can never change; "
         f"pay them in with `chain-client pool fund --pool {pool.index} --amount AMOUNT`"

@@ -1,7 +1,7 @@
 """Who has deposited in a pool.
 
 A Lender account names neither its pool nor its wallet, so the wallets have to come from transactions. History
-only suggests them: every figure is read from a Lender, and the list is whole when they add up to the total.
+only suggests them: every figure is read from a Lender, and the list is complete once they sum to the total.
 """
 
 import asyncio
@@ -31,7 +31,7 @@ class Ranking:
     gap: str | None
 
     def unranked(self, pool: Pool) -> int:
-        """The deposits that it lacks, of the pool as it was read after the search."""
+        """The deposits that the ranking lacks. `pool` must have been read after the search."""
         return max(pool.deposited - sum(lender.deposited for lender in self.lenders), 0)
 
     def gap_in(self, pool: Pool) -> str | None:
@@ -39,16 +39,16 @@ class Ranking:
 
 
 async def rank(pool: Pool, most_transactions: int, known: Sequence[Pubkey] = ()) -> Ranking:
-    """Reads newest first, one request at a time, and no further than it must. `known` wallets come free."""
+    """Searches history, newest first, until every deposit is found. It starts from the `known` wallets."""
     found = {lender.wallet: lender for lender in await pool.lenders(known)}
     unread = most_transactions
 
-    def is_whole() -> bool:
+    def is_complete() -> bool:
         return sum(lender.deposited for lender in found.values()) >= pool.deposited
 
     try:
         async with aclosing(_batches(pool)) as batches:
-            while unread > 0 and not is_whole() and (batch := await anext(batches, None)):
+            while unread > 0 and not is_complete() and (batch := await anext(batches, None)):
                 wallets = {w for each in batch[:unread] for w in await _wallets_in(pool, each)}
                 found |= {each.wallet: each for each in await pool.lenders(list(wallets - found.keys()))}
                 unread -= len(batch)
@@ -58,7 +58,7 @@ async def rank(pool: Pool, most_transactions: int, known: Sequence[Pubkey] = ())
         gap = str(error)
     lenders = [lender for lender in found.values() if lender.deposited]
     lenders.sort(key=lambda lender: (-lender.deposited, str(lender.wallet)))
-    return Ranking(lenders, None if is_whole() else gap)
+    return Ranking(lenders, None if is_complete() else gap)
 
 
 async def _batches(pool: Pool) -> AsyncGenerator[list[Signature], None]:
@@ -71,12 +71,8 @@ async def _batches(pool: Pool) -> AsyncGenerator[list[Signature], None]:
 
 async def _wallets_in(pool: Pool, signature: Signature) -> list[Pubkey]:
     """The keys that appear beside their own Lender. That also finds deposits made through a multisig."""
-    await _pause(pool)
+    if not pool.connection.is_loopback:
+        await asyncio.sleep(_PAUSE_SECONDS)
     landed = await read_transaction(pool.connection, signature)
     keys = set(landed.keys if landed else ())
     return [key for key in keys if pool.lender_address(key) in keys]
-
-
-async def _pause(pool: Pool) -> None:
-    if not pool.connection.is_loopback:
-        await asyncio.sleep(_PAUSE_SECONDS)

@@ -33,7 +33,7 @@ async def deposit(pool: Pool, wallet: Pubkey, amount: Amount) -> PreparedTx:
 
 
 async def claim(pool: Pool, wallet: Pubkey, amount: Amount | None = None) -> PreparedTx:
-    """Without an amount, all that the wallet can claim now. Nothing is no failure: scripts use a timer."""
+    """By default, all that is claimable now. Having nothing is no error: scripts claim on a timer."""
     if (vault := pool.reward_vault) is None:
         reason = (
             f"pool {pool.index} pays no rewards yet, so nothing is owed; "
@@ -45,7 +45,7 @@ async def claim(pool: Pool, wallet: Pubkey, amount: Amount | None = None) -> Pre
         return PreparedTx(f"claim nothing: {reason}", [], facts=identify(pool, wallet) | nothing)
     mint, lender = vault.mint, await pool.lender(wallet)
     if amount is None and not pool.owed(lender):
-        reason = _settled(pool, vault, lender) if lender.deposited else _no_deposit(pool, lender)
+        reason = _nothing_owed(pool, vault, lender) if lender.deposited else _no_deposit(pool, lender)
         return PreparedTx(f"claim nothing: {reason}", [], mint, facts=identify(pool, wallet))
     units = pool.claimable(lender) if amount is None else mint.units(amount)
     _require_claimable(pool, vault, lender, units)
@@ -88,12 +88,12 @@ def _require_room(pool: Pool, units: int) -> None:
     shown = pool.vault.mint.format
     raise_cap = f"ask its authority, {pool.authority}, to raise the cap"
     if pool.room:
-        state, remedy = f"has room for only {shown(pool.room)}", f"deposit that or less, or {raise_cap}"
+        state, fix = f"has room for only {shown(pool.room)}", f"deposit that or less, or {raise_cap}"
     else:
-        state, remedy = "is full" if pool.cap else "is closed", raise_cap
+        state, fix = "is full" if pool.cap else "is closed", raise_cap
     raise UserError(
         f"pool {pool.index} {state}, with {shown(pool.deposited)} deposited against a cap of "
-        f"{shown(pool.cap)}, so it cannot take {shown(units)}; {remedy}"
+        f"{shown(pool.cap)}, so it cannot take {shown(units)}; {fix}"
     )
 
 
@@ -105,12 +105,12 @@ def _require_claimable(pool: Pool, vault: TokenAccount, lender: Lender, units: i
     vault.require_usable(f"the claim of {shown(units or owed)}")
     wait = f"wait for more rewards, which anyone can pay in with `chain-client pool fund --pool {pool.index}`"
     if not owed:
-        raise UserError(f"{_settled(pool, vault, lender)}; {wait}")
+        raise UserError(f"{_nothing_owed(pool, vault, lender)}; {wait}")
     if not 0 < units <= pool.claimable(lender):
-        remedy = f"leave out the amount to claim {shown(pool.claimable(lender))}" if vault.units else wait
+        fix = f"leave out the amount to claim {shown(pool.claimable(lender))}" if vault.units else wait
         raise (TokenShortage if units <= owed else UserError)(
             f"pool {pool.index} cannot pay {shown(units or owed)}: it owes this wallet {shown(owed)}, "
-            f"and its reward vault holds {shown(vault.units)}; {remedy}"
+            f"and its reward vault holds {shown(vault.units)}; {fix}"
         )
 
 
@@ -121,7 +121,7 @@ def _no_deposit(pool: Pool, lender: Lender) -> str:
     )
 
 
-def _settled(pool: Pool, vault: TokenAccount, lender: Lender) -> str:
+def _nothing_owed(pool: Pool, vault: TokenAccount, lender: Lender) -> str:
     shown = vault.mint.format
     return (
         f"pool {pool.index} owes this wallet nothing now; of {shown(pool.rewards)} paid in, it has claimed "
@@ -152,4 +152,4 @@ def _risks(pool: Pool, lender: Lender) -> list[str]:
         )
     if not lender.exists:
         risks.append("The rent of the account that records your deposit is never returned.")
-    return [*risks, "Training needs no deposit, and a deposit admits you to no run."]
+    return [*risks, "Training needs no deposit, and a deposit does not let you join any run."]

@@ -176,5 +176,4 @@ def _assemble(
 
 async def _read_all(connection: Connection, addresses: Sequence[Pubkey]) -> dict[Pubkey, Account | None]:
     distinct = list(dict.fromkeys(addresses))
-    readings = await connection.read_many(distinct)
-    return {address: reading.account for address, reading in zip(distinct, readings, strict=True)}
+    return dict(zip(distinct, (each.account for each in await connection.read_many(distinct)), strict=True))

@@ -1,6 +1,6 @@
 """A pool as scripts see it, in Python and in JSON.
 
-Every amount is in whole tokens, as the amounts that they give are, so that one can be passed straight back.
+Every amount is in whole tokens, like the amounts that scripts give, so that it can be passed straight back.
 """
 
 from dataclasses import dataclass
@@ -44,7 +44,7 @@ class PoolInfo:
 
 @dataclass(frozen=True)
 class Position:
-    """One wallet's place in a pool. `claimable` is what it is `owed`, as far as the pool can pay now."""
+    """One wallet's deposit and rewards. `claimable` is the part of `owed` that the pool can pay now."""
 
     wallet: Pubkey
     deposited: Decimal

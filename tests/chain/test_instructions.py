@@ -6,14 +6,14 @@ from solders.account import Account
 from solders.pubkey import Pubkey
 
 from chain_client.chain.programs import authorizer
-from chain_client.chain.programs.coordinator.metadata import decode_metadata
+from chain_client.chain.programs.coordinator.history import decode_metadata
 from chain_client.chain.programs.coordinator.run import PROGRAM, Run, instance_address
 from chain_client.chain.rpc.connection import Connection
 from chain_client.chain.rpc.endpoint import Endpoint
 from chain_client.protocol import state
 from chain_client.protocol.committee import Committee
 from chain_client.protocol.model import CheckpointLocation, Model
-from chain_client.runfile.typed import from_plain
+from chain_client.runfile.from_plain import from_plain
 from tests import conformance
 
 INSTRUCTIONS = conformance.load("coordinator/instructions.json")
@@ -113,7 +113,8 @@ def build_authorizer(name, keys, params):
         case "authorization_grantee_update":
             added = [key(text) for text in params["delegates_added"]]
             return authorizer.delegate(*keys[:3], added, params["delegates_clear"])
-    return authorizer.close(keys[0], keys[2], spill=keys[1])
+    accounts = dict(zip(("grantor", "spill", "authorization"), keys, strict=False))
+    return authorizer.PROGRAM.instruction(name, accounts, params={})
 
 
 @pytest.mark.parametrize("entry", AUTHORIZER["instructions"], ids=lambda entry: entry["name"])

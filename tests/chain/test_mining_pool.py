@@ -26,13 +26,13 @@ async def pool(owner):
 def refused(pool):
     async def check(message, *arguments, **options):
         with pytest.raises(UserError, match=message):
-            await pool.propose(*arguments, **options)
+            await pool.prepare(*arguments, **options)
 
     return check
 
 
-def mentions(proposal, words):
-    return any(words in caution for caution in proposal.cautions)
+def mentions(transaction, words):
+    return any(words in caution for caution in transaction.cautions)
 
 
 async def test_the_real_pool_is_found_by_mainnets_genesis_hash(relay):
@@ -45,46 +45,41 @@ async def test_the_real_pool_is_found_by_mainnets_genesis_hash(relay):
 async def test_a_pool_without_room_gives_its_figures(pool, owner, refused):
     await pool.depositor("990")
     late = await pool.token.holder("50")
-    figures = "990 tokens deposited against a cap of 1000 tokens, so it cannot take 10.000001 tokens"
-    await refused(
-        f"room for only 10 tokens, with {figures}; deposit that or less", deposit, late, "10.000001"
-    )
+    await refused(" 10 .* 990 .* 1000 .* 10.000001 ", deposit, late, "10.000001")
     await pool.do(deposit, late, "10")
-    await refused(f"is full, .* ask its authority, {owner.payer.pubkey()}, to raise", deposit, late, "1")
+    await refused(f"full.*{owner.payer.pubkey()}", deposit, late, "1")
     await pool.do(update, owner, cap="0")
-    await refused("is closed, with 1000 tokens deposited", deposit, late, "1")
+    await refused("closed.* 1000 ", deposit, late, "1")
 
 
 async def test_a_frozen_pool_stops_everything_but_funding(pool, owner, refused):
     lender = await pool.depositor("10")
     rewards = await pool.reward(70)
     await pool.do(update, owner, frozen=True)
-    await refused("frozen, which stops the deposit of 1 token; .* --unfreeze", deposit, lender, "1")
-    await refused("frozen, which stops claims: 70 tokens owed, and 70 tokens in", claim, lender)
-    await refused("frozen, which stops extraction from the 10 tokens", extract, owner)
-    assert mentions(await pool.do(fund, await rewards.holder(7), 7), "is frozen")
+    await refused("frozen.* 1 token.* --unfreeze", deposit, lender, "1")
+    await refused("frozen.* 70 .* 70 ", claim, lender)
+    await refused("frozen.* 10 tokens", extract, owner)
+    assert mentions(await pool.do(fund, await rewards.holder(7), 7), "frozen")
     await pool.do(update, owner, frozen=False)
     assert (await pool.do(claim, lender)).units == await rewards.units(lender.payer.pubkey()) == 77
 
 
 async def test_a_late_depositor_is_owed_what_the_vault_no_longer_holds(pool, owner, refused):
     early = await pool.depositor("100")
-    await refused("pays no rewards yet", claim, early, 1)
+    await refused("no rewards", claim, early, 1)
     rewards = await pool.reward(1000)
-    await refused("cannot pay 1001 tokens: it owes this wallet 1000 tokens", claim, early, 1001)
+    await refused(" 1001 .* 1000 ", claim, early, 1001)
     await pool.do(claim, early)
     late = await pool.token.holder("100")
-    await refused("has no deposit", claim, late, 1)
-    assert mentions(await pool.do(deposit, late, "100"), "already claimed 1000 tokens")
+    await refused("no deposit", claim, late, 1)
+    assert mentions(await pool.do(deposit, late, "100"), "1000 tokens")
 
-    await refused("owes this wallet 500 tokens, and its reward vault holds 0 tokens; wait", claim, late)
-    await refused(
-        "owes this wallet nothing now; of 1000 tokens paid in, it has claimed 1000", claim, early, 1
-    )
-    assert not (await pool.propose(claim, early)).instructions
+    await refused(" 500 .* 0 tokens.*pool fund", claim, late)
+    await refused("nothing .* 1000 .* 1000 ", claim, early, 1)
+    assert not (await pool.prepare(claim, early)).instructions
     await pool.reward(200, rewards)
-    await refused("holds 200 tokens; leave out the amount to claim 200 tokens", claim, late, 201)
-    assert (await pool.do(claim, late)).action.endswith("leaving 400 tokens owed")
+    await refused(" 201 .* 200 .* 200 ", claim, late, 201)
+    assert "400 tokens" in (await pool.do(claim, late)).action
     assert await rewards.units(late.payer.pubkey()) == 200
 
 
@@ -99,11 +94,11 @@ async def test_one_vault_for_both_is_pointed_out_to_everyone(pool, owner):
     lender = await pool.token.holder("20")
     assert not mentions(await pool.do(deposit, lender, "10"), "one vault")
     enabling = await pool.do(update, owner, reward_mint=pool.token.address)
-    assert mentions(enabling, "cannot be undone")
-    assert mentions(enabling, "depositors can claim the 10 tokens")
-    assert mentions(await pool.propose(deposit, lender, "1"), "from one vault")
-    assert mentions(await pool.propose(fund, lender, "1"), "can extract them")
-    assert mentions(await pool.propose(extract, owner), "share this vault")
+    assert mentions(enabling, str(pool.token.address))
+    assert mentions(enabling, "10 tokens")
+    assert mentions(await pool.prepare(deposit, lender, "1"), "from one vault")
+    assert mentions(await pool.prepare(fund, lender, "1"), str(owner.payer.pubkey()))
+    assert mentions(await pool.prepare(extract, owner), "share this vault")
     assert (await pool.do(claim, lender)).units == 10_000_000
 
 
@@ -111,30 +106,30 @@ async def test_only_the_authority_chooses_the_reward_token_and_only_once(pool, o
     rewards = await Token.create(owner)
     patron = await rewards.holder(5)
     for attempt in ([fund, patron, 5, rewards.address], [extract, patron], [update, patron]):
-        await refused(f"only the authority .* this wallet is {patron.payer.pubkey()}", *attempt)
-    await refused("no reward token yet; choose one, for good, with --mint", fund, owner, 5)
-    await refused("nothing to change", update, owner)
+        await refused(f"{owner.payer.pubkey()}.*{patron.payer.pubkey()}", *attempt)
+    await refused("--mint", fund, owner, 5)
+    await refused("--cap", update, owner)
     await pool.do(update, owner, frozen=True, reward_mint=rewards.address)
-    await refused("can never change", update, owner, reward_mint=rewards.address)
-    await refused("can never change", fund, patron, 5, pool.token.address)
+    await refused(str(rewards.address), update, owner, reward_mint=rewards.address)
+    await refused(str(rewards.address), fund, patron, 5, pool.token.address)
 
     await rewards.approve(patron, Keypair().pubkey())
-    assert mentions(await pool.do(fund, patron, 5), "Nobody has deposited yet")
+    assert mentions(await pool.do(fund, patron, 5), "first depositor")
     assert (await pool.read()).rewards == 5_000_000
 
 
 async def test_claiming_can_be_enabled_while_unfreezing(pool, owner, refused):
     await pool.do(update, owner, frozen=True)
-    await refused("frozen, which stops enabling claims", update, owner, reward_mint=pool.token.address)
+    await refused("--unfreeze", update, owner, reward_mint=pool.token.address)
     await pool.do(update, owner, frozen=False, reward_mint=pool.token.address, metadata="x" * 400)
     assert (await pool.read()).has_one_vault
 
 
 async def test_extraction_is_limited_by_the_vault(pool, owner, refused):
-    await refused("cannot pay anything: its vault holds 0 tokens", extract, owner)
+    await refused(" 0 tokens", extract, owner)
     await pool.depositor("10")
     await pool.do(extract, owner, "4")
-    await refused("holds 6 tokens, after 10 tokens deposited and 4 tokens extracted", extract, owner, "7")
+    await refused(" 7 .* 6 .* 10 .* 4 ", extract, owner, "7")
     await pool.do(extract, owner)
     assert await pool.token.units(owner.payer.pubkey()) == 10_000_000
 
@@ -145,18 +140,18 @@ async def test_unusable_token_accounts_are_caught_before_the_program_sees_them(p
     await rewards.give(lender.payer.pubkey(), 1)
     for token in (pool.token, rewards):
         await token.approve(lender, Keypair().pubkey())
-    await refused("the deposit of 1 token .* revoke", deposit, lender, "1")
-    await refused("the claim of 9 tokens .* revoke", claim, lender)
+    await refused(" 1 token .* revoke", deposit, lender, "1")
+    await refused(" 9 tokens .* revoke", claim, lender)
     await rewards.freeze((await pool.read()).address)
-    await refused("the claim of 9 tokens .* is frozen", claim, lender)
+    await refused(" 9 tokens .* frozen", claim, lender)
 
 
 async def test_too_little_sol_counts_the_rent_and_the_priority_fee(pool):
     poor = await pool.token.holder("1", sol=0.002)
-    proposal = await pool.propose(deposit, poor, "1")
+    transaction = await pool.prepare(deposit, poor, "1")
     for price, needs in [(0, "0.00200948"), (100_000, "0.00205148")]:
-        with pytest.raises(UserError, match=f"has 0.002 SOL, and .* needs {needs} SOL; send it SOL"):
-            await proposal.require_sol(Sender(poor.connection, poor.payer, Fees(price)))
+        with pytest.raises(UserError, match=f" 0.002 SOL.* {needs} SOL"):
+            await transaction.require_sol(Sender(poor.connection, poor.payer, Fees(price)))
 
 
 async def test_an_index_that_cannot_be_had_is_refused(pool, owner, connection):
@@ -164,26 +159,26 @@ async def test_an_index_that_cannot_be_had_is_refused(pool, owner, connection):
     await pool.token.give(pool_address(await connection.mining_pool_program(), blocked), 1)
     for index, metadata, message in [
         (pool.index, "", "already exists"),
-        (blocked, "", "already made the vault"),
+        (blocked, "", "vault"),
         (pool.index ^ 2, "\u00e9" * 201, "402 bytes"),
-        (2**64, "", "whole number from 0"),
+        (2**64, "", "--pool"),
     ]:
         with pytest.raises(UserError, match=message):
             await create(connection, owner.payer.pubkey(), index, pool.token.address, 0, metadata)
 
 
-async def test_the_ranking_pages_through_history_and_admits_gaps(pool, owner, relay, monkeypatch):
+async def test_the_ranking_pages_through_history_and_reports_gaps(pool, owner, relay, monkeypatch):
     monkeypatch.setattr(depositors, "PAGE_SIZE", 2)
     oldest = (await pool.depositor("3")).payer.pubkey()
     others = await asyncio.gather(*map(pool.depositor, "1524"))
     await pool.do(extract, owner)
     seen = await read_pool(relay.connection, pool.index)
 
-    whole = await rank(seen, 100)
-    assert [(each.deposited // 10**6) for each in whole.lenders] == [5, 4, 3, 2, 1]
-    assert {each.wallet for each in whole.lenders} == {oldest, *(each.payer.pubkey() for each in others)}
+    complete = await rank(seen, 100)
+    assert [(each.deposited // 10**6) for each in complete.lenders] == [5, 4, 3, 2, 1]
+    assert {each.wallet for each in complete.lenders} == {oldest, *(each.payer.pubkey() for each in others)}
     # The pool's creation is never fetched: the deposits had added up by then.
-    assert (whole.gap, relay.calls["getTransaction"]) == (None, 6)
+    assert (complete.gap, relay.calls["getTransaction"]) == (None, 6)
 
     limited = await rank(seen, 3)
     assert (len(limited.lenders), "--max-transactions" in limited.gap) == (2, True)

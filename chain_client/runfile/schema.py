@@ -7,17 +7,17 @@ import struct
 from collections.abc import Iterable
 from typing import Any
 
-from chain_client.idl.document import Document, Json, is_named
+from chain_client.idl.document import Idl, Json, is_named
 from chain_client.runfile.findings import Finding
 from chain_client.text import printable
 
 
-class Shape:
-    """Turns TOML values into plain form, noting every fault. A faulty value becomes None."""
+class SchemaChecker:
+    """Turns TOML values into plain form, noting every error. An invalid value becomes None."""
 
-    def __init__(self, document: Document) -> None:
-        self._document = document
-        self.faults: list[Finding] = []
+    def __init__(self, idl: Idl) -> None:
+        self._idl = idl
+        self.errors: list[Finding] = []
         self.warnings: list[Finding] = []
 
     def table(self, fields: Json, value: Any, key: str, ignored: Iterable[str] = ()) -> Any:
@@ -31,17 +31,17 @@ class Shape:
             if (name := self._match(written, known, _join(key, written))) is None:
                 unknown.append(written)
             elif name in given:
-                self._fault(_join(key, name), "is given twice, in different letter case; remove one")
+                self._error(_join(key, name), "is given twice, in different letter case; remove one")
             else:
                 given[name] = item
         absent = [name for name in kinds if name not in given]
         for written in unknown:
             guess = _closest(written, absent) or _closest(written, known)
             advice = f"did you mean {guess}?" if guess else "remove it, or move it to its own table"
-            self._fault(_join(key, written), f"is not a known key; {advice}")
+            self._error(_join(key, written), f"is not a known key; {advice}")
         for name in absent:
             if not (isinstance(kinds[name], dict) and "option" in kinds[name]):
-                self._fault(_join(key, name), "is missing; add it")
+                self._error(_join(key, name), "is missing; add it")
         return {
             name: self._value(kind, given[name], _join(key, name)) if name in given else None
             for name, kind in kinds.items()
@@ -64,9 +64,9 @@ class Shape:
                     return self._wrong(key, f"a list of {length} numbers", value)
                 return [self._value(inner, item, f"{key}[{place}]") for place, item in enumerate(value)]
         name = kind["defined"]["name"]
-        if size := self._document.text_size(name):
+        if size := self._idl.text_size(name):
             return self._text(size, value, key)
-        body = self._document.definition(name)
+        body = self._idl.definition(name)
         if body["kind"] == "struct":
             return self.table(body["fields"], value, key)
         return self._variant({case["name"]: case.get("fields") for case in body["variants"]}, value, key)
@@ -74,19 +74,19 @@ class Shape:
     def _variant(self, variants: dict[str, Json], value: Any, key: str) -> Any:
         choices = ", ".join(variants)
         if isinstance(value, dict) and len(value) > 1:
-            return self._fault(key, f"takes just one of {choices}, but has {printable(', '.join(value), 80)}")
+            return self._error(key, f"takes just one of {choices}, but has {printable(', '.join(value), 80)}")
         if not value or not isinstance(value, str | dict):
             return self._wrong(key, f"one of {choices}", value)
         ((written, payload),) = [(value, None)] if isinstance(value, str) else value.items()
         if (name := self._match(written, variants, key)) is None:
             guess = _closest(written, variants)
             advice = f"did you mean {guess}?" if guess else f"use one of {choices}"
-            return self._fault(key, f"{_describe(written)} is not a known kind; {advice}")
+            return self._error(key, f"{_describe(written)} is not a known kind; {advice}")
         fields = variants[name]
         if not fields:
-            return name if payload in (None, {}) else self._fault(key, f'takes no settings; write "{name}"')
+            return name if payload in (None, {}) else self._error(key, f'takes no settings; write "{name}"')
         if payload is None:
-            return self._fault(key, f"{name} needs its settings; give them as {key}.{name}")
+            return self._error(key, f"{name} needs its settings; give them as {key}.{name}")
         if is_named(fields[0]):
             return {name: self.table(fields, payload, f"{key}.{name}")}
         return {name: self._value(fields[0], payload, f"{key}.{name}")}
@@ -104,17 +104,17 @@ class Shape:
         try:
             return layout.unpack(layout.pack(float(value)))[0]
         except OverflowError:
-            return self._fault(key, f"is too large for a {kind[1:]}-bit float; lower it")
+            return self._error(key, f"is too large for a {kind[1:]}-bit float; lower it")
 
     def _text(self, size: int, value: Any, key: str) -> Any:
         if not isinstance(value, str):
             return self._wrong(key, "a string", value)
         if len(value.encode()) > size:
-            return self._fault(
+            return self._error(
                 key, f"has {len(value.encode())} bytes, and the chain holds {size}; shorten it"
             )
         if "\0" in value:
-            return self._fault(key, "has a zero byte, where the chain would end it; remove it")
+            return self._error(key, "has a zero byte, where the chain would end it; remove it")
         if value != value.strip():
             self.warnings.append(Finding(key, "starts or ends with a blank, which is stored too"))
         return value
@@ -130,10 +130,10 @@ class Shape:
     def _wrong(self, key: str, expected: str, value: Any) -> Any:
         quoted = isinstance(value, str) and re.fullmatch(r"true|false|\d[\d_.e+-]*", value)
         advice = "; remove the quotes" if quoted else ""
-        return self._fault(key, f"must be {expected}, not {_describe(value)}{advice}")
+        return self._error(key, f"must be {expected}, not {_describe(value)}{advice}")
 
-    def _fault(self, key: str, message: str) -> Any:
-        self.faults.append(Finding(key, message))
+    def _error(self, key: str, message: str) -> Any:
+        self.errors.append(Finding(key, message))
         return None
 
 
