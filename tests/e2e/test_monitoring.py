@@ -4,7 +4,7 @@ import json
 import re
 import signal
 import subprocess
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -76,7 +76,9 @@ def run(pytestconfig, tmp_path_factory):
         running_network(pytestconfig.getoption("localnet"), SPEED) as network,
         closing(Stage(network, tmp_path_factory.mktemp("run"))) as stage,
         closing(Terminal(120, 36)) as terminal,
+        ExitStack() as on_exit,
     ):
+        on_exit.callback(lambda: print(*stage.last_words(), terminal.text, sep="\n"))  # shown on failure
         create_run_with_hostile_names(stage)
         client = stage.client(OPENING_BALANCE).start("--metrics-local-port", 0, "--events-dir", "events")
         terminal_client = train_in(terminal, stage)

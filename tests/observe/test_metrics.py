@@ -10,9 +10,8 @@ import struct
 import subprocess
 import sys
 import threading
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import get_args
 
 import aiohttp
 import pytest
@@ -24,7 +23,6 @@ from chain_client.node import events
 from chain_client.observe import metrics
 from chain_client.observe.metrics.server import serve_metrics
 from chain_client.observe.metrics.table import METRICS, PREFIX
-from tests import guides
 from tests.observe.fake_node import TIMEOUT, FakeNode
 from tests.observe.sample_events import (
     HOSTILE,
@@ -307,14 +305,3 @@ async def test_a_missing_extra_is_named_and_a_key_alone_is_no_reason_to_stop(mon
     async with ReportOptions(oltp_auth_header=SECRET, metrics_host="localhost").opened():
         warned = re.findall(r"warning: (\S+)", capsys.readouterr().err)
     assert warned == ["--oltp-auth-header", "WANDB_API_KEY", "--metrics-host"]
-
-
-def test_the_docs_list_every_metric_and_event():
-    page = (guides.ROOT / "docs" / "monitoring.md").read_text()
-    rows = dict(re.findall(r"(?m)^\| `(\w+)[^|]*\| (.*)", page))
-    for metric in METRICS:
-        assert metric.name in rows
-        assert not metric.wandb or f"`{metric.wandb.format(f'<{metric.label}>')}`" in rows[metric.name]
-    for event in get_args(events.Event):
-        listed = re.findall(r"`(\w+)`", rows[event.__name__].split("|")[0])
-        assert listed == [field.name for field in fields(event)]

@@ -86,11 +86,11 @@ def _run_query(query: Query) -> tuple[str, Pubkey | None]:
     try:
         return query["id"], Pubkey.from_string(query["account"]) if "account" in query else None
     except (KeyError, ValueError):
-        raise _BadQuery("give ?id= a run's id, and optionally &account= its address") from None
+        raise _BadQuery("invalid query; give ?id=RUN_ID, and optionally &account=ADDRESS") from None
 
 
 def _pool_query(query: Query) -> int:
     index = query.get("index", "")
     if not (index.isascii() and index.isdecimal() and len(index) <= 20):
-        raise _BadQuery("give ?index= a pool's index, in digits")
+        raise _BadQuery("invalid query; give ?index=N, the pool's number")
     return int(index)

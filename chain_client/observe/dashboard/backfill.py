@@ -22,9 +22,7 @@ _GAP_RETRY_SECONDS = 600.0
 class Backfill:
     """`record` is called with each successful transaction, and must record it in the index."""
 
-    def __init__(
-        self, cluster: ClusterReader, index: TxIndex, record: Callable[[Signature, Landed], None]
-    ) -> None:
+    def __init__(self, cluster: ClusterReader, index: TxIndex, record: Callable[[Landed], None]) -> None:
         self._cluster, self._index, self._record = cluster, index, record
         self._worker: asyncio.Task[None] | None = None
         self._run_until = self._newest_due = 0.0
@@ -99,6 +97,6 @@ class Backfill:
             self._index.postpone(signature)
             raise
         if landed and landed.signature == signature:
-            self._record(signature, landed)
+            self._record(landed)
         else:
             self._index.postpone(signature)

@@ -5,7 +5,6 @@ from decimal import Decimal
 from typing import Any
 
 from solders.pubkey import Pubkey
-from solders.signature import Signature
 
 from chain_client.chain.programs.mining_pool.depositors import Ranking, rank
 from chain_client.chain.programs.mining_pool.state import Pool, PoolNotFound, list_pools
@@ -67,17 +66,14 @@ class _DepositorSearch:
         """No depositor's account can change unless this does."""
         return self.pool.deposited, self.pool.claimed, len(self._index.depositors())
 
-    def _record(self, signature: Signature, landed: Landed) -> None:
+    def _record(self, landed: Landed) -> None:
         keys = set(landed.keys)
         depositors = [key for key in keys if self.pool.lender_address(key) in keys]
-        self._index.record(signature, depositors=depositors)
+        self._index.record(landed.signature, depositors=depositors)
 
     async def _rank(self) -> Ranking:
         if self._ranked[0] != (key := self._cache_key()):
-            self._ranked = (
-                key,
-                await rank(self.pool, most_transactions=0, known=self._index.depositors()),
-            )
+            self._ranked = key, await rank(self.pool, most_transactions=0, known=self._index.depositors())
         return self._ranked[1]
 
 

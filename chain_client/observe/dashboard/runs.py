@@ -9,7 +9,6 @@ from contextlib import suppress
 from functools import lru_cache, partial
 
 from solders.pubkey import Pubkey
-from solders.signature import Signature
 
 from chain_client.chain.errors import RunNotFound
 from chain_client.chain.programs.coordinator.history import run_instruction_in
@@ -143,15 +142,13 @@ class _HistoryReader:
         self.backfill = Backfill(cluster, self._index, self._record)
         self.document = CachedRead(cluster.tasks, self._read_document, max_age=0.5)
 
-    def _record(self, signature: Signature, landed: Landed) -> None:
+    def _record(self, landed: Landed) -> None:
         programs = self._cluster.connection.programs
-        self._index.record(signature, run_instruction_in(landed, programs, self._index.address))
+        self._index.record(landed.signature, run_instruction_in(landed, programs, self._index.address))
 
     async def _read_document(self) -> JsonObject:
-        index, cluster = self._index, self._cluster
-        seen = next(
-            run for run in cluster.database.seen_runs(cluster.genesis) if run.account == index.address
-        )
+        index, seen_runs = self._index, self._cluster.database.seen_runs(self._cluster.genesis)
+        seen = next(run for run in seen_runs if run.account == index.address)
         # Each step takes at least one transaction, which bounds the run's progress since it was last seen.
         last_step, coverage = seen.step + index.count_since(seen.slot), index.coverage()
         found = {

@@ -8,13 +8,7 @@ from rich.text import Text
 from chain_client.chain.funds import format_sol
 from chain_client.observe.chart import chart
 from chain_client.observe.client_status import ClientStatus
-from chain_client.observe.terminal.format import (
-    duration,
-    phase_and_role,
-    scaled,
-    short_address,
-    timing,
-)
+from chain_client.observe.terminal.format import duration, phase_and_role, scaled, short_address, timing
 from chain_client.text import printable
 
 # Only the terminal's own sixteen colours, so that light and dark themes both work.
@@ -90,9 +84,7 @@ def results(status: ClientStatus, now: float) -> list[Text]:
 
 def earnings(status: ClientStatus) -> list[Text]:
     points, slashed = (status.earned.points, status.earned.slashed) if status.earned else (0, 0)
-    lines = [
-        _value(f"{points:,}", "points", "bold yellow").append(f" -{slashed:,}" if slashed else "", "red")
-    ]
+    lines = [_value(f"{points:,}", "points", "bold yellow").append(f" -{slashed:,}" * bool(slashed), "red")]
     if balance := status.balance:
         lines.append(_value(format_sol(balance.spent), "fees"))
         lines.append(_value(format_sol(balance.lamports // 10**5 * 10**5), "left"))

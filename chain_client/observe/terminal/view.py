@@ -18,7 +18,7 @@ from chain_client.observe.terminal.format import scaled, timing
 
 _MIN_BOXED_SIZE = 72, 22
 _TALL_HEIGHT = 30
-_CARD_ROWS, _ROUND_ROWS, _RECENT_CHART_ROWS = 5, 6, 7
+_CARD_ROWS, _ROUND_ROWS, _RECENT_ROWS = 5, 6, 7
 _MIN_CHART_ROWS, _MIN_LOG_ROWS = 9, 4
 _BORDER_COLUMNS, _BORDER_ROWS = 4, 2
 _ASCII = dict(zip("╭╮╰╯│─━●·…▁▂▃▄▅▆▇█", "++++|-=*-~...:::##", strict=True))
@@ -78,15 +78,14 @@ def _boxed(status: ClientStatus, log: list[str], now: float, width: int, height:
 def _charts(status: ClientStatus, width: int, height: int) -> Layout:
     """The steep early drop flattens the rest, so recent steps get a second chart if there is room."""
 
-    def chart_box(title: str, losses: Mapping[int, float], rows: int) -> Layout:
-        return _box(title, panels.loss_chart(losses, width - _BORDER_COLUMNS, rows - _BORDER_ROWS), size=rows)
+    def chart(losses: Mapping[int, float], rows: int) -> list[Text]:
+        return panels.loss_chart(losses, width - _BORDER_COLUMNS, rows - _BORDER_ROWS)
 
+    if height < _MIN_CHART_ROWS + _RECENT_ROWS or status.results_published <= len(status.recent_batches):
+        return _box("Loss", chart(status.losses.by_step(), height))
     recent = {each.step: each.loss for each in status.recent_batches if math.isfinite(each.loss)}
-    recent_rows = _RECENT_CHART_ROWS * (height >= _MIN_CHART_ROWS + _RECENT_CHART_ROWS)
-    if not recent_rows or status.results_published <= len(status.recent_batches):
-        return _split("column", chart_box("Loss", status.losses.by_step(), height))
-    whole = chart_box("Loss", status.losses.by_step(), height - recent_rows)
-    return _split("column", whole, chart_box("Recent loss", recent, recent_rows))
+    top = _box("Loss", chart(status.losses.by_step(), height - _RECENT_ROWS))
+    return _split("column", top, _box("Recent loss", chart(recent, _RECENT_ROWS), size=_RECENT_ROWS))
 
 
 def _sidebar(status: ClientStatus, width: int, height: int) -> Layout:
