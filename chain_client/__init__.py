@@ -7,6 +7,8 @@ from chain_client.errors import UserError
 from chain_client.protocol.layout import decode_coordinator
 from chain_client.protocol.state import CoordinatorAccount
 
+__version__ = "0.1.0"
+
 __all__ = [
     "Authorization",
     "Client",
@@ -32,7 +34,7 @@ if TYPE_CHECKING:
     from chain_client.client.session import Receipt
 else:
     # Solana's libraries are slow to import, and decoding an account needs none of them.
-    _LATE = {
+    _LAZY = {
         "Authorization": "chain.programs.authorizer",
         "Client": "client",
         "Depositors": "client.pools",
@@ -45,6 +47,6 @@ else:
     }
 
     def __getattr__(name: str) -> type:
-        if name not in _LATE:
+        if name not in _LAZY:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(f"{__name__}.{_LATE[name]}"), name)
+        return getattr(import_module(f"{__name__}.{_LAZY[name]}"), name)
