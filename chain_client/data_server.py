@@ -16,8 +16,8 @@ from trainer.data import server_wire as wire
 from trainer.data.server_wire import Malformed, Refusal
 from trainer.errors import TrainerError
 
-MAX_STRANGERS = 256  # connections of keys that are unproven or not in the epoch; the oldest gives way
-STRANGER_SECONDS = 10.0
+MAX_UNVERIFIED = 256  # connections not yet shown to be a member's; the oldest is closed to make room
+UNVERIFIED_SECONDS = 10.0
 _MEMBER_SECONDS = 3600.0
 _SENDING_SECONDS = 120.0
 _READS_AT_ONCE = 4
@@ -27,17 +27,17 @@ class DataServer:
     def __init__(self, samples: Samples, seq_len: int, warn: Callable[[str], None]) -> None:
         self.members: frozenset[bytes] = frozenset()  # peer keys
         self._samples, self._warn = samples, warn
-        self._most_samples = wire.MAX_FRAME_BYTES // (5 * (seq_len + 2))
-        self._strangers: list[asyncio.StreamWriter] = []
-        self._known: dict[bytes, asyncio.StreamWriter] = {}
+        self._max_samples = wire.MAX_FRAME_BYTES // (5 * (seq_len + 2))
+        self._unverified: list[asyncio.StreamWriter] = []
+        self._verified: dict[bytes, asyncio.StreamWriter] = {}
         self._reading = asyncio.Semaphore(_READS_AT_ONCE)
         self._last_warning = ""
 
     @asynccontextmanager
     async def listening(self, host: str, port: int) -> AsyncIterator[int]:
-        """Gives the port."""
+        """Yields the port."""
         try:
-            server = await asyncio.start_server(self._attend, host, port)
+            server = await asyncio.start_server(self._handle_connection, host, port)
         except (OSError, UnicodeError) as error:
             number = getattr(error, "errno", None) or 0
             reason = os.strerror(number) if number > 0 else "no such address"
@@ -46,37 +46,37 @@ class DataServer:
             yield server.sockets[0].getsockname()[1]
         finally:
             server.close()
-            for writer in (*self._strangers, *self._known.values()):
+            for writer in (*self._unverified, *self._verified.values()):
                 writer.transport.abort()
 
-    async def _attend(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._strangers.append(writer)
-        if len(self._strangers) > MAX_STRANGERS:
-            self._strangers.pop(0).transport.abort()
+    async def _handle_connection(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._unverified.append(writer)
+        if len(self._unverified) > MAX_UNVERIFIED:
+            self._unverified.pop(0).transport.abort()
         try:
             # Python 3.11 logs a traceback for a handler that is cancelled, as all are at the end.
             with suppress(OSError, EOFError, Malformed, asyncio.CancelledError):
-                await self._converse(reader, writer)
-        except TrainerError as error:  # hanging up makes it an outage, which clients outlast
+                await self._serve_requests(reader, writer)
+        except TrainerError as error:  # a closed connection makes the client retry
             self._warn_once(str(error))
         finally:
             self._forget(writer)
             writer.transport.abort()
 
-    async def _converse(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        writer.transport.set_write_buffer_limits(0)  # so that a reply has left once it is drained
+    async def _serve_requests(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        writer.transport.set_write_buffer_limits(0)  # so that drain() waits for the whole reply
         challenge = secrets.token_bytes(wire.CHALLENGE_BYTES)
         await _send(writer, wire.write_challenge(challenge))
-        key, signature = wire.read_response(await _receive(reader, STRANGER_SECONDS), challenge)
+        key, signature = wire.read_response(await _receive(reader, UNVERIFIED_SECONDS), challenge)
         if not Signature.from_bytes(signature).verify(Pubkey(key), challenge):
             return
         while True:
-            request = await _receive(reader, _MEMBER_SECONDS if key in self.members else STRANGER_SECONDS)
+            request = await _receive(reader, _MEMBER_SECONDS if key in self.members else UNVERIFIED_SECONDS)
             first, last = wire.read_request(request)
             if key not in self.members:
                 await _send(writer, wire.write_reply(first, last, Refusal.NOT_IN_THIS_ROUND))
                 return
-            self._recognize(key, writer)
+            self._mark_verified(key, writer)
             async with self._reading:
                 reply = await in_daemon_thread(self._reply, first, last)
             await _send(writer, reply)
@@ -84,20 +84,20 @@ class DataServer:
     def _reply(self, first: int, last: int) -> bytes:
         if last >= len(self._samples):
             self._warn_once(f"a client asked for more than the data's {len(self._samples):,} samples")
-        if not first <= last < min(len(self._samples), first + self._most_samples):
+        if not first <= last < min(len(self._samples), first + self._max_samples):
             return wire.write_reply(first, last, Refusal.NO_SUCH_SAMPLES)
         return wire.write_reply(first, last, self._samples.read(first, last))
 
-    def _recognize(self, key: bytes, writer: asyncio.StreamWriter) -> None:
-        """A member has one connection, its newest."""
+    def _mark_verified(self, key: bytes, writer: asyncio.StreamWriter) -> None:
+        """Only a member's newest connection is kept."""
         self._forget(writer)
-        if older := self._known.get(key):
+        if older := self._verified.get(key):
             older.transport.abort()
-        self._known[key] = writer
+        self._verified[key] = writer
 
     def _forget(self, writer: asyncio.StreamWriter) -> None:
-        self._strangers = [other for other in self._strangers if other is not writer]
-        self._known = {key: other for key, other in self._known.items() if other is not writer}
+        self._unverified = [other for other in self._unverified if other is not writer]
+        self._verified = {key: other for key, other in self._verified.items() if other is not writer}
 
     def _warn_once(self, warning: str) -> None:
         if warning != self._last_warning:

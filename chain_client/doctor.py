@@ -1,4 +1,4 @@
-"""Everything that `train` will need, tried in turn. It sends no transaction and downloads no weights."""
+"""Checks everything that `train` will need. Sends no transaction and downloads no weights."""
 
 import asyncio
 import shutil
@@ -35,20 +35,20 @@ from chain_client.swarm.peers import Peers
 from chain_client.swarm.transport import PeerError
 from trainer.data import ENDLESS
 from trainer.errors import TrainerError
+from trainer.models.folder import TABLE_NAME
 from trainer.parallelism import Job, Plan, discover, plan
 from trainer.parallelism.estimate import amount, duration
-from trainer.parallelism.table import TABLE_NAME
 
 T = TypeVar("T")
 
 _PEERS_TRIED = 8
-_BYTES_A_PARAMETER = 4
+_BYTES_PER_PARAMETER = 4
 
 
 class CheckStatus(StrEnum):
     OK = "ok"
     WARNING = "warning"  # `train` would start
-    FAULT = "fault"
+    FAILED = "fault"
     SKIPPED = "skipped"
 
 
@@ -66,7 +66,7 @@ class _Skipped(Exception): ...
 
 
 class Doctor:
-    """A fault stops only the checks that depend on it."""
+    """A failed check skips only the checks that depend on it."""
 
     def __init__(
         self,
@@ -88,7 +88,7 @@ class Doctor:
         self._fee = SIGNATURE_FEE  # for one transaction
         self.lamports_a_day: int | None = None
 
-    async def findings(self) -> AsyncGenerator[CheckResult, None]:
+    async def results(self) -> AsyncGenerator[CheckResult, None]:
         checks = {
             "wallet": self._wallet,
             "rpc": self._rpc,
@@ -109,8 +109,8 @@ class Doctor:
             for name, check in checks.items():
                 try:
                     verdict, detail = CheckStatus.OK, await check()
-                except (UserError, TrainerError) as fault:
-                    verdict, detail = CheckStatus.FAULT, str(fault)
+                except (UserError, TrainerError) as error:
+                    verdict, detail = CheckStatus.FAILED, str(error)
                 except _Warning as warning:
                     verdict, detail = CheckStatus.WARNING, str(warning)
                 except _Skipped as reason:
@@ -128,8 +128,8 @@ class Doctor:
         seconds, self._connected = time.monotonic() - began, True
         self._settings = await self._settings.on(connection)
         found = f"{cluster} at {connection.endpoint}, answering in {seconds * 1000:.0f} ms"
-        if unwell := [str(route.endpoint) for route in connection.routes.all if not route.well]:
-            raise _Warning(f"{found}, but {', '.join(unwell)} failed; check the other --rpc flags")
+        if failed := [str(route.endpoint) for route in connection.routes.all if not route.healthy]:
+            raise _Warning(f"{found}, but {', '.join(failed)} failed; check the other --rpc flags")
         if not await can_subscribe(connection):
             raise _Warning(f"{found}, but its WebSocket does not, so the run would be polled; check --ws-rpc")
         return found
@@ -158,7 +158,7 @@ class Doctor:
     async def _authorization(self) -> str:
         authority, wallet = _passed(self._found, "run")[0].join_authority, self._address
         await find_authorization(self._connection, authority, wallet, self._settings.authorizer)
-        return f"admitted by {authority}"
+        return f"authorized by {authority}"
 
     async def _model(self) -> str:
         state = self._state
@@ -168,9 +168,9 @@ class Doctor:
             me = bytes(self._payer.pubkey()) if self._payer else b""
             self._job = await in_daemon_thread(run_config.job_for, state, me, self._config)
             await in_daemon_thread(model_source.check_model, llm, policy)
-        except (UserError, TrainerError) as fault:
+        except (UserError, TrainerError) as error:
             if EpochBoundary.of(state).epochs_done:
-                raise _Warning(f"it would have to come from the run's members: {fault}") from None
+                raise _Warning(f"it would have to come from the run's members: {error}") from None
             raise
         shape, checkpoint = self._job.model, describe_checkpoint(llm.checkpoint)
         return f"{shape.family} with {shape.parameters:,} parameters, from {checkpoint}"
@@ -182,9 +182,7 @@ class Doctor:
         table = settings.parallelism_table or (beside if beside.exists() else None)
         self._plan = chosen = plan(work, machine, settings.pins, table)
         if work.deadline and chosen.seconds > work.deadline:
-            raise _Warning(
-                f"{chosen.summary}; a round allows {duration(work.deadline)}, so use faster devices"
-            )
+            raise _Warning(f"{chosen.summary}; a round allows {duration(work.deadline)}, so use faster GPUs")
         return "; ".join([chosen.summary, *machine.notes])
 
     async def _disk(self) -> str:
@@ -197,9 +195,9 @@ class Doctor:
             raise UserError(
                 f"cannot write in {folder} ({error.strerror}); choose another --checkpoint-dir"
             ) from None
-        size = _passed(self._job, "model").model.parameters * _BYTES_A_PARAMETER
+        size = _passed(self._job, "model").model.parameters * _BYTES_PER_PARAMETER
         found = f"{folder} has {amount(free)} free, and a checkpoint takes {amount(size)}"
-        # A new one is written before the oldest goes.
+        # A new one is written before the oldest is deleted.
         if free < 2 * size:
             raise UserError(f"{found}; make room for two at least, or choose another --checkpoint-dir")
         if keep is not None and free < (keep + 1) * size:
@@ -207,11 +205,8 @@ class Doctor:
         return found
 
     async def _data(self) -> str:
-        llm, config, policy = (
-            self._state.coordinator.llm,
-            self._state.coordinator.config,
-            self._settings.policy,
-        )
+        llm, config = self._state.coordinator.llm, self._state.coordinator.config
+        policy = self._settings.policy
         if self._job is None and EpochBoundary.of(self._state).epochs_done:  # `train` would go on to the data
             await in_daemon_thread(dataset.require_data, llm, policy, Keypair())
         vocabulary = _passed(self._job, "model").model.vocab_size
@@ -220,7 +215,7 @@ class Doctor:
             return "its server answers, but gives samples only to an epoch's clients"
         await in_daemon_thread(samples.read, 0, 0)
         if len(samples) == ENDLESS:
-            return "its first sample reads well"
+            return "its first sample is readable"
         needed = data_index_for_step(config, llm.max_seq_len, config.total_steps)
         found = f"{len(samples):,} samples, and the run needs {needed:,}"
         if len(samples) < needed and not isinstance(llm.data_location, PreprocessedData):
@@ -229,14 +224,14 @@ class Doctor:
 
     async def _peers(self) -> str:
         async def serve_nobody(*_: object) -> bytes:
-            raise PeerError("is only looking")
+            raise PeerError("is only checking connectivity")
 
         self._load_identity()
         (run, state), mine = _passed(self._found, "run"), self._payer and bytes(self._payer.pubkey())
         members = state.coordinator.epoch_state.clients if state.coordinator.run_state.in_epoch else ()
         listed = [c.id for c in members] + [c.id for c in state.clients_state.pending]
         tried = sorted({id.p2p_identity for id in listed if id.signer != mine})[:_PEERS_TRIED]
-        # A key of its own, so as not to displace the address of a client that is running.
+        # A temporary key, so that the address of a client that is already running is not replaced.
         peers = Peers(
             Keypair(), bytes(run.account_address), self._settings.network, lambda _: False, serve_nobody
         )
@@ -253,11 +248,8 @@ class Doctor:
         run, payer = _passed(self._found, "run")[0], _passed(self._payer, "wallet")
         self._fee = fee = await Sender(self._connection, payer, self._fees).fee([run.tick(payer.pubkey())])
         coordinator, config = self._state.coordinator, self._state.coordinator.config
-        training = (
-            min(self._plan.seconds, config.max_round_train_time)
-            if self._plan
-            else config.max_round_train_time
-        )
+        deadline = config.max_round_train_time
+        training = min(self._plan.seconds, deadline) if self._plan else deadline
         seconds = costs.observed_round_seconds(coordinator) or training + max(config.round_witness_time, 1)
         clients = max(len(coordinator.epoch_state.clients), config.init_min_clients, 1)
         transactions = round(costs.transactions_a_day(config, clients, seconds))
@@ -273,7 +265,9 @@ class Doctor:
         if not self.lamports_a_day:
             return format_sol(balance)
         if (days := balance / self.lamports_a_day) < 1:
-            raise _Warning(f"{format_sol(balance)}, for about {24 * days:.1f} hours; send the wallet more")
+            raise _Warning(
+                f"{format_sol(balance)}, for about {24 * days:.1f} hours; send the wallet more SOL"
+            )
         return f"{format_sol(balance)}, for about {days:,.0f} day{'s' * (round(days) != 1)}"
 
     async def _upload(self) -> str:

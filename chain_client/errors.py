@@ -2,7 +2,7 @@
 
 
 class UserError(Exception):
-    """Something the user can mend. The message is one line: the cause, then the remedy."""
+    """Something the user can fix. The message is one line: the cause, then the fix."""
 
     exit_code = 1
 

@@ -7,6 +7,7 @@ from typing import get_args
 
 from typer.main import get_command
 
+import chain_client
 from chain_client.cli.main import app
 from chain_client.node.events import Event
 from chain_client.observe.dashboard import api, server
@@ -26,6 +27,7 @@ def commands(group=None, prefix=""):
 def command_line():
     """Options that many commands share are given once, with the commands that take them."""
     takers = {}
+    yield from (f"option {option.opts[0]}: chain-client" for option in get_command(app).params)
     for name, command in commands():
         for option in command.params:
             variable = f" ${option.envvar}" * bool(option.envvar)
@@ -45,6 +47,7 @@ def signature(function):
 
 
 def python():
+    yield f"python chain_client.__version__ is a {type(chain_client.__version__).__name__}"
     for module in map(import_module, MODULES):
         for name in module.__all__:
             thing, path = getattr(module, name), f"python {module.__name__}.{name}"

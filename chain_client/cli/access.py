@@ -30,12 +30,12 @@ from chain_client.protocol.version import CLIENT_VERSION, is_compatible
 Grantee = Annotated[
     Pubkey, key_option(f"The wallet, or {EVERYONE} for everyone.", "--authorizer", envvar="AUTHORIZER")
 ]
-JoinAuthority = Annotated[Pubkey, key_option("The key that admits clients.", envvar="JOIN_AUTHORITY")]
+JoinAuthority = Annotated[Pubkey, key_option("The key that authorizes clients.", envvar="JOIN_AUTHORITY")]
 
 
 @chain_command
 async def join_authorization_create(sender: Sender, grantee: Grantee, as_json: Json = False) -> None:
-    """Admit a wallet to every run whose join authority is yours. Safe to repeat."""
+    """Allow a wallet to join every run whose join authority is yours. Safe to repeat."""
     signature = await grants.authorize(sender, grantee)
     verdict = f"{'Anyone' if grantee == EVERYONE else grantee} may {'now' if signature else 'already'} join"
     _report_grant(sender, grantee, signature, f"{verdict} the runs of {sender.payer.pubkey()}.", as_json)
@@ -43,11 +43,11 @@ async def join_authorization_create(sender: Sender, grantee: Grantee, as_json: J
 
 @chain_command
 async def join_authorization_delete(sender: Sender, grantee: Grantee, as_json: Json = False) -> None:
-    """Switch an authorization off, for its delegates too. Joins already made stand."""
+    """Revoke an authorization, for its delegates too. Clients that have already joined stay."""
     public = await authorizer.read_authorization(sender.connection, sender.payer.pubkey(), EVERYONE)
     signature = await grants.withdraw(sender, grantee)
     who, state = "everyone" if grantee == EVERYONE else grantee, "is now" if signature else "was already"
-    _report_grant(sender, grantee, signature, f"The authorization of {who} {state} switched off.", as_json)
+    _report_grant(sender, grantee, signature, f"The authorization of {who} {state} revoked.", as_json)
     if grantee != EVERYONE and public and public.active:
         warn(f"it can still join, because your runs are open to all; close them with --authorizer {EVERYONE}")
 
@@ -57,7 +57,7 @@ async def join_authorization_read(
     connection: Connection,
     join_authority: JoinAuthority,
     grantee: Annotated[
-        Pubkey | None, key_option("The wallet, if not everyone.", "--authorizer", envvar="AUTHORIZER")
+        Pubkey | None, key_option("The wallet. Default: everyone.", "--authorizer", envvar="AUTHORIZER")
     ] = None,
     as_json: Json = False,
 ) -> None:
@@ -87,7 +87,7 @@ async def join_authorization_delegate(
             "--delegate-added",
             envvar="DELEGATES_ADDED",
             metavar="KEY...",
-            help="The wallets to add, as many as you like.",
+            help="One or more wallets to add.",
         ),
     ] = None,
     # An option takes one value, so the keys after the first arrive as arguments.
@@ -121,9 +121,9 @@ async def can_join(
     state, document = (await run.read()).state, {"run_id": run_id, "address": user}
     try:
         authorization = await require_joinable(run, state, user, grantee)
-    except authorizer.NotAuthorized as refusal:
+    except authorizer.NotAuthorized as error:
         if as_json:
-            say_json({**document, "can_join": False, "reason": str(refusal)})
+            say_json({**document, "can_join": False, "reason": str(error)})
         raise
     if not is_compatible(state.client_version):
         warn(f"the run is for client version {state.client_version!r}, and this is {CLIENT_VERSION}")
@@ -136,9 +136,9 @@ def _address(connection: Connection, grantor: Pubkey, grantee: Pubkey) -> Pubkey
 
 
 def _report_grant(
-    sender: Sender, grantee: Pubkey, signature: Signature | None, headline: str, as_json: bool
+    sender: Sender, grantee: Pubkey, signature: Signature | None, summary: str, as_json: bool
 ) -> None:
     grantor = sender.payer.pubkey()
     address = _address(sender.connection, grantor, grantee)
     document = {"authorization": address, "grantor": grantor, "grantee": grantee, "signature": signature}
-    report(as_json, document, [headline, *aligned({"Authorization": address, "Transaction": signature})])
+    report(as_json, document, [summary, *aligned({"Authorization": address, "Transaction": signature})])

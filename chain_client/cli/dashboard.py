@@ -7,7 +7,7 @@ import platformdirs
 import typer
 
 from chain_client.chain.errors import RpcUnavailable
-from chain_client.cli.common.options import Json
+from chain_client.cli.common.options import Host, Json, option
 from chain_client.cli.common.output import note, report, warn
 from chain_client.cli.common.session import Cluster, chain_command
 from chain_client.cli.common.signals import run_until_signal
@@ -16,19 +16,11 @@ from chain_client.cli.common.signals import run_until_signal
 @chain_command
 def dashboard(
     cluster: Cluster,
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8890,
-    host: Annotated[
-        str, typer.Option(metavar="ADDRESS", help="Where to listen. 0.0.0.0 lets other machines look.")
-    ] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free port.")] = 8890,
+    host: Host = "127.0.0.1",
     history_rate: Annotated[
         int | None,
-        typer.Option(
-            min=1,
-            max=10_000,
-            metavar="N",
-            help="The most requests a second for past transactions.",
-            show_default="3, or 200 on a local network",
-        ),
+        option("Requests per second for past transactions. Default: 3, or 200 locally.", min=1, max=10_000),
     ] = None,
     as_json: Json = False,
 ) -> None:

@@ -1,4 +1,4 @@
-"""The `keygen` and `airdrop` commands."""
+"""The commands for wallets and peer keys."""
 
 import os
 from pathlib import Path
@@ -11,26 +11,45 @@ from chain_client.chain.funds import format_sol, parse_sol
 from chain_client.chain.rpc.connection import Connection
 from chain_client.chain.tx import sender
 from chain_client.chain.wallet import create_wallet, load_wallet, write_secret
-from chain_client.cli.common.options import Json, WalletPath
+from chain_client.cli.common.options import Json, WalletPath, wallet_address
 from chain_client.cli.common.output import aligned, note, report
 from chain_client.cli.common.session import chain_command
 from chain_client.errors import UserError
 
+NewFile = Annotated[Path, typer.Argument(help="The file to create. It must not exist.", readable=False)]
+ShowSecret = Annotated[bool, typer.Option("--show-secret", help="Print the secret key too.")]
 
-def keygen(
-    file: Annotated[Path, typer.Argument(help="Where to write it. Must not exist.", readable=False)],
-    as_json: Json = False,
-) -> None:
+
+def keygen(file: NewFile, as_json: Json = False) -> None:
     """Make a wallet in the Solana CLI's format, and print its address."""
     address = create_wallet(file).pubkey()
     note(f"Wrote {file}. Back it up and keep it secret: it is the only copy of this wallet's key.")
     report(as_json, {"address": address, "path": file}, [str(address)])
 
 
+def address(wallet: WalletPath = None, as_json: Json = False) -> None:
+    """Print your wallet's address. Works offline."""
+    key = load_wallet(wallet).pubkey()
+    report(as_json, {"address": key}, [str(key)])
+
+
+@chain_command
+async def balance(
+    connection: Connection,
+    address: Annotated[str | None, typer.Argument(help="Or a wallet file. Default: your wallet.")] = None,
+    wallet: WalletPath = None,
+    as_json: Json = False,
+) -> None:
+    """Print how much SOL a wallet holds."""
+    key = load_wallet(wallet).pubkey() if address is None else wallet_address(address)
+    lamports = await connection.balance(key)
+    report(as_json, {"address": key, "lamports": lamports}, [format_sol(lamports)])
+
+
 @chain_command
 async def airdrop(
     connection: Connection,
-    sol: Annotated[str, typer.Argument(help="How much, such as 2 or 0.5.")],
+    sol: Annotated[str, typer.Argument(help="The amount of SOL, such as 2 or 0.5.")],
     wallet: WalletPath = None,
     as_json: Json = False,
 ) -> None:
@@ -43,29 +62,22 @@ async def airdrop(
     report(as_json, document, [f"{received}, and has {format_sol(balance)}."])
 
 
-ShowSecret = Annotated[bool, typer.Option("--show-secret", help="Print the secret key too.")]
-
-
-def create_static_p2p_identity(
-    path: Annotated[Path, typer.Argument(help="Where to write it. Must not exist.", readable=False)],
-    show_secret: ShowSecret = False,
-    as_json: Json = False,
-) -> None:
-    """Make a peer key for `train -i`, and print its public half."""
+def create_static_p2p_identity(path: NewFile, show_secret: ShowSecret = False, as_json: Json = False) -> None:
+    """Make a peer key for `train -i`, and print its public key."""
     identity = Keypair()
     write_secret(path, identity.secret(), "may hold a key")
-    note(f"Wrote {path}. Keep it secret: whoever has it can speak to peers in this client's name.")
+    note(f"Wrote {path}. Keep it secret: whoever has it can impersonate this client to its peers.")
     _show(identity, show_secret, as_json)
 
 
 def show_static_p2p_identity(
     path: Annotated[
-        Path | None, typer.Argument(help="The key file. Otherwise RAW_IDENTITY_SECRET_KEY.", readable=False)
+        Path | None, typer.Argument(help="The key file. Default: RAW_IDENTITY_SECRET_KEY.", readable=False)
     ] = None,
     show_secret: ShowSecret = False,
     as_json: Json = False,
 ) -> None:
-    """Print the public half of a peer key."""
+    """Print the public key of a peer key file."""
     from chain_client.swarm.identity import given_identity
 
     identity = given_identity(path, None if path else os.environ.get("RAW_IDENTITY_SECRET_KEY"))
@@ -76,8 +88,5 @@ def show_static_p2p_identity(
 
 def _show(identity: Keypair, show_secret: bool, as_json: bool) -> None:
     public, secret = bytes(identity.pubkey()).hex(), identity.secret().hex() if show_secret else None
-    report(
-        as_json,
-        {"public_key": public, "secret_key": secret},
-        aligned({"Public key": public, "Secret key": secret}),
-    )
+    lines = aligned({"Public key": public, "Secret key": secret})
+    report(as_json, {"public_key": public, "secret_key": secret}, lines)

@@ -1,7 +1,6 @@
 """The `localnet` command, and `localnet fund`."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -10,10 +9,11 @@ from solders.pubkey import Pubkey
 from chain_client.chain.amounts import format_amount, read_amount
 from chain_client.chain.funds import LAMPORTS_PER_SOL, format_sol
 from chain_client.chain.rpc.connection import Connection
-from chain_client.chain.rpc.endpoint import Endpoint, unquoted
+from chain_client.chain.rpc.endpoint import Endpoint
 from chain_client.chain.tx.sender import airdrop
-from chain_client.chain.wallet import load_wallet, read_wallet
-from chain_client.cli.common.options import DEFAULT_RPC, Json, Rpc, WalletPath
+from chain_client.chain.wallet import load_wallet
+from chain_client.cli.common.help import Command, Group
+from chain_client.cli.common.options import DEFAULT_RPC, Json, Rpc, WalletPath, option, wallet_address
 from chain_client.cli.common.output import report
 from chain_client.cli.common.signals import run_until_signal
 
@@ -21,54 +21,39 @@ _TOKEN = "test"
 _AMOUNT = "1000"
 _LAMPORTS = 2 * LAMPORTS_PER_SOL
 
-app = typer.Typer()
+app = typer.Typer(cls=Group)
 
 
 @app.callback(invoke_without_command=True)
 def localnet(
     context: typer.Context,
-    port: Annotated[
-        int, typer.Option(help="RPC port; the WebSocket takes the next. 0 picks a free pair.")
-    ] = 8899,
-    speed: Annotated[float, typer.Option(help="Chain seconds in a real second. Embedded only.")] = 1.0,
+    port: Annotated[int, option("RPC port. The WebSocket uses the next. 0 picks a free pair.")] = 8899,
+    speed: Annotated[float, option("Chain seconds per real second. Embedded back end only.")] = 1.0,
     backend: Annotated[
-        str,
-        typer.Option(
-            metavar="auto|embedded|validator",
-            help="auto takes solana-test-validator if it is on the PATH and the speed is 1.",
-        ),
+        str, option("auto, embedded or validator. auto uses solana-test-validator if installed, at speed 1.")
     ] = "auto",
     wallets: Annotated[
         list[str] | None,
-        typer.Option(
-            "--fund",
-            metavar="WALLET",
-            help=f"Give this address or wallet file {_AMOUNT} test tokens and 2 SOL. Repeatable.",
-        ),
+        option("Run `fund` for this wallet at start-up. Repeatable.", None, "--fund", metavar="WALLET"),
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the URLs as one JSON document.")] = False,
+    as_json: Json = False,
 ) -> None:
     """Serve a Solana network on this machine, with Psyche's programs, until stopped."""
     if context.invoked_subcommand is None:
         addresses = _addresses(wallets or [])
         run_until_signal(_serve(port, speed, backend.strip().lower(), addresses, as_json), is_normal_end=True)
     elif (port, speed, backend, wallets or None, as_json) != (8899, 1.0, "auto", None, False):
-        raise typer.BadParameter(
-            "these options are for serving; put those of `fund`, such as --rpc, after it"
-        )
+        raise typer.BadParameter("these options start a network; put the options of `fund` after `fund`")
 
 
-@app.command()
+@app.command(cls=Command)
 def fund(
     wallets: Annotated[
-        list[str] | None,
-        typer.Argument(metavar="[WALLET]...", help="Addresses or wallet files. Otherwise your own wallet."),
+        list[str] | None, typer.Argument(help="Addresses or wallet files. Default: your wallet.")
     ] = None,
-    amount: Annotated[str, typer.Option(metavar="TOKENS", help="How many tokens each gets.")] = _AMOUNT,
-    token: Annotated[str, typer.Option(metavar="NAME", help="Each name is a mint of its own.")] = _TOKEN,
-    decimals: Annotated[
-        int | None, typer.Option(min=0, max=18, help="The decimals of a new mint.", show_default="6")
-    ] = None,
+    amount: Annotated[str, typer.Option(metavar="TOKENS", help="The amount for each wallet.")] = _AMOUNT,
+    token: Annotated[str, typer.Option(metavar="NAME", help="Each name has its own mint.")] = _TOKEN,
+    decimals: Annotated[int | None, option("The decimals of a new mint. Default: 6.", min=0, max=18)] = None,
     rpc: Rpc = DEFAULT_RPC,
     wallet: WalletPath = None,
     as_json: Json = False,
@@ -105,7 +90,7 @@ async def _fund(
     token: str = _TOKEN,
     decimals: int | None = None,
 ) -> tuple[dict[str, Any], list[str]]:
-    """What was done, for JSON and for people."""
+    """Returns the JSON document and the lines to print."""
     from chain_client.chain.programs.faucet import Faucet
 
     async with Connection(endpoint) as connection:
@@ -124,11 +109,4 @@ async def _fund(
 
 
 def _addresses(wallets: Sequence[str]) -> list[Pubkey]:
-    return list(dict.fromkeys(map(_address, wallets)))
-
-
-def _address(wallet: str) -> Pubkey:
-    try:
-        return Pubkey.from_string(unquoted(wallet))
-    except ValueError:
-        return read_wallet(Path(wallet)).pubkey()
+    return list(dict.fromkeys(map(wallet_address, wallets)))

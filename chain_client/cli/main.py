@@ -2,11 +2,16 @@
 
 import sys
 from collections.abc import Callable
+from importlib.util import find_spec
+from io import TextIOWrapper
+from typing import Annotated, Any
 
 import typer
 
+from chain_client import __version__
 from chain_client.cli import access, keys, pool, rewards
-from chain_client.cli.common.output import note
+from chain_client.cli.common.help import Command, Group
+from chain_client.cli.common.output import note, say
 from chain_client.cli.dashboard import dashboard
 from chain_client.cli.demo import demo
 from chain_client.cli.localnet import app as localnet
@@ -25,29 +30,41 @@ from localnet.errors import LocalnetError
 from trainer.errors import TrainerError
 
 app = typer.Typer(
+    cls=Group,
     help="Train a language model with strangers, coordinated by a Solana program.",
     no_args_is_help=True,
-    add_completion=False,
     pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 
 
+def _show_version(asked: bool) -> None:
+    if asked:
+        say(f"chain-client {__version__}")
+        raise typer.Exit
+
+
+Version = Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")]
+
+
 @app.callback()
-def _group() -> None: ...
+def _root(version: Version = False) -> None: ...
 
 
-def _panel(title: str, *commands: Callable[..., None]) -> None:
+def _panel(title: str, *commands: Callable[..., None], **settings: Any) -> None:
     for command in commands:
-        app.command(rich_help_panel=title)(command)
+        app.command(cls=Command, rich_help_panel=title, **settings)(command)
 
 
-app.command(rich_help_panel="Train", context_settings=train.CONTEXT)(train.train)
+_panel("Train", train.train, context_settings=train.CONTEXT)
 _panel(
     "Train", demo, doctor, plan, predownload, status.status, dashboard, list_runs.list_runs, access.can_join
 )
 _panel(
     "Wallets and keys",
     keys.keygen,
+    keys.address,
+    keys.balance,
     keys.airdrop,
     keys.create_static_p2p_identity,
     keys.show_static_p2p_identity,
@@ -64,10 +81,10 @@ _panel(
     fetch,
     manage.close_run,
 )
-app.command("eval", rich_help_panel="Try a model")(evaluate)
+_panel("Try a model", evaluate, name="eval")
 _panel("Try a model", generate)
 _panel(
-    "Admit clients",
+    "Authorize clients",
     access.join_authorization_create,
     access.join_authorization_delete,
     access.join_authorization_read,
@@ -85,8 +102,17 @@ app.add_typer(localnet, name="localnet", rich_help_panel="Tools")
 
 
 def main() -> None:
+    if isinstance(sys.stdout, TextIOWrapper):
+        # A run's name may hold characters that the terminal's encoding lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        app()
+        app(prog_name="chain-client")
     except (UserError, TrainerError, LocalnetError) as error:
         note(f"error: {error}")
         sys.exit(error.exit_code if isinstance(error, UserError) else 1)
+    except ModuleNotFoundError as error:
+        if find_spec("torch"):  # only the depositor's install, which has no torch, leaves libraries out
+            raise
+        fix = "run `pip install .` in the project's folder"
+        note(f"error: this command needs the training libraries, and {error.name} is not installed; {fix}")
+        sys.exit(1)

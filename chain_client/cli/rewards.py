@@ -1,5 +1,7 @@
 """The commands that set, fund and claim a run's rewards."""
 
+from dataclasses import replace
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -8,10 +10,12 @@ from chain_client.chain.programs.coordinator import admin
 from chain_client.chain.programs.coordinator.run import Run
 from chain_client.chain.programs.treasurer import Treasury
 from chain_client.chain.tx.sender import Sender
-from chain_client.cli.common.confirm import DryRun, Yes, spend
-from chain_client.cli.common.options import Json, RunId, TreasurerIndex
+from chain_client.cli.common.confirm import Confirmation, spend
+from chain_client.cli.common.options import Json, RunId, TreasurerIndex, option
 from chain_client.cli.common.output import aligned, report, warn
 from chain_client.cli.common.session import chain_command
+
+_amount = partial(option, metavar="AMOUNT")
 
 
 @chain_command
@@ -19,16 +23,10 @@ async def set_future_epoch_rates(
     sender: Sender,
     run_id: RunId,
     earning_rate_total_shared: Annotated[
-        str | None,
-        typer.Option(
-            envvar="EARNING_RATE_TOTAL_SHARED", metavar="AMOUNT", help="Shared by an epoch's clients."
-        ),
+        str | None, _amount("The reward per epoch, shared by its clients.", "EARNING_RATE_TOTAL_SHARED")
     ] = None,
     slashing_rate_per_client: Annotated[
-        str | None,
-        typer.Option(
-            envvar="SLASHING_RATE_PER_CLIENT", metavar="AMOUNT", help="Recorded, and never collected."
-        ),
+        str | None, _amount("The penalty per client. It is only recorded.", "SLASHING_RATE_PER_CLIENT")
     ] = None,
     treasurer_index: TreasurerIndex = None,
     as_json: Json = False,
@@ -43,8 +41,8 @@ async def set_future_epoch_rates(
     earning, slashing = rates.earning_rate_total_shared, rates.slashing_rate_per_client
     amount = treasury.mint.format if treasury else "{} points".format
     rows = {
-        "Earning": f"{amount(earning)} an epoch, shared",
-        "Slashing": f"{amount(slashing)} a client",
+        "Earning": f"{amount(earning)} per epoch, shared",
+        "Slashing": f"{amount(slashing)} per client",
         "Transaction": signature,
     }
     document = {
@@ -62,30 +60,19 @@ async def set_future_epoch_rates(
 async def treasurer_top_up_rewards(
     sender: Sender,
     run_id: RunId,
-    collateral_amount: Annotated[
-        str, typer.Option(envvar="COLLATERAL_AMOUNT", metavar="AMOUNT", help="In tokens, such as 12.5.")
-    ],
+    collateral_amount: Annotated[str, _amount("In tokens, such as 12.5.", "COLLATERAL_AMOUNT")],
+    confirmation: Confirmation,
     treasurer_index: TreasurerIndex = None,
-    yes: Yes = False,
-    dry_run: DryRun = False,
-    as_json: Json = False,
 ) -> None:
     """Move tokens into the vault that pays a run's clients. They cannot be taken back."""
     treasury = await Treasury.require(await Run.find(sender.connection, run_id), treasurer_index)
-    proposal = await treasury.top_up(sender.payer.pubkey(), collateral_amount)
-    await spend(sender, proposal, yes=yes, dry_run=dry_run, as_json=as_json)
+    await spend(sender, await treasury.top_up(sender.payer.pubkey(), collateral_amount), confirmation)
 
 
 @chain_command
 async def treasurer_claim_rewards(
-    sender: Sender,
-    run_id: RunId,
-    treasurer_index: TreasurerIndex = None,
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="A claim never asks.")] = False,
-    dry_run: DryRun = False,
-    as_json: Json = False,
+    sender: Sender, run_id: RunId, confirmation: Confirmation, treasurer_index: TreasurerIndex = None
 ) -> None:
-    """Take the tokens that your wallet has earned in a run. Safe to repeat."""
+    """Claim the tokens that your wallet has earned in a run. Never asks, and is safe to repeat."""
     treasury = await Treasury.require(await Run.find(sender.connection, run_id), treasurer_index)
-    proposal = await treasury.claim(sender.payer.pubkey())
-    await spend(sender, proposal, yes=True, dry_run=dry_run, as_json=as_json)
+    await spend(sender, await treasury.claim(sender.payer.pubkey()), replace(confirmation, yes=True))

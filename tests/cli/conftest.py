@@ -2,11 +2,15 @@
 
 import asyncio
 import json
+import os
 import sys
 from dataclasses import dataclass
+from functools import cache
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
+import typer
 
 from chain_client.chain.programs.coordinator.run import Run
 from chain_client.chain.rpc.connection import Connection
@@ -15,9 +19,12 @@ from chain_client.chain.wallet import load_wallet
 from chain_client.cli.main import main
 from tests.chain.support import fresh_id
 
+# Typer otherwise builds all the commands again for each call, which takes longer than most of them run.
+build_once = cache(typer.main.get_command)
+
 
 @dataclass
-class Outcome:
+class CommandResult:
     code: int
     out: str
     err: str
@@ -29,11 +36,13 @@ class Outcome:
 
 @pytest.fixture
 def cli(monkeypatch, capsys):
+    monkeypatch.setattr(typer.main, "get_command", build_once)
+
     def run(*arguments, code=0):
         monkeypatch.setattr(sys, "argv", ["chain-client", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stopped:
+        with patch.dict(os.environ), pytest.raises(SystemExit) as stopped:  # --env-file sets variables
             main()
-        outcome = Outcome(stopped.value.code, *capsys.readouterr())
+        outcome = CommandResult(stopped.value.code, *capsys.readouterr())
         assert outcome.code == code, outcome.err
         return outcome
 
@@ -42,7 +51,14 @@ def cli(monkeypatch, capsys):
 
 @pytest.fixture
 def refused(cli):
-    return lambda *arguments: cli(*arguments, code=1).err.splitlines()[-1]
+    """Runs a command that must exit with 1, and returns its error line."""
+
+    def run(*arguments):
+        line = cli(*arguments, code=1).err.splitlines()[-1]
+        assert line.startswith("error: ")
+        return line
+
+    return run
 
 
 @pytest.fixture

@@ -34,35 +34,35 @@ def run(cli, owner, tmp_path, monkeypatch):
 
 @pytest.fixture
 def doctor(cli):
-    """The findings that are not ok."""
+    """The results that are not ok."""
 
     def examine(*flags, code=1):
         shown = cli("doctor", "--device", "cpu", "--json", *flags, code=code).json
-        assert [finding["check"] for finding in shown["checks"]] == CHECKS
+        assert [result["check"] for result in shown["checks"]] == CHECKS
         assert shown["ready"] == (code == 0)
         return {f["check"]: f"{f['verdict']}: {f['detail']}" for f in shown["checks"] if f["verdict"] != "ok"}
 
     return examine
 
 
-def test_a_sound_set_up_passes_and_costs_nothing(run, cli, owner, on_chain):
+def test_a_correct_setup_passes_and_costs_nothing(run, cli, owner, on_chain):
     run("--open", "--start")
     before = on_chain(lambda connection: connection.balance(owner.pubkey()))
     lines = cli("doctor", "--device", "cpu").out.splitlines()
     assert [line.split()[:2] for line in lines] == [["ok", check] for check in CHECKS]
-    assert re.search(r"about [\d.]+ SOL a day: [\d,]+ transactions at 5,000 lamports", lines[-2])
+    assert re.search(r"[\d.]+ SOL.* 5,000 lamports", lines[-2])
     assert on_chain(lambda connection: connection.balance(owner.pubkey())) == before
 
 
 def test_the_priority_fee_is_in_the_estimate(run, cli):
     run("--open", "--start")
-    plain, dear = (
+    plain, priced = (
         cli("doctor", "--json", "--priority-fee", fee).json["lamports_a_day"] for fee in (0, 100_000)
     )
-    assert dear / plain == (5000 + 22_000) / 5000
+    assert priced / plain == (5000 + 22_000) / 5000
 
 
-def test_every_fault_is_found_in_one_go(run, doctor, cli, tmp_path):
+def test_every_failure_is_found_in_one_go(run, doctor, cli, tmp_path):
     run("--start", "--client-version", "v0.2.0")
     cli("keygen", "poor.json")
     shutil.rmtree(tmp_path / "data")
@@ -70,50 +70,51 @@ def test_every_fault_is_found_in_one_go(run, doctor, cli, tmp_path):
         taken.bind(("127.0.0.1", 0))
         flags = "--bind-p2p-port", taken.getsockname()[1], "--checkpoint-dir", "run.toml/below"
         found = doctor("-w", "poor.json", "--tensor-parallelism", 3, *flags)
-    remedies = {
-        "version": "use the client that it names",
+    fixes = {
+        "version": "v0.2.0",
         "authorization": "join-authorization-create",
         "devices": "tensor",
         "disk": "--checkpoint-dir",
-        "data": "data location",
+        "data": "data",
         "peers": "--bind-p2p-port",
-        "balance": "send it SOL",
+        "balance": "airdrop",
     }
-    assert found.keys() == remedies.keys()
-    for check, remedy in remedies.items():
-        assert found[check].startswith("fault") and remedy in found[check]
+    assert found.keys() == fixes.keys()
+    for check, fix in fixes.items():
+        assert found[check].startswith("fault") and fix in found[check]
 
 
-def test_a_fault_skips_only_what_depends_on_it(run, doctor, tmp_path):
+def test_a_failure_skips_only_what_depends_on_it(run, doctor, tmp_path):
     assert doctor().keys() == {*CHECKS} - {"wallet", "rpc", "balance"}
     run("--open", "--start")
     assert doctor("-w", "absent.json").keys() == {"wallet", "authorization", "fees", "balance"}
     shutil.rmtree(tmp_path / "model")
     found = doctor()
     assert found.pop("model").startswith("fault")
-    assert found == dict.fromkeys(("devices", "disk", "data"), "skipped: needs the model check to pass")
+    assert found.keys() == {"devices", "disk", "data"}
+    assert all(result.startswith("skipped") for result in found.values())
 
 
 @pytest.mark.parametrize(
-    ("change", "fault"),
+    ("change", "named"),
     [
-        (None, "has no model.safetensors"),
-        ({"quantization_config": {"bits": 4}}, "is quantized"),
-        ({"model_type": "unheard_of"}, "no model type"),
-        ({"vocab_size": 512}, "use the config.json that belongs"),
+        (None, "model.safetensors"),
+        ({"quantization_config": {"bits": 4}}, "quantized"),
+        ({"model_type": "unheard_of"}, "unheard_of"),
+        ({"vocab_size": 512}, "config.json"),
     ],
 )
-def test_a_model_that_would_not_load_is_a_fault(run, doctor, tmp_path, change, fault):
+def test_a_model_that_would_not_load_is_a_failure(run, doctor, tmp_path, change, named):
     run("--open", "--start")
     if change:
         config = tmp_path / "model/config.json"
         config.write_text(json.dumps(json.loads(config.read_text()) | change))
     else:
         (tmp_path / "model/model.safetensors").unlink()
-    assert re.match(f"fault: .*{fault}", doctor()["model"])
+    assert re.match(f"fault: .*{named}", doctor()["model"])
 
 
-def test_what_stops_train_before_a_run_starts_is_a_fault(run, doctor, cli):
+def test_what_stops_train_before_a_run_starts_is_a_failure(run, doctor, cli):
     run("--client-version", "v0.2.0")
     cli("keygen", "thin.json")
     cli("airdrop", "0.0012", "-w", "thin.json")
@@ -122,11 +123,11 @@ def test_what_stops_train_before_a_run_starts_is_a_fault(run, doctor, cli):
     assert faults == {"version", "authorization", "peers", "balance"}
 
 
-def test_a_dead_rpc_is_a_fault_and_a_dead_websocket_a_warning(run, doctor):
+def test_a_dead_rpc_is_a_failure_and_a_dead_websocket_a_warning(run, doctor):
     run("--open", "--start")
-    with socket.socket() as deaf:
-        deaf.bind(("127.0.0.1", 0))
-        place = f"127.0.0.1:{deaf.getsockname()[1]}"
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        place = f"127.0.0.1:{closed.getsockname()[1]}"
         assert "--ws-rpc" in doctor("--ws-rpc", f"ws://{place}", code=0)["rpc"]
         found = doctor("--rpc", f"http://{place}/?api-key=SECRET")
     assert found["rpc"].startswith("fault") and "SECRET" not in str(found)
@@ -143,6 +144,6 @@ def test_what_would_stop_training_later_is_a_warning(run, doctor, cli, tmp_path,
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=3 * weights))
     found = doctor("-w", "thin.json", code=0)
     assert found.keys() == {"run", "disk", "data", "balance"}
-    assert "7 samples, and the run needs 160" in found["data"]
+    assert re.findall(r"\d+", found["data"]) == ["7", "160"]
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=weights))
     assert doctor()["disk"].startswith("fault")

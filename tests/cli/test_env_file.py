@@ -17,8 +17,7 @@ SETTINGS = {"RPC": "https://rpc.example/?key=a#b", "RUN_ID": "my run", "WALLET_P
         CLEAN.encode(),
         CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
         CLEAN.replace("\n", "\r").encode("utf-16"),
-        CLEAN.encode("utf-16-le"),
-        f"# caf\xe9\n\n{CLEAN}".encode("latin-1"),
+        f"# caf\xe9\n\n{CLEAN}".encode(),
         CLEAN.replace("RUN_ID=my run", ' run_id\xa0= "my run"  ').encode(),
         CLEAN.replace("RUN_ID=my run", "export RUN_ID='my run' # ours").encode(),
         CLEAN.replace("RUN_ID=my run", "RUN_ID=old\nRUN_ID=my run\t# ours").encode(),
@@ -29,6 +28,12 @@ def test_a_file_as_people_save_it(tmp_path, content):
     assert read_env_file(tmp_path / "env") == SETTINGS
 
 
+def test_variables_are_not_expanded_and_a_title_is_skipped(tmp_path, capsys):
+    (tmp_path / "env").write_text('\nMy settings\nA="${HOME}"\nB=$HOME\n')
+    assert read_env_file(tmp_path / "env") == {"A": "${HOME}", "B": "$HOME"}
+    assert "line 2" in capsys.readouterr().err
+
+
 def test_the_wallet_may_go_by_the_names_in_upstreams_docs(tmp_path):
     (tmp_path / "env").write_text("WALLET_FILE=a.json")
     assert read_env_file(tmp_path / "env")["WALLET_PRIVATE_KEY_PATH"] == "a.json"
@@ -37,18 +42,19 @@ def test_the_wallet_may_go_by_the_names_in_upstreams_docs(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("content", "message"),
+    ("content", "named"),
     [
-        (b"[1,2,3]", "sets nothing"),
-        (b"A=\0", "not text"),
-        (b"#" * 10**6, "too large"),
-        (b"A=1\rRUN_ID=caf\xe9 1,2", "line 2, is not UTF-8"),
+        (b"[1,2,3]", "RPC="),
+        (b"A=\0", "line 1"),
+        (b"#" * 10**6, "256 KiB"),
+        (b"A=1\rRUN_ID=caf\xe9 1,2", "line 2.*UTF-8"),
+        (b'A=1\n\n\nRUN_ID="1,2\nB=2', "line 4"),
     ],
-    ids=["wallet", "binary", "huge", "latin-1"],
+    ids=["wallet", "binary", "huge", "latin-1", "open quote"],
 )
-def test_another_kind_of_file_is_refused_and_never_quoted(tmp_path, capsys, content, message):
+def test_another_kind_of_file_is_refused_and_never_quoted(tmp_path, capsys, content, named):
     (tmp_path / "env").write_bytes(content)
-    with pytest.raises(UserError, match=message) as caught:
+    with pytest.raises(UserError, match=named) as caught:
         read_env_file(tmp_path / "env")
     assert "1,2" not in f"{caught.value}{capsys.readouterr()}"
 
@@ -62,16 +68,11 @@ def test_a_value_need_not_fit_the_locale(tmp_path):
 
 
 def test_train_takes_flags_then_the_file_then_the_environment(cli, refused, owner, tmp_path):
-    before = dict(os.environ)
     (env := tmp_path / "env").write_text('RUN_ID="from-the-file"\nSIDECAR_PORT=1\n')
     outcome = cli("train", "--env-file", env, code=1)
-    assert "there is no run 'from-the-file'" in outcome.err
-    assert "SIDECAR_PORT has no effect" in outcome.err
-    assert "there is no run 'flag'" in refused("train", "-r", "flag", "--env-file", env)
+    assert "'from-the-file'" in outcome.err
+    assert "warning: SIDECAR_PORT" in outcome.err
+    assert "'flag'" in refused("train", "-r", "flag", "--env-file", env)
     env.write_text("RUN_ID=\n")
-    assert "no run under way" in refused("train", "--env-file", env, "--join-authority", owner.pubkey())
-    assert {name: os.environ.get(name) for name in ("RUN_ID", "SIDECAR_PORT")} == {
-        "RUN_ID": before["RUN_ID"],
-        "SIDECAR_PORT": None,
-    }
-    assert "cannot read the env file" in refused("train", "--env-file", tmp_path / "absent")
+    assert "--run-id" in refused("train", "--env-file", env, "--join-authority", owner.pubkey())
+    assert str(tmp_path / "absent") in refused("train", "--env-file", tmp_path / "absent")

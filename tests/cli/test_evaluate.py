@@ -60,11 +60,10 @@ def test_the_loss_on_token_files_is_that_of_transformers(cli, run, model, quiz, 
         {"loss": loss, "perplexity": math.exp(loss), "tokens": 70 * 63, "samples": 70, "seq_len": 64}, 1e-4
     )
     out = cli("eval", model, "--tokens", tmp_path / "data", "--tasks", quiz, "--max-docs", 3).out
-    assert out.startswith("quiz  3 documents  acc_norm ")
-    assert out.endswith("over 765 tokens in 3 samples of 256\n")
+    assert out.split()[:2] == ["quiz", "3"] and "765 tokens" in out
 
 
-def test_the_loss_on_parquet_heeds_masks_and_packing(run, model, tmp_path):
+def test_the_loss_on_parquet_respects_masks_and_packing(run, model, tmp_path):
     first, second = [5, 6, 7], [8, 9, 10, 11]
     row = {"inputs": first + second, "labels": [-100, 6, 7, -100, -100, 10, 11], "sequence_lengths": [3, 4]}
     pq.write_table(pa.Table.from_pylist([row]), tmp_path / "train.parquet")
@@ -139,35 +138,35 @@ def test_what_cannot_be_done_is_one_line(refused, model, quiz, tmp_path):
     foreign = write_llama(tmp_path / "foreign")
     (foreign / "config.json").write_text(json.dumps({"model_type": "own", "vocab_size": 256}))
     pq.write_table(pa.table({"inputs": [[1, 2, 3]], "labels": [[-100] * 3]}), tmp_path / "train.parquet")
-    for arguments, complaint in {
-        ("eval", model): "nothing to measure",
-        ("eval", model, "--tasks", "gsm8k"): "unknown task",
-        ("eval", model, "--tokens", quiz): "is no folder",
-        ("eval", model, "--tokens", bare): "has no .ds",
-        ("eval", model, "--tokens", tmp_path): "every label",
-        ("eval", model, "--tokens", tmp_path, "--seq-len", 2): "the rows have 3 tokens",
-        ("eval", tmp_path / "absent", "--tasks", quiz): "is no folder",
-        ("eval", model, "--tasks", quiz, "--revision", "main"): "no revisions",
-        ("eval", bare, "--tasks", quiz): "has no tokenizer",
+    for arguments, named in {
+        ("eval", model): "--tasks",
+        ("eval", model, "--tasks", "gsm8k"): "gsm8k",
+        ("eval", model, "--tokens", quiz): "--tokens",
+        ("eval", model, "--tokens", bare): ".ds",
+        ("eval", model, "--tokens", tmp_path): "masked",
+        ("eval", model, "--tokens", tmp_path, "--seq-len", 2): "--seq-len 3",
+        ("eval", tmp_path / "absent", "--tasks", quiz): "absent",
+        ("eval", model, "--tasks", quiz, "--revision", "main"): "--revision",
+        ("eval", bare, "--tasks", quiz): "tokenizer",
         ("eval", broken, "--tasks", quiz): "diverged",
-        ("eval", small, "--tasks", quiz): "beyond the model's vocabulary",
+        ("eval", small, "--tasks", quiz): "vocabulary",
         ("generate", broken, "--prompt", "a"): "diverged",
-        ("generate", broken, "--prompt", ""): "prompt is empty",
-        ("generate", model, "--prompt", "\udcff"): "not UTF-8",
-        ("generate", pickled, "--prompt", "a"): "only safetensors",
-        ("generate", foreign, "--prompt", "a"): "own code is never run",
+        ("generate", broken, "--prompt", ""): "--prompt",
+        ("generate", model, "--prompt", "\udcff"): "UTF-8",
+        ("generate", pickled, "--prompt", "a"): "safetensors",
+        ("generate", foreign, "--prompt", "a"): "'own'",
     }.items():
-        assert complaint in refused(*arguments, "--device", "cpu")
+        assert named in refused(*arguments, "--device", "cpu")
 
 
 def test_train_checks_its_tasks_before_it_starts(quiz, tmp_path, capsys):
     assert EvalOptions().eval_config() is None
     assert EvalOptions(prompt_task=True).eval_config().prompts
-    with pytest.raises(TrainerError, match="unknown task"):
+    with pytest.raises(TrainerError, match="lambada"):
         EvalOptions(eval_tasks=f"{quiz},lambada").eval_config()
     nine = ",".join(str(write_task(tmp_path / f"{n}.jsonl", QUESTIONS[:1])) for n in range(9))
     assert len(EvalOptions(eval_tasks=nine).eval_config().tasks) == 9
-    assert "a witness holds 8 scores" in capsys.readouterr().err
+    assert "8 scores" in capsys.readouterr().err
 
 
 @pytest.mark.slow

@@ -1,15 +1,11 @@
-import asyncio
 import json
-import sys
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 from chain_client.chain.programs.coordinator.admin import create_run
-from chain_client.chain.rpc.connection import Connection
-from chain_client.chain.rpc.endpoint import Endpoint
-from chain_client.cli.main import main
 from chain_client.protocol.model import HubCheckpoint, Model
 from tests.chain.support import SAMPLE, fresh_id, funded
 from tests.tiny import write_llama
@@ -17,16 +13,8 @@ from tests.trainer.parallelism.shapes import CONFIG_8B
 
 
 @pytest.fixture
-def plan(monkeypatch, capsys):
-    def run(*arguments, code=0):
-        monkeypatch.setattr(sys, "argv", ["chain-client", "plan", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stopped:
-            main()
-        out, err = capsys.readouterr()
-        assert stopped.value.code == code, err
-        return err if code else json.loads(out) if "--json" in arguments else out
-
-    return run
+def plan(cli):
+    return partial(cli, "plan")
 
 
 @pytest.fixture
@@ -37,15 +25,15 @@ def model(tmp_path):
 
 @pytest.mark.parametrize("gpus", ["H100", "8xH100", "4xA100,2xL40S,4090,3090"])
 def test_shows_the_choice_the_memory_and_the_runners_up_in_80_columns(plan, model, gpus):
-    shown = plan("--model", model, "--gpus", gpus)
-    assert all(word in shown for word in ("8.03B", "micro batch", "activations", "Runners-up"))
+    shown = plan("--model", model, "--gpus", gpus).out
+    assert all(word in shown for word in ("8.03B", "activations", "Runners-up"))
     assert max(map(len, shown.splitlines())) <= 80
 
 
 def test_json_follows_the_options(plan, model, monkeypatch):
     monkeypatch.setenv("TENSOR_PARALLELISM", "2")
     options = "--gpus 8xH100 --machines 2 --seq-len 1024 --batch 96 --host-memory 1.5T --micro-batch-size 3"
-    shown = plan("--model", model / "config.json", *options.split(), "--json")
+    shown = plan("--model", model / "config.json", *options.split(), "--json").json
     assert (shown["seq_len"], shown["samples"], shown["host_memory_bytes"]) == (1024, 96, 3 << 39)
     assert [shown["layout"][key] for key in ("tensor", "micro_batch", "machines")] == [2, 3, 2]
     *parts, total = shown["memory_bytes"].values()
@@ -56,51 +44,49 @@ def test_json_follows_the_options(plan, model, monkeypatch):
 def test_a_table_beside_the_model_is_followed(plan, model):
     entry = {"dp": 4, "tp": 2, "micro_batch_size": 1}
     (model / "parallelism_data.json").write_text(json.dumps({"H100": {"8": entry}}))
-    layout = plan("--model", model, "--gpus", "8xH100", "--json")["layout"]
+    layout = plan("--model", model, "--gpus", "8xH100", "--json").json["layout"]
     assert (layout["data_parallelism"], layout["tensor"], layout["micro_batch"]) == (4, 2, 1)
 
 
 def test_a_table_that_is_not_followed_is_a_warning(cli, model):
     (model / "table.json").write_text('{"H100": {},}')
     shown = cli("plan", "--model", model, "--gpus", "8xH100", "--parallelism-data", model / "table.json")
-    assert shown.err.startswith("warning: Not following table.json")
-    assert "not valid JSON" in shown.err
+    assert shown.err.startswith("warning: ") and "table.json" in shown.err and "JSON" in shown.err
     assert "table.json" not in shown.out
 
 
-def test_a_run_gives_the_model_the_share_and_the_deadline(plan, network, tmp_path, monkeypatch):
+def test_a_run_gives_the_model_the_share_and_the_deadline(plan, network, on_chain, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_llama(Path("tiny"))
     run_id, model = fresh_id(), Model(replace(SAMPLE.model.LLM, checkpoint=HubCheckpoint("./tiny")))
 
-    async def create():
-        async with Connection(Endpoint.parse(network.rpc_url)) as connection:
-            await create_run(await funded(connection), run_id, SAMPLE.config, model, start=True)
+    async def create(connection):
+        await create_run(await funded(connection), run_id, SAMPLE.config, model, start=True)
 
-    asyncio.run(create())
-    shown = plan("--run-id", run_id, "--rpc", network.rpc_url, "--device", "cpu", "--json")
+    on_chain(create)
+    shown = plan("--run-id", run_id, "--rpc", network.rpc_url, "--device", "cpu", "--json").json
     assert (shown["seq_len"], shown["samples"], shown["deadline"]) == (128, 4, 30)
     assert shown["layout"]["devices"] == ["cpu"]
 
 
 @pytest.mark.parametrize(
-    ("options", "message"),
+    ("options", "named"),
     [
-        ("--gpus 8xH101", "unknown card"),
-        ("--gpus 3060", "It would fit on"),
-        ("--gpus H100 --deadline 1", "It would be in time"),
-        ("--gpus H100 --host-memory 16", "more host memory"),
-        ("--gpus H100 --batch 0", "batch must be"),
+        ("--gpus 8xH101", "H101"),
+        ("--gpus 3060", "fit"),
+        ("--gpus H100 --deadline 1", "1 s"),
+        ("--gpus H100 --host-memory 16", "memory"),
+        ("--gpus H100 --batch 0", "batch"),
         ("--gpus H100 --machines 0", "machines"),
-        ("--gpus H100 --device cpu", "only one"),
-        ("--device tpu", "unknown device"),
+        ("--gpus H100 --device cpu", "--device"),
+        ("--device tpu", "tpu"),
     ],
 )
-def test_a_refusal_is_one_line(plan, model, options, message):
-    (line,) = plan("--model", model, *options.split(), code=1).splitlines()
-    assert message in line
+def test_a_refusal_is_one_line(plan, model, options, named):
+    (line,) = plan("--model", model, *options.split(), code=1).err.splitlines()
+    assert named in line
 
 
 def test_it_needs_a_model_that_exists(plan, tmp_path):
-    assert "--run-id or --model" in plan("--gpus", "H100", code=1)
-    assert "there is no" in plan("--gpus", "H100", "--model", tmp_path / "absent", code=1)
+    assert "--model" in plan("--gpus", "H100", code=1).err
+    assert "absent" in plan("--gpus", "H100", "--model", tmp_path / "absent", code=1).err

@@ -37,7 +37,7 @@ def command(network, on_chain):
 def test_the_runs_revision_is_fetched_once(cli, hub, command, kind):
     predownload = command(kind("owner/model", hub.commit("owner/model", MODEL)))
     hub.commit("owner/model", MODEL | {"model.safetensors": "later"})
-    assert "nothing was asked for" in cli(*predownload).err and not hub.requests
+    assert "--model" in cli(*predownload).err and not hub.requests
     folder = Path(cli(*predownload, "--model", "--json").json["model"])
     assert (folder / "model.safetensors").read_text() == "pinned"
     assert str(folder) in cli(*predownload, "--model", "--hub-max-concurrent-downloads", 1).out
@@ -46,6 +46,6 @@ def test_the_runs_revision_is_fetched_once(cli, hub, command, kind):
 
 def test_refusals(refused, hub, command):
     predownload = command(HubCheckpoint("owner/absent"))
-    assert "no such model" in refused(*predownload, "--model")
-    assert "unknown task 'nonsense'" in refused(*predownload, "--eval-tasks", "nonsense")
+    assert "owner/absent" in refused(*predownload, "--model")
+    assert "nonsense" in refused(*predownload, "--eval-tasks", "nonsense")
     assert "nowhere" in refused(*predownload[:-1], "nowhere", "--model")

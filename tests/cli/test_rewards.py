@@ -45,37 +45,39 @@ def test_a_client_earns_and_is_paid(cli, refused, owner, stranger, mint, quick, 
     )
     run_id = created.json["run_id"]
     assert created.json["treasurer_index"] == default_index(run_id)
-    assert "vault holds only 0" in cli("set-future-epoch-rates", "--earning-rate-total-shared", "12.5").err
+    assert "top-up" in cli("set-future-epoch-rates", "--earning-rate-total-shared", "12.5").err
     cli("set-paused", "--resume")
     nothing = claim().json
     assert nothing["base_units"] == 0
 
     train(enough=lambda state: state.coordinator.epoch_state.current_round.height == 2)
-    assert f"Untrained in step 1: samples 0 to 7, of {stranger.address}" in cli("status").out
-    assert "already a client" in refused("can-join", "--user", stranger.address)
-    assert "1 training" in cli("list-runs", "--authorizer", owner.pubkey()).out
-    assert "--repo has 65 bytes" in refused("checkpoint", "--repo", "r" * 65, *stranger.flag)
+    untrained = cli("status", "--json").json["untrained_batches"]
+    assert {"step": 1, "first": 0, "last": 7, "owner": stranger.address} in untrained
+    assert stranger.address in cli("status").out
+    assert "already" in refused("can-join", "--user", stranger.address)
+    assert cli("list-runs", "--authorizer", owner.pubkey(), "--json").json["runs"][0]["clients"] == 1
+    assert "--repo" in refused("checkpoint", "--repo", "r" * 65, *stranger.flag)
     assert "NotAClient" in refused("checkpoint", "--repo", "org/model")
     cli("checkpoint", "--repo", "org/model", "--revision", "abc", *stranger.flag)
     assert stored(run_id).coordinator.llm.checkpoint.revision == "abc"
     train()
 
-    assert "owed 12.5 tokens, and the vault" in refused("treasurer-claim-rewards", *stranger.flag)
+    assert "12.5" in refused("treasurer-claim-rewards", *stranger.flag)
     top_up = ("treasurer-top-up-rewards", "--collateral-amount")
-    assert "pass --yes" in refused(*top_up, "10")
-    assert "cannot be taken back" in cli(*top_up, "10", "--dry-run").err
-    assert "needs 1001 tokens" in refused(*top_up, "1001", "--yes")
-    assert "no associated token account" in refused(*top_up, "1", "--yes", *stranger.flag)
-    assert "a comma" in refused(*top_up, "1,000", "--yes")
+    assert "--yes" in refused(*top_up, "10")
+    assert cli(*top_up, "10", "--dry-run", "--json").json["cautions"]
+    assert "1001" in refused(*top_up, "1001", "--yes")
+    assert stranger.address in refused(*top_up, "1", "--yes", *stranger.flag)
+    assert "comma" in refused(*top_up, "1,000", "--yes")
     cli(*top_up, "10", "--yes")
-    assert (
-        "0 tokens claimed, 10 tokens claimable now, and 2.5 tokens more" in cli("status", *stranger.flag).out
-    )
+    wallet = cli("status", "--json", *stranger.flag).json["wallet"]
+    assert (wallet["claimed"], wallet["claimable"], wallet["earned"]) == (0, 10_000_000, 12_500_000)
+    assert " 2.5 tokens" in cli("status", *stranger.flag).out
 
     assert claim("--dry-run").json["signature"] is None
     part = claim()
     assert (part.json["amount"], part.json["still_owed_base_units"]) == ("10", 2_500_000)
-    assert "of the 12.5 tokens owed" in part.err
+    assert "12.5" in part.err
     assert part.json.keys() == nothing.keys()
     dump = cli("json-dump-run").json
     assert dump["treasurer_run"] == {
@@ -98,12 +100,9 @@ def test_a_client_earns_and_is_paid(cli, refused, owner, stranger, mint, quick, 
     }
 
     assert stored(run_id).coordinator.run_state == "Finished"
-    assert refused(*top_up, "100", "--yes").endswith(
-        "owed 2.5 tokens and its vault holds 0 tokens, so this would lock 97.5 tokens for ever; "
-        "add at most 2.5 tokens"
-    )
+    assert "97.5" in refused(*top_up, "100", "--yes")  # the part that would be locked in the vault
     cli(*top_up, "2.5", "--yes")
-    assert "needs no top-up" in refused(*top_up, "0.000001", "--yes")
+    refused(*top_up, "0.000001", "--yes")
     assert [claim().json["amount"] for _ in range(2)] == ["2.5", "0"]
     assert cli("json-dump-user", "--wallet", stranger.address).json["treasurer_participant"] == {
         "collateral_mint": mint,
@@ -118,7 +117,7 @@ def test_the_owner_goes_through_the_treasurer_at_any_index(cli, refused, owner, 
     index, run_id = int.from_bytes(os.urandom(8)), os.environ["RUN_ID"]
     paying = ("--treasurer-collateral-mint", mint, "--treasurer-index", index)
     cli("create-run", *paying)
-    assert f"index {index} is taken" in refused("create-run", "-r", fresh_id(), *paying)
+    assert str(index) in refused("create-run", "-r", fresh_id(), *paying)
     changes = ("--config-path", RUN_FILE, "--client-version", "v" * 96, "--description", "d" * 280)
     cli("update-config", *changes, "--priority-fee", 1)
     cli("set-future-epoch-rates", "--slashing-rate-per-client", "0.000001")
@@ -130,20 +129,18 @@ def test_the_owner_goes_through_the_treasurer_at_any_index(cli, refused, owner, 
         1,
     )
 
-    assert f"index {index}, not 1" in refused("set-paused", "--treasurer-index", 1)
-    assert f"is owned by {owner.pubkey()}" in refused("set-paused", *stranger.flag)
-    assert "locked for good" in refused("close-run")
-    assert "at most 6 decimals" in refused(
-        "set-future-epoch-rates", "--earning-rate-total-shared", "0.0000001"
-    )
+    assert str(index) in refused("set-paused", "--treasurer-index", 1)
+    assert str(owner.pubkey()) in refused("set-paused", *stranger.flag)
+    refused("close-run")
+    assert "0.000001" in refused("set-future-epoch-rates", "--earning-rate-total-shared", "0.0000001")
     cli("set-future-epoch-rates", code=2)
 
 
 def test_a_run_without_a_treasurer_counts_points(cli, refused, owner):
     cli("create-run")
-    assert "7 points an epoch" in cli("set-future-epoch-rates", "--earning-rate-total-shared", "7").out
-    assert "has no treasurer" in refused("treasurer-claim-rewards")
-    assert "has no treasurer" in refused("treasurer-top-up-rewards", "--collateral-amount", "1", "--yes")
+    assert "7 points" in cli("set-future-epoch-rates", "--earning-rate-total-shared", "7").out
+    assert "treasurer" in refused("treasurer-claim-rewards")
+    assert "treasurer" in refused("treasurer-top-up-rewards", "--collateral-amount", "1", "--yes")
     dump = cli("json-dump-run").json
     assert dump["treasurer_run"] is None
     assert dump["coordinator_account"]["epoch"] == {

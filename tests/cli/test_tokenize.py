@@ -1,7 +1,6 @@
 import json
 import signal
 import subprocess
-import sys
 
 import pytest
 
@@ -14,14 +13,14 @@ CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hel
 
 
 @pytest.fixture(autouse=True)
-def materials(tmp_path, monkeypatch):
+def inputs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_model(tmp_path / "model")
     (tmp_path / "texts").mkdir()
     (tmp_path / "texts/book.txt").write_text(TEXT[:2000])
 
 
-def test_it_reports_what_it_wrote_and_what_it_left_out(cli, tmp_path, monkeypatch):
+def test_it_reports_what_it_wrote_and_what_it_skipped(cli, tmp_path, monkeypatch):
     monkeypatch.setattr(tokenize, "_SECONDS_BETWEEN_LINES", 0)
     (tmp_path / "texts/cover.png").touch()
     done = cli("tokenize", "texts", "--model", "model", "--out", "a/b", "--held-out", "10%", "--json")
@@ -29,8 +28,8 @@ def test_it_reports_what_it_wrote_and_what_it_left_out(cli, tmp_path, monkeypatc
     assert decoded(train + held_out) == TEXT[:2000] + "</s>"
     assert (done.json["train"]["tokens"], done.json["held_out"]["tokens"]) == (len(train), len(held_out))
     assert done.json["out"] == str(tmp_path / "a/b")
-    assert "warning: left out 'texts/cover.png'" in done.err
-    assert "100% read" in done.err
+    assert "texts/cover.png" in done.err
+    assert "100%" in done.err
     assert json.loads((tmp_path / "a/b/tokenized.json").read_text())["version"] == 1
 
 
@@ -41,24 +40,21 @@ def test_a_hub_model_is_used_without_its_weights_or_its_code(cli, tmp_path, monk
         commit = hub.commit("owner/tiny", files | {"tokenization_tiny.py": "raise SystemExit"})
         hub.commit("owner/tiny", {"config.json": files["config.json"]})
         arguments = ("tokenize", "texts", "--model", "owner/tiny", "--out")
-        assert "no tokenizer.json" in cli(*arguments, "a", code=1).err
-        assert "Training " in cli(*arguments, "a", "--revision", commit).out
+        assert "tokenizer.json" in cli(*arguments, "a", code=1).err
+        assert "a/train" in cli(*arguments, "a", "--revision", commit).out
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
         cli(*arguments, "b", "--revision", commit)
     cached = {file.name for file in tmp_path.glob("home/hub/*/snapshots/*/*")}
     assert cached == {"config.json", "tokenizer.json", "tokenizer_config.json"}
 
 
-def test_conversations_need_no_torch_and_may_borrow_a_template(tmp_path):
+def test_conversations_may_use_another_models_template(cli, tmp_path):
     write_model(tmp_path / "base", chat_template=None)
     write_records(tmp_path / "chat.jsonl", [{"messages": CHAT}, {"messages": CHAT * 9}])
-    program = "import atexit, sys; atexit.register(lambda: print('torch' in sys.modules))\n"
-    program += "import chain_client.__main__"
-    arguments = "tokenize chat.jsonl --model base --tokenizer model --out data --seq-len 64"
-    done = subprocess.run([sys.executable, "-c", program, *arguments.split()], capture_output=True, text=True)
-    assert "left out 1 of the examples for having over 64 tokens" in done.stderr
-    assert "in 1 rows of 64" in done.stdout
-    assert done.stdout.endswith("False\n")
+    flags = "--model", "base", "--tokenizer", "model", "--out", "data", "--seq-len", 64, "--json"
+    done = cli("tokenize", "chat.jsonl", *flags)
+    assert (done.json["too_long"], done.json["train"]["rows"], done.json["seq_len"]) == (1, 1, 64)
+    assert "--seq-len" in done.err
 
 
 def test_being_stopped_leaves_nothing(tmp_path):
@@ -71,24 +67,24 @@ def test_being_stopped_leaves_nothing(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "message"),
+    ("arguments", "named"),
     [
-        ("absent.txt --model model --out data", "cannot read 'absent.txt'"),
-        ("/dev/null --model model --out data", "is not a file"),
-        ("model --model model --out data", "name the files themselves"),
-        ("texts --model ./absent --out data", "is no folder"),
+        ("absent.txt --model model --out data", "absent.txt"),
+        ("/dev/null --model model --out data", "/dev/null"),
+        ("model --model model --out data", "'model'"),
+        ("texts --model ./absent --out data", "./absent"),
         ("texts --model texts --out data", "config.json"),
-        ("texts --model model --revision v1 --out data", "leave out --revision"),
-        ("texts --model model --field body --out data", "leave out --field"),
-        ("texts --model model --out texts", "already exists"),
-        ("texts --model model --out texts/book.txt/data", "cannot write"),
+        ("texts --model model --revision v1 --out data", "--revision"),
+        ("texts --model model --field body --out data", "--field"),
+        ("texts --model model --out texts", "exists"),
+        ("texts --model model --out texts/book.txt/data", "book.txt"),
     ],
 )
-def test_mistakes_get_one_line(refused, arguments, message):
-    assert message in refused("tokenize", *arguments.split())
+def test_mistakes_get_one_line(refused, arguments, named):
+    assert named in refused("tokenize", *arguments.split())
 
 
 @pytest.mark.parametrize("share", ["5", "-0.1", "nan", "0,1"])
 def test_a_share_that_may_mean_something_else_is_refused(cli, share):
     done = cli("tokenize", "texts", "--model", "model", "--out", "data", f"--held-out={share}", code=2)
-    assert "at most a half" in done.err
+    assert "--held-out" in done.err

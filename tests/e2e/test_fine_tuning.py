@@ -16,7 +16,7 @@ def test_two_clients_fine_tune_smollm2(start_network, tmp_path):
     printed = play("docs/fine-tuning.md", tmp_path, start_network(), patience=PATIENCE)
     print(printed)
 
-    before, after = map(float, re.findall(r"(?m)^Held-out loss ([\d.]+)", printed))
+    before, after = map(float, re.findall(r"(?m)^Validation loss ([\d.]+)", printed))
     assert after < before - 0.05
     ours, theirs = (contents(tmp_path / name / "tuned-step24") for name in ("owner", "friend"))
     assert "model.safetensors" in ours

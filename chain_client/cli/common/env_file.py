@@ -2,37 +2,35 @@
 
 import os
 import re
+from io import StringIO
 from pathlib import Path
 from typing import Annotated
 
 import typer
+from dotenv.parser import parse_stream
 
 from chain_client.chain.wallet import PATH_VARIABLE, RAW_KEY_VARIABLE
 from chain_client.cli.common.output import warn
 from chain_client.errors import UserError
-from chain_client.text import UNREADABLE, as_text
+from chain_client.text import read_text
 
 _MAX_BYTES = 256 << 10
-_SETTING = re.compile(r"(?:export\s+)?([A-Za-z_]\w*)\s*=(.*)", re.ASCII | re.IGNORECASE)
-_QUOTED = re.compile(r"""(?:"(.*?)"|'(.*?)'|\u201c(.*?)\u201d|\u2018(.*?)\u2019)\s*(?:#.*)?""")
+_NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 # Psyche's documentation uses these names too.
 _OTHER_WALLET_PATHS = ("WALLET_PATH", "WALLET_FILE")
 
 
 def read_env_file(path: Path) -> dict[str, str]:
     """The last value of each name. No message quotes the file, which may hold a key."""
-    settings = {}
-    for number, line in enumerate(_text(path).split("\n"), 1):
-        # A pasted line can bring spaces that do not show.
-        line = line.replace("\xa0", " ").replace("\ufeff", "").replace("\u200b", "").strip()
-        if not line or line.startswith("#"):
-            continue
-        if setting := _SETTING.fullmatch(line):
-            settings[setting[1].upper()] = value = _value(setting[2])
-            if UNREADABLE in value:
-                raise UserError(f"{path}, line {number}, is not UTF-8; save the file as UTF-8")
-        else:
-            warn(f"{path}, line {number}, is not NAME=value, and was skipped")
+    settings, content = {}, read_text(path, _MAX_BYTES, "an env file")
+    for name, value, (text, line), failed in parse_stream(StringIO(content)):
+        line += text.count("\n") - text.lstrip().count("\n")  # the parser counts from the blank lines above
+        if name and value is not None and _NAME.fullmatch(name) and "\0" not in value:
+            settings[name.upper()] = value
+        elif (name or failed) and "=" in text:  # skipping a setting could select another run or wallet
+            raise UserError(f"{path}, line {line}, is not NAME=value; check its quotes, or type it again")
+        elif name or failed:
+            warn(f"{path}, line {line}, is not NAME=value, and was skipped")
     if not settings:
         raise UserError(f"{path} sets nothing; an env file has lines such as RPC=http://127.0.0.1:8899")
     if not settings.get(PATH_VARIABLE) and not settings.get(RAW_KEY_VARIABLE):
@@ -41,44 +39,15 @@ def read_env_file(path: Path) -> dict[str, str]:
     return settings
 
 
-def _text(path: Path) -> str:
-    try:
-        with path.expanduser().open("rb") as file:
-            content = file.read(_MAX_BYTES + 1)
-    except (OSError, RuntimeError) as error:
-        cause = error.strerror if isinstance(error, OSError) else error
-        raise UserError(f"cannot read the env file {path}: {cause}; check --env-file") from None
-    text = as_text(content)
-    if len(content) > _MAX_BYTES or "\0" in text:
-        raise UserError(f"{path} is not an env file: it is too large, or not text; check --env-file")
-    return text.removesuffix("\x1a")
-
-
-def _value(text: str) -> str:
-    if quoted := _QUOTED.fullmatch(text.strip()):
-        return next(part for part in quoted.groups() if part is not None)
-    return re.sub(r"\s#.*", "", text).strip().strip('"')
-
-
 def _load(context: typer.Context, path: Path | None) -> Path | None:
     """Runs before the other options are read, so that they find the file's values in the environment."""
-    if path is None:
+    if path is None or context.resilient_parsing:  # the shell is only completing a word
         return None
     settings = read_env_file(path)
     if settings.get("SCRATCH_DIR"):
         warn("SCRATCH_DIR has no effect: there is no container to mount it in")
-    before = {name: os.environ.get(name) for name in settings}
     # As bytes, because the locale's encoding may lack a value's characters.
     os.environb.update({name.encode(): value.encode() for name, value in settings.items()})
-
-    def restore() -> None:
-        for name, value in before.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
-
-    context.call_on_close(restore)
     return path
 
 
@@ -89,6 +58,6 @@ EnvFile = Annotated[
         is_eager=True,
         callback=_load,
         readable=False,
-        help="NAME=value lines. They override the environment, and flags override them.",
+        help="A file of NAME=value lines. They override the environment, and flags override them.",
     ),
 ]

@@ -1,8 +1,10 @@
 """Options that several commands share, with upstream's names and environment variables."""
 
 import inspect
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, fields
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,13 +12,15 @@ import typer
 from solders.pubkey import Pubkey
 
 from chain_client.chain.rpc.endpoint import unquoted
+from chain_client.chain.wallet import read_wallet
 
 DEFAULT_RPC = "localhost"
+MAX_U64 = 2**64 - 1
 
 
 @dataclass(frozen=True, repr=False)
 class OptionGroup:
-    """Each field is an option. A command under `with_groups` takes them all as one parameter."""
+    """Each field is an option. A command decorated with `with_groups` takes the group as one parameter."""
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:
@@ -39,21 +43,21 @@ def with_groups(command: Callable[..., None]) -> Callable[..., None]:
         }
         command(**options, **made)
 
-    return signed_as(run, command, parameters)
+    return with_signature(run, command, parameters)
 
 
-def signed_as(
+def with_signature(
     wrapper: Callable[..., None], command: Callable[..., Any], parameters: list[inspect.Parameter]
 ) -> Callable[..., None]:
-    """Typer reads a command's name, help and options off the function."""
+    """Typer reads a command's name, help and options from the function."""
     wrapper.__name__, wrapper.__doc__ = command.__name__, command.__doc__
     wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return wrapper
 
 
-def panel(title: str) -> Callable[..., Any]:
-    """Makes the options that `--help` shows under this title."""
+def panel(title: str | None) -> Callable[..., Any]:
+    """Returns a function that declares options, which `--help` shows under this title."""
 
     def option(help: str, variable: str | None = None, *names: str, **more: Any) -> Any:
         return typer.Option(*names, envvar=variable, help=help, rich_help_panel=title, **more)
@@ -69,6 +73,12 @@ def parse_key(text: str) -> Pubkey:
         raise typer.BadParameter("not a public key; give 32 bytes in base58, about 44 characters") from None
 
 
+def wallet_address(text: str) -> Pubkey:
+    """From an address, or from the path of a wallet file."""
+    is_file = os.path.exists(text) or "/" in text or "." in text  # noqa: PTH110 - Path's raises for a long name
+    return read_wallet(Path(text)).pubkey() if is_file else parse_key(text)
+
+
 def parse_run_id(text: str) -> str:
     if not text.strip('"'):
         raise typer.BadParameter("the run id is empty")
@@ -79,58 +89,37 @@ def key_option(help: str, *names: str, envvar: str | None = None) -> Any:
     return typer.Option(*names, envvar=envvar, parser=parse_key, metavar="KEY", help=help)
 
 
+option, cluster_option = panel(None), panel("Cluster")
+_run_id = partial(typer.Option, "--run-id", "-r", envvar="RUN_ID", parser=parse_run_id, metavar="ID")
+
 Rpc = Annotated[
-    str,
-    typer.Option(
-        "--rpc",
-        envvar="RPC",
-        metavar="URL",
-        help="Solana RPC, or localhost, devnet, testnet, mainnet-beta.",
-        rich_help_panel="Cluster",
-    ),
-]
-WsRpc = Annotated[
-    str | None,
-    typer.Option(
-        "--ws-rpc",
-        envvar="WS_RPC",
-        metavar="URL",
-        help="Its WebSocket, if not at the next port.",
-        rich_help_panel="Cluster",
-    ),
+    str, cluster_option("Solana RPC, or localhost, devnet, testnet, mainnet-beta.", "RPC", metavar="URL")
 ]
 WalletPath = Annotated[
     Path | None,
-    typer.Option(
+    panel("Wallet")(
+        "Wallet file. Default: RAW_WALLET_PRIVATE_KEY, or the Solana CLI's wallet.",
+        "WALLET_PRIVATE_KEY_PATH",
         "--wallet-private-key-path",
         "-w",
-        envvar="WALLET_PRIVATE_KEY_PATH",
         readable=False,
-        help="Wallet file. Otherwise RAW_WALLET_PRIVATE_KEY, or the Solana CLI's wallet.",
     ),
 ]
-RunId = Annotated[
-    str,
-    typer.Option("--run-id", "-r", envvar="RUN_ID", parser=parse_run_id, metavar="ID", help="The run's id."),
-]
+RunId = Annotated[str, _run_id(help="The run's id.")]
+OptionalRunId = Annotated[str | None, _run_id(help="The run's id.")]
 Authorizer = Annotated[
-    Pubkey | None,
-    key_option(
-        "The key that made this wallet its delegate, if one did.", "--authorizer", envvar="AUTHORIZER"
-    ),
+    Pubkey | None, key_option("The key that made you its delegate.", "--authorizer", envvar="AUTHORIZER")
 ]
 Address = Annotated[
     Pubkey | None,
-    key_option("The wallet to look at, if not yours.", "--address", "--wallet", "--user", envvar="ADDRESS"),
+    key_option("The wallet to look up. Default: yours.", "--address", "--wallet", "--user", envvar="ADDRESS"),
 ]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON, and everything else on standard error.")]
+AllowPath = Annotated[
+    list[Path] | None, option("Let a public run read its model or data in DIR. Repeatable.", metavar="DIR")
+]
+Host = Annotated[str, option("The address to listen on. 0.0.0.0 allows other machines.", metavar="ADDRESS")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON. All other output goes to standard error.")]
 TreasurerIndex = Annotated[
     int | None,
-    typer.Option(
-        envvar="TREASURER_INDEX",
-        min=0,
-        max=2**64 - 1,
-        metavar="N",
-        help="The run's number at the treasurer. Found, or derived from the run id, if not given.",
-    ),
+    option("Default: looked up, or derived from the run id.", "TREASURER_INDEX", min=0, max=MAX_U64),
 ]

@@ -15,13 +15,11 @@ LONGEST_LINE = 2000
 
 
 def say(line: str) -> None:
-    # A run's name may hold characters that the terminal's encoding lacks.
-    encoding = sys.stdout.encoding or "utf-8"
-    _print_result(printable(line, LONGEST_LINE).encode(encoding, "backslashreplace").decode(encoding))
+    _print_result(printable(line, LONGEST_LINE))
 
 
 def note(line: str) -> None:
-    # With nowhere left to complain, the exit code must still be the right one.
+    # Even if standard error is closed, the exit code must still be the right one.
     with suppress(OSError):
         _print(printable(line, LONGEST_LINE), sys.stderr)
 
@@ -59,7 +57,7 @@ def _print_result(line: str) -> None:
     try:
         _print(line, sys.stdout)
     except BrokenPipeError:
-        raise  # the reader has had enough, and Typer ends quietly
+        raise  # the reader has closed the pipe, and Typer exits quietly
     except OSError as error:
         raise UserError(f"cannot write to standard output ({error.strerror}); check where it goes") from None
 

@@ -7,7 +7,7 @@ The first parameter's type says what the command needs, and so which options it 
 
 - `Connection`: the endpoints and program ids.
 - `Sender`: those, the wallet and the fees. The cluster and the payer are named before the command starts.
-- `Cluster` or `Chain`: the options of the first or the second, with nothing opened. This is no coroutine.
+- `Cluster` or `Chain`: the options of `Connection` or `Sender`, unopened. The command is not async.
 """
 
 import asyncio
@@ -16,7 +16,7 @@ import threading
 from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass
 from functools import partial
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import typer
 from solders.pubkey import Pubkey
@@ -31,31 +31,30 @@ from chain_client.chain.tx.sender import Sender
 from chain_client.chain.wallet import load_wallet
 from chain_client.cli.common.options import (
     DEFAULT_RPC,
+    MAX_U64,
     OptionGroup,
     Rpc,
     WalletPath,
-    WsRpc,
+    cluster_option,
+    panel,
     parse_key,
-    signed_as,
     with_groups,
+    with_signature,
 )
 from chain_client.cli.common.output import note
 from chain_client.cli.common.signals import run_until_signal
 from chain_client.errors import UserError
 
-T = TypeVar("T")
 
-
-def _fallback(variable: str, help: str) -> Any:
-    return typer.Option(envvar=variable, metavar="URL", help=help, rich_help_panel="Cluster")
+def _url(help: str, variable: str) -> Any:
+    return cluster_option(help, variable, metavar="URL")
 
 
 def _program(name: str) -> Any:
-    help = f"The {name}'s address, if not Psyche's."
-    return typer.Option(parser=parse_key, metavar="KEY", help=help, rich_help_panel="Programs")
+    return panel("Programs")(f"The {name} program. Default: Psyche's.", parser=parse_key, metavar="KEY")
 
 
-def _fee(metavar: str, help: str, least: int = 0, most: int = 2**64 - 1) -> Any:
+def _fee(metavar: str, help: str, least: int = 0, most: int = MAX_U64) -> Any:
     def parse(text: str | int) -> int:
         if not (str(text).isascii() and str(text).isdecimal() and len(str(text)) <= 20):
             raise typer.BadParameter("give a whole number, in digits alone")
@@ -69,11 +68,11 @@ def _fee(metavar: str, help: str, least: int = 0, most: int = 2**64 - 1) -> Any:
 @dataclass(frozen=True, repr=False)
 class Cluster(OptionGroup):
     rpc: Rpc = DEFAULT_RPC
-    ws_rpc: WsRpc = None
-    rpc_2: Annotated[str | None, _fallback("RPC_2", "Stands in while --rpc fails.")] = None
-    ws_rpc_2: Annotated[str | None, _fallback("WS_RPC_2", "Its WebSocket, if not at the next port.")] = None
-    rpc_3: Annotated[str | None, _fallback("RPC_3", "Stands in while both fail.")] = None
-    ws_rpc_3: Annotated[str | None, _fallback("WS_RPC_3", "Its WebSocket, if not at the next port.")] = None
+    ws_rpc: Annotated[str | None, _url("WebSocket URL. Default: derived from --rpc.", "WS_RPC")] = None
+    rpc_2: Annotated[str | None, _url("Fallback RPC URL.", "RPC_2")] = None
+    ws_rpc_2: Annotated[str | None, _url("WebSocket URL. Default: derived from --rpc-2.", "WS_RPC_2")] = None
+    rpc_3: Annotated[str | None, _url("Second fallback RPC URL.", "RPC_3")] = None
+    ws_rpc_3: Annotated[str | None, _url("WebSocket URL. Default: derived from --rpc-3.", "WS_RPC_3")] = None
     coordinator_program_id: Annotated[Pubkey | None, _program("coordinator")] = None
     authorizer_program_id: Annotated[Pubkey | None, _program("authorizer")] = None
     treasurer_program_id: Annotated[Pubkey | None, _program("treasurer")] = None
@@ -91,7 +90,7 @@ class Cluster(OptionGroup):
             if rpc := unquoted(rpc or ""):
                 endpoints.append(Endpoint.parse(rpc, ws_rpc, suffix))
             elif unquoted(ws_rpc or ""):
-                raise UserError(f"--ws-rpc{suffix} is of no use alone; give --rpc{suffix} too, or neither")
+                raise UserError(f"--ws-rpc{suffix} needs --rpc{suffix}; give both, or neither")
         return Connection(*endpoints, programs=programs)
 
 
@@ -99,12 +98,11 @@ class Cluster(OptionGroup):
 class Chain(Cluster):
     wallet: WalletPath = None
     priority_fee: Annotated[
-        int | None, _fee("MICROLAMPORTS", "For each compute unit. Follows recent fees if not given.")
+        int | None, _fee("MICROLAMPORTS", "Priority fee per compute unit. Default: follows recent fees.")
     ] = None
-    max_priority_fee: Annotated[int, _fee("LAMPORTS", "The most for one transaction.")] = DEFAULT_CAP
+    max_priority_fee: Annotated[int, _fee("LAMPORTS", "Priority fee cap per transaction.")] = DEFAULT_CAP
     compute_unit_limit: Annotated[
-        int | None,
-        _fee("UNITS", "For a transaction. 200,000 an instruction if not given.", 1, MOST_COMPUTE_UNITS),
+        int | None, _fee("UNITS", "Per transaction. Default: 200,000 per instruction.", 1, MOST_COMPUTE_UNITS)
     ] = None
 
     @property
@@ -116,25 +114,25 @@ def chain_command(command: Callable[..., Any]) -> Callable[..., None]:
     first, *own = inspect.signature(command).parameters.values()
     group = Cluster if first.annotation in (Connection, Cluster) else Chain
 
-    def run(chosen: Cluster, **options: Any) -> None:
+    def run(settings: Cluster, **options: Any) -> None:
         action = partial(command, **options)
         if first.annotation is Connection:
-            _run(_connected(chosen, action))
-        elif first.annotation is Sender and isinstance(chosen, Chain):
-            _spend(chosen, action)
+            _run(_run_with_connection(settings, action))
+        elif first.annotation is Sender and isinstance(settings, Chain):
+            _run_with_sender(settings, action)
         else:
-            action(chosen)
+            action(settings)
 
-    shared = inspect.Parameter("chosen", inspect.Parameter.KEYWORD_ONLY, annotation=group)
-    return with_groups(signed_as(run, command, [*own, shared]))
+    shared = inspect.Parameter("settings", inspect.Parameter.KEYWORD_ONLY, annotation=group)
+    return with_groups(with_signature(run, command, [*own, shared]))
 
 
-async def _connected(cluster: Cluster, action: Callable[[Connection], Awaitable[None]]) -> None:
+async def _run_with_connection(cluster: Cluster, action: Callable[[Connection], Awaitable[None]]) -> None:
     async with cluster.connect() as connection:
         await action(connection)
 
 
-def _spend(chain: Chain, action: Callable[[Sender], Awaitable[None]]) -> None:
+def _run_with_sender(chain: Chain, action: Callable[[Sender], Awaitable[None]]) -> None:
     """However the command ends, the user learns of any transaction that has landed or still may."""
     payer = load_wallet(chain.wallet)
     sender = Sender(chain.connect(), payer, chain.fees, announce=_note_sent)

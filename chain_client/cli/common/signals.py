@@ -1,4 +1,4 @@
-"""Running a command's coroutine so that a signal unwinds it, and its processes are stopped."""
+"""Running a command's coroutine so that a signal cancels it and its cleanup runs."""
 
 import asyncio
 import signal
@@ -19,12 +19,12 @@ def run_until_signal(work: Coroutine[Any, Any, T], *, is_normal_end: bool = Fals
         assert task is not None
 
         def stop(number: int) -> None:
-            if not received:  # a second signal must not interrupt the cleaning up
+            if not received:  # a second signal must not interrupt the cleanup
                 task.cancel()
             received.append(number)
 
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            # Under nohup the hang-up is ignored, and stays so.
+            # Under nohup SIGHUP is ignored, and must stay ignored.
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
                 asyncio.get_running_loop().add_signal_handler(number, stop, number)
         return await work

@@ -1,4 +1,4 @@
-"""The `demo` command: a whole run on this machine, from nothing to a model that writes."""
+"""The `demo` command: a whole run on this machine, from an empty folder to generated text."""
 
 import asyncio
 import tempfile
@@ -14,8 +14,8 @@ from chain_client.errors import UserError
 
 
 def demo(
-    clients: Annotated[int, typer.Option(min=1, max=32, help="Client processes.")] = 2,
-    steps: Annotated[int, typer.Option(min=4, max=10_000, help="Training steps.")] = 200,
+    clients: Annotated[int, typer.Option(min=1, max=32, help="The number of clients.")] = 2,
+    steps: Annotated[int, typer.Option(min=4, max=10_000, help="The number of steps.")] = 200,
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Keep the run file, logs and checkpoints here.")
     ] = None,
@@ -26,18 +26,18 @@ def demo(
 ) -> None:
     """Train a tiny model on a local network, with a process for each client. Downloads nothing."""
     from chain_client.cli.demo import assets, launcher, results
-    from chain_client.cli.demo.dashboard import showing
+    from chain_client.cli.demo.dashboard import serve_dashboard
 
-    async def play(folder: Path, text: assets.Text) -> None:
+    async def run_demo(folder: Path, text: assets.Text) -> None:
         async with launcher.local_network() as connection:
             run = await launcher.open_run(connection, folder)
-            async with showing(run, folder) if dashboard else nullcontext():
-                outcome = await launcher.perform(run, folder, clients, steps)
+            async with serve_dashboard(run, folder) if dashboard else nullcontext():
+                outcome = await launcher.run_clients(run, folder, clients, steps)
                 await asyncio.to_thread(results.show, outcome, text, kept=out is not None, as_json=as_json)
 
     with ExitStack() as stack:
         folder = _empty_folder(out) if out else Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        run_until_signal(play(folder, assets.write(folder, clients, steps)))
+        run_until_signal(run_demo(folder, assets.write(folder, clients, steps)))
 
 
 def _empty_folder(folder: Path) -> Path:

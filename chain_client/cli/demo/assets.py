@@ -13,17 +13,17 @@ from trainer.models.random_init import write_llama
 
 ABOUT = RunMetadata("Tiny Llama", "Learning Python's documentation, a byte at a time.", 115_008, 256)
 RUN_FILE = "run.toml"
-SPEED = 20  # chain seconds in a real one: a round must wait at least one
+SPEED = 20  # chain seconds per real second: every round waits for at least one chain second
 SEQ_LEN = 64
 SAMPLES_PER_CLIENT = 16
-_HELD_OUT = 128
+_VALIDATION_SAMPLES = 128
 
 # The folders are relative because a temporary folder's path can exceed the 64 bytes that the chain holds.
 _RUN = """\
 [config]
 epoch_time = {epoch}
-warmup_time = {patience}
-max_round_train_time = {patience}
+warmup_time = {timeout}
+max_round_train_time = {timeout}
 round_witness_time = 1
 cooldown_time = 1
 waiting_for_members_extra_time = 1
@@ -61,20 +61,20 @@ quantize_1bit = true
 @dataclass(frozen=True)
 class Text:
     held_out: Batch
-    frequency_loss: float  # on it, of a model that knows only how common each byte is
+    frequency_loss: float  # the validation loss of a unigram model
 
 
 def write(folder: Path, clients: int, steps: int) -> Text:
     """The model, the token file and the run file."""
     write_llama(folder / "model", hidden=64, mlp=128, kv_heads=4, context=SEQ_LEN)
-    batch, patience = clients * SAMPLES_PER_CLIENT, SPEED * 5 * max(clients, 2)
+    batch, timeout = clients * SAMPLES_PER_CLIENT, SPEED * 5 * max(clients, 2)
     sizes = {"clients": clients, "batch": batch, "total_steps": steps + 1, "seq_len": SEQ_LEN}
-    (folder / RUN_FILE).write_text(_RUN.format(patience=patience, epoch=patience + SPEED, **sizes))
+    (folder / RUN_FILE).write_text(_RUN.format(timeout=timeout, epoch=timeout + SPEED, **sizes))
 
     text = np.frombuffer("\n".join(topics[name] for name in sorted(topics)).encode(), np.uint8)
     random = np.random.default_rng(0)
     samples = random.permutation(text[: len(text) // SEQ_LEN * SEQ_LEN].reshape(-1, SEQ_LEN))
-    held_out, training = samples[:_HELD_OUT], samples[_HELD_OUT:]
+    held_out, training = samples[:_VALIDATION_SAMPLES], samples[_VALIDATION_SAMPLES:]
     (folder / "data").mkdir()
     with (folder / "data" / "text.ds").open("wb") as file:
         for _ in range(math.ceil((steps + 1) * batch / len(training))):

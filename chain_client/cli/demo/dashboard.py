@@ -15,8 +15,8 @@ from chain_client.observe.dashboard.server import serve
 
 
 @asynccontextmanager
-async def showing(run: Run, folder: Path) -> AsyncIterator[None]:
-    """During the block, and after it until a signal, which is then the normal way to end."""
+async def serve_dashboard(run: Run, folder: Path) -> AsyncIterator[None]:
+    """Serves during the block, and then until a signal, which counts as a normal exit."""
     async with serve(run.connection, folder / "dashboard.sqlite3") as url:
         page = f"{url}/run?id={run.run_id}"
         note(f"The dashboard is at {page}")

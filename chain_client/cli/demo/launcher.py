@@ -24,14 +24,14 @@ from chain_client.chain.tx.sender import Sender, airdrop
 from chain_client.chain.wallet import create_wallet
 from chain_client.cli.common.output import note
 from chain_client.cli.demo.assets import ABOUT, RUN_FILE, SPEED
-from chain_client.cli.demo.progress import Progress
+from chain_client.cli.demo.progress import DemoProgress
 from chain_client.concurrency import background
 from chain_client.errors import UserError
 from chain_client.runfile.reader import read_run_file
 from localnet.network import serve
 
 RUN_ID = "demo"
-_POINTS_AN_EPOCH = 1000
+_POINTS_PER_EPOCH = 1000
 _STOP_SECONDS = 5
 # A client reports its balance every 30 s, once it has loaded PyTorch and started its worker.
 _STARTING_SECONDS, _SILENT_SECONDS = 600, 90
@@ -41,7 +41,7 @@ _INHERITED = ("PATH", "HOME", "TMPDIR", "LANG", "LC_", "PYTHON", "XDG_", "LD_", 
 
 
 @dataclass
-class Client:
+class DemoClient:
     name: str
     wallet: str
     weights_hash: str = ""
@@ -50,8 +50,8 @@ class Client:
 
 
 @dataclass
-class Outcome:
-    clients: list[Client] = field(default_factory=list)
+class DemoResult:
+    clients: list[DemoClient] = field(default_factory=list)
     losses: defaultdict[int, list[float]] = field(default_factory=lambda: defaultdict(list))  # by step
     epochs: int = 0
 
@@ -66,48 +66,46 @@ async def local_network() -> AsyncIterator[Connection]:
         yield connection
 
 
-async def perform(run: Run, folder: Path, clients: int, steps: int) -> Outcome:
-    outcome, connection, rpc = Outcome(), run.connection, run.connection.endpoint.http_url
+async def run_clients(run: Run, folder: Path, clients: int, steps: int) -> DemoResult:
+    result, connection, rpc = DemoResult(), run.connection, run.connection.endpoint.http_url
     note(f"Run {RUN_ID!r} is on chain. Starting {clients} x `chain-client train`.")
     for number in range(1, clients + 1):
         (folder / f"client-{number}").mkdir()
         wallet = create_wallet(folder / f"client-{number}" / "wallet.json").pubkey()
         await airdrop(connection, wallet, LAMPORTS_PER_SOL)
-        outcome.clients.append(Client(f"client-{number}", str(wallet)))
+        result.clients.append(DemoClient(f"client-{number}", str(wallet)))
 
-    with Progress(steps, clients) as progress:
+    with DemoProgress(steps, clients) as progress:
 
-        def on_event(client: Client, event: dict[str, Any]) -> None:
+        def on_event(client: DemoClient, event: dict[str, Any]) -> None:
             if event["event"] == "Trained":
-                outcome.losses[event["step"]].append(event["loss"])
+                result.losses[event["step"]].append(event["loss"])
             elif event["event"] == "Finished":
                 client.weights_hash, client.checkpoint = event["weights_hash"], folder / event["folder"]
             progress.show(client.name, event)
 
         async with background() as tasks:
-            await asyncio.wait([tasks.start(_train(c, folder, rpc, on_event)) for c in outcome.clients])
+            await asyncio.wait([tasks.start(_train(c, folder, rpc, on_event)) for c in result.clients])
 
-    by_wallet = {client.wallet: client for client in outcome.clients}
+    by_wallet = {client.wallet: client for client in result.clients}
     async for witness in witnesses(run):
         by_wallet[str(witness.signer)].witnesses += 1
-    outcome.epochs = (await run.read()).state.coordinator.progress.epoch
-    return outcome
+    result.epochs = (await run.read()).state.coordinator.progress.epoch
+    return result
 
 
 async def open_run(connection: Connection, folder: Path) -> Run:
-    owner, described = create_wallet(folder / "owner.json"), read_run_file(folder / RUN_FILE)
+    owner, file = create_wallet(folder / "owner.json"), read_run_file(folder / RUN_FILE)
     await airdrop(connection, owner.pubkey(), 2 * LAMPORTS_PER_SOL)
     sender = Sender(connection, owner)
-    created = await create_run(
-        sender, RUN_ID, described.config, described.model, open_to_all=True, start=True
-    )
+    created = await create_run(sender, RUN_ID, file.config, file.model, open_to_all=True, start=True)
     run = created.run
-    await sender.send([run.update(metadata=ABOUT), run.set_future_epoch_rates(_POINTS_AN_EPOCH, None)])
+    await sender.send([run.update(metadata=ABOUT), run.set_future_epoch_rates(_POINTS_PER_EPOCH, None)])
     return run
 
 
 async def _train(
-    client: Client, folder: Path, rpc: str, on_event: Callable[[Client, dict[str, Any]], None]
+    client: DemoClient, folder: Path, rpc: str, on_event: Callable[[DemoClient, dict[str, Any]], None]
 ) -> None:
     environment = {name: value for name, value in os.environ.items() if name.startswith(_INHERITED)}
     environment |= {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}  # the model is too small for more threads
@@ -122,15 +120,15 @@ async def _train(
             stdin=asyncio.subprocess.DEVNULL,
             stdout=asyncio.subprocess.PIPE,
             stderr=stderr,
-            preexec_fn=_ending_with_us(),
+            preexec_fn=_die_with_parent(),
         )
     try:
         assert process.stdout
-        patience = _STARTING_SECONDS
-        while line := await _next_line(client, process.stdout, patience):
+        timeout = _STARTING_SECONDS
+        while line := await _next_line(client, process.stdout, timeout):
             on_event(client, event := json.loads(line))
             if event["event"] == "BalanceRead":
-                patience = _SILENT_SECONDS
+                timeout = _SILENT_SECONDS
         if await process.wait() != 0:
             reason = errors.read_text(errors="replace").strip().rpartition("\n")[2].removeprefix("error: ")
             raise UserError(
@@ -140,7 +138,7 @@ async def _train(
         await _stop(process)
 
 
-async def _next_line(client: Client, output: asyncio.StreamReader, seconds: int) -> bytes:
+async def _next_line(client: DemoClient, output: asyncio.StreamReader, seconds: int) -> bytes:
     """The run needs every client, so the others would wait for ever for one that hangs."""
     for _ in range(seconds):  # one at a time, so that a stop by Ctrl-Z counts as one
         with suppress(TimeoutError):
@@ -151,7 +149,7 @@ async def _next_line(client: Client, output: asyncio.StreamReader, seconds: int)
     )
 
 
-def _ending_with_us() -> Callable[[], object] | None:
+def _die_with_parent() -> Callable[[], object] | None:
     """On Linux, has the kernel stop a child even if we are killed and cannot."""
     if sys.platform != "linux":
         return None

@@ -10,7 +10,7 @@ from chain_client.text import printable
 _LINES = 10
 
 
-class Progress:
+class DemoProgress:
     def __init__(self, steps: int, clients: int) -> None:
         self._steps, self._clients, self._joined, self._step = steps, clients, 0, 0
         self._console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)

@@ -1,15 +1,16 @@
-"""What the demo ends with."""
+"""The demo's final report."""
 
 import os
-import sys
 from collections.abc import Iterator
 from dataclasses import asdict
 from statistics import fmean
 from textwrap import wrap
 
+from rich.console import Console
+
 from chain_client.cli.common.output import note, report
 from chain_client.cli.demo.assets import Text
-from chain_client.cli.demo.launcher import Outcome
+from chain_client.cli.demo.launcher import DemoResult
 from chain_client.errors import UserError
 from chain_client.observe.chart import chart
 
@@ -17,25 +18,25 @@ _PROMPT = "The function "
 _SAMPLE_BYTES = 200
 
 
-def show(outcome: Outcome, text: Text, *, kept: bool, as_json: bool) -> None:
+def show(result: DemoResult, text: Text, *, kept: bool, as_json: bool) -> None:
     note("The run has finished. Trying the model.")
-    os.environ.setdefault("OMP_NUM_THREADS", "1")  # on so small a model, more only wait for each other
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # more threads are slower on so small a model
     from trainer.models.generate import mean_loss, sample_tokens
 
-    checkpoint = outcome.clients[0].checkpoint
-    curve = {step: fmean(losses) for step, losses in sorted(outcome.losses.items())}
-    held_out = mean_loss(checkpoint, text.held_out)
+    checkpoint = result.clients[0].checkpoint
+    curve = {step: fmean(losses) for step, losses in sorted(result.losses.items())}
+    loss = mean_loss(checkpoint, text.held_out)
     written = bytes(sample_tokens(checkpoint, list(_PROMPT.encode()), _SAMPLE_BYTES, temperature=0.7))
     sample = _PROMPT + written.decode(errors="replace")
-    identical = len({client.weights_hash for client in outcome.clients}) == 1
+    identical = len({client.weights_hash for client in result.clients}) == 1
 
     def lines() -> Iterator[str]:
         yield ""
-        yield f"Training loss in nats a byte, over {outcome.epochs} epoch{'s' * (outcome.epochs != 1)}"
-        yield from chart(curve, plain=not (sys.stdout.encoding or "").lower().startswith("utf"))
+        yield f"Training loss in nats per byte, over {result.epochs} epoch{'s' * (result.epochs != 1)}"
+        yield from chart(curve, plain=Console().options.ascii_only)
         yield ""
-        yield f"Held-out loss: {held_out:.3f} (byte frequencies alone give {text.frequency_loss:.3f})"
-        for client in outcome.clients:
+        yield f"Validation loss: {loss:.3f} (byte frequencies alone give {text.frequency_loss:.3f})"
+        for client in result.clients:
             yield f"{client.name}: weights {client.weights_hash[:16]}, {client.witnesses} witnesses landed"
         yield f"The clients' weights are {'identical' if identical else 'different'}."
         yield ""
@@ -45,11 +46,11 @@ def show(outcome: Outcome, text: Text, *, kept: bool, as_json: bool) -> None:
         yield f"The model is in {checkpoint}" if kept else "To keep the model, pass --out DIR."
 
     document = {
-        "epochs": outcome.epochs,
+        "epochs": result.epochs,
         "losses": [{"step": step, "loss": loss} for step, loss in curve.items()],
-        "held_out_loss": held_out,
+        "held_out_loss": loss,
         "frequency_loss": text.frequency_loss,
-        "clients": [asdict(c) | {"checkpoint": c.checkpoint if kept else None} for c in outcome.clients],
+        "clients": [asdict(c) | {"checkpoint": c.checkpoint if kept else None} for c in result.clients],
         "sample": sample,
     }
     report(as_json, document, lines())

@@ -13,14 +13,13 @@ from rich.console import Console
 from rich.markup import escape
 from rich.progress import track
 
-from chain_client.cli.common.options import Json
+from chain_client.cli.common.options import Json, option
 from chain_client.cli.common.output import LONGEST_LINE, note, report, table, warn
 from chain_client.cli.model.tokenize import MAX_SEQ_LEN, Revision, model_folder
 from chain_client.errors import UserError
 from chain_client.text import printable
 from trainer.evals import DEFAULT_SEED, Task, parse_tasks
 from trainer.evals.questions import Question
-from trainer.parallelism import discover
 
 if TYPE_CHECKING:
     from trainer.evals.text import Tokenizer
@@ -28,7 +27,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_SAMPLE_LENGTH = 2048  # of token files, which do not state one
+_SAMPLE_LENGTH = 2048  # for token files, which do not record a length
 _TOKENS_IN_A_READ = 2048
 _LARGEST_EXPONENT = 700
 
@@ -36,60 +35,48 @@ Checkpoint = Annotated[
     str, typer.Argument(metavar="CHECKPOINT", help="A model's folder, or its name on the Hugging Face hub.")
 ]
 DeviceName = Annotated[str, typer.Option("--device", help="auto, cpu, mps, cuda or cuda:N.")]
-SeqLen = Annotated[
-    int | None,
-    typer.Option(min=2, max=MAX_SEQ_LEN, metavar="N", help="The most tokens that the model reads at once."),
-]
+SeqLen = Annotated[int | None, option("The maximum context length, in tokens.", min=2, max=MAX_SEQ_LEN)]
 
 
 def evaluate(
     checkpoint: Checkpoint,
-    tasks: Annotated[
-        str, typer.Option("--tasks", metavar="TASKS", help="Names and task files, between commas.")
-    ] = "",
-    tokens: Annotated[
-        Path | None,
-        typer.Option(metavar="DIR", help="Held-out token files or Parquet, for a loss.", readable=False),
-    ] = None,
-    max_docs: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="Documents of each task, and samples of --tokens.")
-    ] = None,
-    seed: Annotated[int, typer.Option(min=0, help="Draws the documents and the examples.")] = DEFAULT_SEED,
+    tasks: Annotated[str, option("Comma-separated task names and task files.")] = "",
+    tokens: Annotated[Path | None, option("A folder of validation data.", readable=False)] = None,
+    max_docs: Annotated[int | None, option("Limit on documents per task, and on samples.", min=1)] = None,
+    seed: Annotated[int, option("Seed for sampling documents and few-shot examples.", min=0)] = DEFAULT_SEED,
     seq_len: SeqLen = None,
     revision: Revision = None,
     device: DeviceName = "auto",
     as_json: Json = False,
 ) -> None:
-    """Score a model on tasks, or measure its loss on held-out tokens."""
+    """Score a model on tasks, or measure its loss on validation data."""
     chosen = parse_tasks(tasks)
     if not chosen and tokens is None:
         raise UserError("there is nothing to measure: give --tasks or --tokens")
     if tokens is not None and not os.path.isdir(tokens):  # noqa: PTH112 - Path's own raises for a long name
-        raise UserError(f"{str(tokens)!r} is no folder: give --tokens a folder of token files or Parquet")
+        raise UserError(f"{str(tokens)!r} is not a folder: give --tokens a folder of token files or Parquet")
     folder = _folder(checkpoint, revision)
     tokenizer = _tokenizer(folder) if chosen else None
-    papers = [(task, task.questions(seed, max_docs)) for task in chosen]  # every download before any scoring
+    loaded = [(task, task.questions(seed, max_docs)) for task in chosen]  # every download before any scoring
     model = _model(folder, device, seq_len)
-    held_out = _held_out(model, tokens, seq_len, max_docs) if tokens is not None else None
-    results = [_sit(task, questions, model, tokenizer) for task, questions in papers if tokenizer]
-    document = {"checkpoint": checkpoint, "tasks": results, "held_out": held_out}
-    report(as_json, document, _lines(results, held_out))
+    validation = _validation_loss(model, tokens, seq_len, max_docs) if tokens is not None else None
+    results = [_score_task(task, questions, model, tokenizer) for task, questions in loaded if tokenizer]
+    document = {"checkpoint": checkpoint, "tasks": results, "held_out": validation}
+    report(as_json, document, _lines(results, validation))
 
 
 def generate(
     checkpoint: Checkpoint,
-    prompt: Annotated[str, typer.Option(metavar="TEXT", help="The text to continue.")],
-    max_tokens: Annotated[
-        int, typer.Option(min=1, max=MAX_SEQ_LEN, metavar="N", help="Stop after this many.")
-    ] = 128,
-    temperature: Annotated[float, typer.Option(min=0, help="0 takes the likeliest token each time.")] = 0.7,
-    seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="The same one gives the same text.")] = 0,
+    prompt: Annotated[str, option("The text to continue.")],
+    max_tokens: Annotated[int, option("The most tokens to generate.", min=1, max=MAX_SEQ_LEN)] = 128,
+    temperature: Annotated[float, option("Sampling temperature. 0 is greedy decoding.", min=0)] = 0.7,
+    seed: Annotated[int, option("Seed for sampling.", min=0, max=2**63 - 1)] = 0,
     seq_len: SeqLen = None,
     revision: Revision = None,
     device: DeviceName = "auto",
     as_json: Json = False,
 ) -> None:
-    """Have a model continue a text."""
+    """Generate text from a prompt."""
     from trainer.evals.scoring import until_the_end
 
     if not math.isfinite(temperature):
@@ -107,10 +94,10 @@ def generate(
     text = tokenizer.decode_after(start, written)
     document = {"prompt": prompt, "text": text, "tokens": written, "ended": written[-1] in tokenizer.ends}
     lines = (prompt + text).replace("\r\n", "\n").expandtabs().split("\n")
-    report(as_json, document, (part for line in lines for part in _whole(line)))
+    report(as_json, document, (part for line in lines for part in _wrapped(line)))
 
 
-def _whole(line: str) -> list[str]:
+def _wrapped(line: str) -> list[str]:
     return wrap(line, LONGEST_LINE, replace_whitespace=False) or [""]
 
 
@@ -130,29 +117,31 @@ def _tokenizer(folder: Path) -> "Tokenizer":
 
 
 def _model(folder: Path, device: str, seq_len: int | None) -> "LocalModel":
-    roomiest = max(discover(device).devices, key=lambda one: one.free_memory)
     from trainer.models.generate import LocalModel
+    from trainer.parallelism import discover
 
-    return LocalModel(folder, roomiest, seq_len)
+    return LocalModel(folder, max(discover(device).devices, key=lambda one: one.free_memory), seq_len)
 
 
-def _sit(
+def _score_task(
     task: Task, questions: Sequence[Question], model: "LocalModel", tokenizer: "Tokenizer"
 ) -> dict[str, Any]:
     from trainer.evals.scoring import mark
 
     right, cut = Counter[str](), 0
-    for question in _watched(questions, task.name):
+    for question in _with_progress(questions, task.name):
         marks = mark(question, task.metrics, model, tokenizer)
         right.update(marks.right)
         cut += marks.was_cut
     if cut:
-        warn(f"{task.name}: {cut:,} of the documents lost their start, to fit {model.seq_len:,} tokens")
+        warn(f"{task.name}: {cut:,} of the documents were truncated to their last {model.seq_len:,} tokens")
     scores = {metric: right[metric] / len(questions) for metric in task.metrics}
     return {"task": task.name, "documents": len(questions), "cut": cut, "scores": scores}
 
 
-def _held_out(model: "LocalModel", folder: Path, seq_len: int | None, limit: int | None) -> dict[str, Any]:
+def _validation_loss(
+    model: "LocalModel", folder: Path, seq_len: int | None, limit: int | None
+) -> dict[str, Any]:
     from trainer.evals.validation import open_validation
 
     samples, seq_len = open_validation(
@@ -165,7 +154,7 @@ def _held_out(model: "LocalModel", folder: Path, seq_len: int | None, limit: int
         )
     count, stride = min(len(samples), limit or len(samples)), max(1, _TOKENS_IN_A_READ // seq_len)
     total, predicted = 0.0, 0
-    for first in _watched(range(0, count, stride), "Held-out loss"):
+    for first in _with_progress(range(0, count, stride), "Validation loss"):
         loss, tokens = model.loss(samples.read(first, min(first + stride, count) - 1))
         total, predicted = total + loss, predicted + tokens
     if not predicted:
@@ -175,27 +164,21 @@ def _held_out(model: "LocalModel", folder: Path, seq_len: int | None, limit: int
     return {"loss": loss, "perplexity": perplexity, "tokens": predicted, "samples": count, "seq_len": seq_len}
 
 
-def _watched(items: Sequence[T], title: str) -> Iterator[T]:
+def _with_progress(items: Sequence[T], title: str) -> Iterator[T]:
     console = Console(stderr=True)
     yield from track(
         items, escape(printable(title)), console=console, transient=True, disable=not console.is_terminal
     )
 
 
-def _lines(results: Sequence[dict[str, Any]], held_out: dict[str, Any] | None) -> Iterator[str]:
-    if results:
-        yield from table(
-            [
-                [
-                    result["task"],
-                    f"{result['documents']:,} documents",
-                    "  ".join(f"{metric} {score:.4f}" for metric, score in result["scores"].items()),
-                ]
-                for result in results
-            ]
-        )
-    if held_out:
+def _lines(results: Sequence[dict[str, Any]], validation: dict[str, Any] | None) -> Iterator[str]:
+    rows = []
+    for result in results:
+        scores = "  ".join(f"{metric} {score:.4f}" for metric, score in result["scores"].items())
+        rows.append((result["task"], f"{result['documents']:,} documents", scores))
+    yield from table(rows)
+    if validation:
         yield (
-            "Held-out loss {loss:.4f}, perplexity {perplexity:.2f}, "
-            "over {tokens:,} tokens in {samples:,} samples of {seq_len:,}".format(**held_out)
+            "Validation loss {loss:.4f}, perplexity {perplexity:.2f}, "
+            "over {tokens:,} tokens in {samples:,} samples of {seq_len:,}".format(**validation)
         )

@@ -14,10 +14,9 @@ import typer
 from rich import progress
 from rich.console import Console
 
-from chain_client.cli.common.options import Json
+from chain_client.cli.common.options import Json, option
 from chain_client.cli.common.output import aligned, note, report, warn
 from chain_client.errors import UserError
-from trainer.parallelism import ModelShape
 
 if TYPE_CHECKING:
     from trainer.corpus.prepared import Part, Prepared
@@ -25,9 +24,7 @@ if TYPE_CHECKING:
 MAX_SEQ_LEN = 1 << 20
 _SECONDS_BETWEEN_LINES = 10
 
-Model = Annotated[
-    str, typer.Option("--model", metavar="MODEL", help="A name on the Hugging Face hub, or a folder.")
-]
+Model = Annotated[str, option("A Hugging Face model name, or a folder.", None, "--model", metavar="MODEL")]
 Revision = Annotated[str | None, typer.Option(help="The model's branch, tag or commit on the hub.")]
 
 
@@ -45,19 +42,14 @@ def tokenize(
     model: Model,
     out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.", readable=False)],
     held_out: Annotated[
-        float | None,
-        typer.Option(parser=parse_share, metavar="SHARE", help="Keep this much for evaluation, such as 1%."),
+        float | None, option("The validation split, such as 1%.", parser=parse_share, metavar="SHARE")
     ] = None,
-    field: Annotated[str | None, typer.Option(metavar="KEY", help="Where a record has its text.")] = None,
+    field: Annotated[str | None, option("The field of each record that holds the text.")] = None,
     seq_len: Annotated[
-        int | None,
-        typer.Option(min=2, max=MAX_SEQ_LEN, metavar="N", help="Tokens in a row of examples (2048)."),
+        int | None, option("Tokens per packed row of examples. Default: 2048.", min=2, max=MAX_SEQ_LEN)
     ] = None,
-    shuffle: Annotated[bool, typer.Option(help="Mix the documents, the same way each time.")] = True,
-    tokenizer: Annotated[
-        str | None,
-        typer.Option(metavar="MODEL", help="Take the tokenizer and chat template from another model."),
-    ] = None,
+    shuffle: Annotated[bool, option("Shuffle the documents, with a fixed seed.")] = True,
+    tokenizer: Annotated[str | None, option("Use this model's tokenizer and chat template.")] = None,
     revision: Revision = None,
     as_json: Json = False,
 ) -> None:
@@ -65,19 +57,20 @@ def tokenize(
     from trainer.corpus.pipeline import Options, prepare
     from trainer.corpus.sources import find_sources
     from trainer.corpus.tokenizer import Tokenizer
+    from trainer.parallelism import ModelShape
 
-    sources, left_out = find_sources(inputs)
-    if left_out:
-        others = f" and {len(left_out) - 1:,} more" if left_out[1:] else ""
-        warn(f"left out {str(left_out[0])!r}{others}, of no known format; name a file to have it read")
+    sources, skipped = find_sources(inputs)
+    if skipped:
+        others = f" and {len(skipped) - 1:,} more" if skipped[1:] else ""
+        warn(f"skipped {str(skipped[0])!r}{others} (unknown format); to read a file anyway, name it")
     folder = _tokenizer_folder(model, revision)
     vocab_size = ModelShape.from_config(folder).vocab_size
     chosen = Tokenizer(_tokenizer_folder(tokenizer) if tokenizer else folder, tokenizer or model, vocab_size)
-    with _unwinding_on_signals(), _progress(sum(source.size for source in sources)) as show:
+    with _exit_on_signals(), _progress(sum(source.size for source in sources)) as show:
         prepared = prepare(sources, chosen, out, Options(field, held_out or 0.0, seq_len, shuffle), show)
     if prepared.too_long:
         warn(
-            f"left out {prepared.too_long:,} of the examples for having over {prepared.seq_len:,} tokens; "
+            f"skipped {prepared.too_long:,} of the examples for having over {prepared.seq_len:,} tokens; "
             "raise --seq-len to keep them"
         )
     report(as_json, {"out": out.absolute(), **asdict(prepared)}, _lines(prepared, out))
@@ -88,9 +81,9 @@ def model_folder(model: str, revision: str | None) -> Path | None:
     if os.path.isdir(model):  # noqa: PTH112 - Path's own raises for a name that is too long
         if revision is not None:
             raise UserError(f"{model!r} is a folder, which has no revisions: leave out --revision")
-        return Path(os.path.abspath(model))  # noqa: PTH100 - links stay, as they can make a path short enough
+        return Path(os.path.abspath(model))  # noqa: PTH100 - keeps symlinks, which can shorten a path
     if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model) or os.path.exists(model):  # noqa: PTH110
-        raise UserError(f"{model!r} is no folder: give a model's folder, or a hub name like owner/model")
+        raise UserError(f"{model!r} is not a folder: give a model's folder, or a hub name like owner/model")
     return None
 
 
@@ -101,13 +94,13 @@ def _tokenizer_folder(model: str, revision: str | None = None) -> Path:
 
 
 @contextmanager
-def _unwinding_on_signals() -> Iterator[None]:
+def _exit_on_signals() -> Iterator[None]:
     """So that the unfinished output is removed, as it is on Ctrl-C."""
 
     def stop(number: int, _: object) -> None:
         raise SystemExit(128 + number)
 
-    # Under nohup the hang-up is ignored, and stays so.
+    # Under nohup SIGHUP is ignored, and must stay ignored.
     fatal = [each for each in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(each) == signal.SIG_DFL]
     for number in fatal:
         signal.signal(number, stop)
@@ -153,11 +146,11 @@ def _lines(prepared: "Prepared", out: Path) -> list[str]:
         rows = f" in {part.rows:,} rows of {prepared.seq_len:,}" if part.rows else ""
         return f"{part.tokens:,} tokens{rows}: {out / name}"
 
-    empty = f", and {prepared.empty:,} left out with nothing to learn" if prepared.empty else ""
+    empty = f", and {prepared.empty:,} skipped for having nothing to learn" if prepared.empty else ""
     return aligned(
         {
             "Documents" if prepared.seq_len is None else "Examples": f"{prepared.documents:,}{empty}",
             "Training": shown(prepared.train, TRAIN),
-            "Held out": prepared.held_out and shown(prepared.held_out, HELD_OUT),
+            "Validation": prepared.held_out and shown(prepared.held_out, HELD_OUT),
         }
     )

@@ -2,15 +2,12 @@
 
 import typer
 
-from chain_client.cli.pool import reading, sending
+from chain_client.cli.common.help import Command, Group
+from chain_client.cli.pool.reading import list_, show
+from chain_client.cli.pool.sending import claim, create, deposit, extract, fund, update
 
-app = typer.Typer(help="Mining pools: deposit tokens for compute, and claim rewards.", no_args_is_help=True)
+app = typer.Typer(cls=Group, help="Deposit tokens in a mining pool, and claim rewards.", no_args_is_help=True)
 
-app.command("list")(reading.list_)
-app.command()(reading.show)
-app.command()(sending.deposit)
-app.command()(sending.claim)
-app.command()(sending.create)
-app.command()(sending.update)
-app.command()(sending.extract)
-app.command()(sending.fund)
+app.command("list", cls=Command)(list_)
+for command in (show, deposit, claim, create, update, extract, fund):
+    app.command(cls=Command)(command)

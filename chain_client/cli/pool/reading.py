@@ -28,11 +28,11 @@ async def show(
     address: Address = None,
     top: Annotated[int, typer.Option(min=0, help="How many depositors to print. JSON has them all.")] = 10,
     max_transactions: Annotated[
-        int, typer.Option(min=0, help="How many to read in search of depositors. 0 skips the search.")
+        int, typer.Option(min=0, help="Transactions to read to find depositors. 0 skips the search.")
     ] = MOST_TRANSACTIONS,
     as_json: Json = False,
 ) -> None:
-    """A pool, its largest depositors, and this wallet's share. Works without a wallet."""
+    """Show a pool, its largest depositors, and this wallet's share. Works without a wallet."""
     address = address or own_address(wallet)
     pool = await read_pool(connection, index)
     if pool.deposited and max_transactions and not connection.is_loopback:
@@ -51,7 +51,7 @@ async def show(
     }
     lines = [
         *aligned(_overview(pool) | (_share(pool, own) if own else {})),
-        *_leaders(pool, ranking, top, address),
+        *_top_depositors(pool, ranking, top, address),
     ]
     if gap:
         lines += ["", f"The ranking is incomplete, by deposits of {pool.vault.mint.format(unranked)}: {gap}."]
@@ -60,7 +60,7 @@ async def show(
 
 @chain_command
 async def list_(connection: Connection, as_json: Json = False) -> None:
-    """Every pool on the cluster. Anyone can make one."""
+    """List every pool on the cluster. Anyone can create a pool."""
     pools = await list_pools(connection)
     lines = table([("Pool", "Deposited", "Cap", "State", "Mint", "Authority"), *map(_row, pools)])
     empty = f"There are no pools at {connection.endpoint}."
@@ -86,7 +86,7 @@ def _overview(pool: Pool) -> dict[str, object]:
         "Pool": f"{pool.index}, at {pool.address}",
         "State": _state(pool),
         "Authority": pool.authority,
-        "Metadata": f"{_text(pool.metadata)!r}, in the authority's words" if pool.metadata else None,
+        "Metadata": f"{_text(pool.metadata)!r}, as written by the authority" if pool.metadata else None,
         "Mint": pool.vault.mint.address,
         "Deposited": f"{shown(pool.deposited)} of a cap of {shown(pool.cap)}; room for {shown(pool.room)}",
         "Extracted": f"{shown(pool.extracted)}, leaving {shown(pool.vault.units)} in the vault",
@@ -109,17 +109,14 @@ def _share(pool: Pool, lender: Lender) -> dict[str, object]:
     if (vault := pool.reward_vault) is None or not lender.deposited:
         return rows
     shown, owed, claimable = vault.mint.format, pool.owed(lender), pool.claimable(lender)
-    obstacle = (
-        "the pool is frozen" if pool.frozen else f"the vault is {'frozen' if vault.frozen else 'short'}"
-    )
+    reason = "the pool is frozen" if pool.frozen else f"the vault is {'frozen' if vault.frozen else 'short'}"
     return rows | {
         "Has claimed": shown(lender.claimed),
-        "Can claim": shown(claimable)
-        + (f" of the {shown(owed)} owed: {obstacle}" if claimable < owed else ""),
+        "Can claim": shown(claimable) + (f" of the {shown(owed)} owed: {reason}" if claimable < owed else ""),
     }
 
 
-def _leaders(pool: Pool, ranking: Ranking, top: int, own: Pubkey | None) -> Iterator[str]:
+def _top_depositors(pool: Pool, ranking: Ranking, top: int, own: Pubkey | None) -> Iterator[str]:
     shown = pool.vault.mint.format
     rows = [
         (place, each.wallet, shown(each.deposited), _percent(pool, each), "<-" if each.wallet == own else "")

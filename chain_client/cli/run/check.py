@@ -19,25 +19,25 @@ from chain_client.runfile.reader import RunFile, read_run_file
 def check_config(
     file: Annotated[Path, typer.Argument(help="A run file, in TOML.", readable=False)], as_json: Json = False
 ) -> None:
-    """Show a run file as the chain would hold it, or every fault in it. Works offline."""
-    run = checked_run_file(file, faults_as_json=as_json)
+    """Validate a run file: print its settings, or every error in it. Works offline."""
+    run = checked_run_file(file, errors_as_json=as_json)
     values = {"config": to_plain(run.config), "model": to_plain(run.model)}
     warnings = [asdict(warning) for warning in run.warnings]
     report(as_json, {"valid": True, "faults": [], "warnings": warnings, **values}, _settings("", values))
 
 
-def checked_run_file(path: Path, faults_as_json: bool = False) -> RunFile:
-    """Prints each warning or fault on a line of its own."""
+def checked_run_file(path: Path, errors_as_json: bool = False) -> RunFile:
+    """Prints each warning or error on a line of its own."""
     try:
         run = read_run_file(path)
     except RunFileError as error:
-        if faults_as_json:
-            say_json({"valid": False, "faults": [asdict(fault) for fault in error.faults], "warnings": []})
+        if errors_as_json:
+            say_json({"valid": False, "faults": list(map(asdict, error.faults)), "warnings": []})
         if len(error.faults) == 1:
             raise
-        for fault in error.faults:
-            note(str(fault))
-        raise UserError(f"{path} has {len(error.faults)} faults; mend the keys listed above") from None
+        for finding in error.faults:
+            note(str(finding))
+        raise UserError(f"{path} has {len(error.faults)} errors; fix the keys listed above") from None
     for warning in run.warnings:
         warn(warning)
     return run

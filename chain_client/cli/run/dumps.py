@@ -23,7 +23,7 @@ from chain_client.protocol.state import (
 from chain_client.protocol.variant import to_plain
 
 Document = dict[str, Any]
-AlwaysJson = Annotated[bool, typer.Option("--json", help="The output is JSON either way.")]
+AlwaysJson = Annotated[bool, typer.Option("--json", help="No effect: the output is always JSON.")]
 
 
 @chain_command
@@ -52,7 +52,7 @@ async def json_dump_user(
     wallet: WalletPath = None,
     as_json: AlwaysJson = False,
 ) -> None:
-    """Print a wallet's place and rewards in a run as JSON."""
+    """Print a wallet's state and rewards in a run as JSON."""
     user, run = address or load_wallet(wallet).pubkey(), await Run.find(connection, run_id)
     treasury, state = await Treasury.find(run, treasurer_index), (await run.read()).state
     entry, epoch = state.clients_state.find(bytes(user)), state.coordinator.epoch_state
@@ -109,10 +109,8 @@ def _account(account: CoordinatorAccount) -> Document:
 
 async def _treasury(treasury: Treasury, roster: ClientsState) -> Document:
     earned, vault = sum(client.earned for client in roster.clients), (await treasury.vault()).units
-    unclaimed, burn = (
-        max(earned - treasury.total_claimed, 0),
-        roster.current_epoch_rates.earning_rate_total_shared,
-    )
+    unclaimed = max(earned - treasury.total_claimed, 0)
+    burn = roster.current_epoch_rates.earning_rate_total_shared
     surplus = max(vault - unclaimed, 0)
     amounts = {
         "funded_collateral_amount": vault,

@@ -11,31 +11,31 @@ from chain_client.chain.wallet import load_wallet
 from chain_client.cli.common.options import Json, RunId, WalletPath
 from chain_client.cli.common.output import note, report
 from chain_client.cli.common.session import chain_command
-from chain_client.cli.train.options.peers import FindingOptions
+from chain_client.cli.train.options.peers import DiscoveryOptions
+from chain_client.observe.log import TextLog
 
 
 @chain_command
 async def fetch(
     connection: Connection,
     run_id: RunId,
-    peers: FindingOptions,
-    out: Annotated[Path, typer.Option(metavar="DIR", help="The model's folder is made in here.")] = Path(),
+    peers: DiscoveryOptions,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Where to save the checkpoint.")] = Path(),
     wallet: WalletPath = None,
     as_json: Json = False,
 ) -> None:
-    """As a run's owner, get the latest snapshot that its members signed."""
+    """As a run's owner, download the latest checkpoint that its clients signed."""
     from chain_client.node.access import AccessPolicy
     from chain_client.node.checkpoint.fetch import fetch
     from chain_client.node.settings import Settings
-    from chain_client.observe.log import TextLog
 
-    reach = peers.network(connection.is_loopback)
-    owner, settings = load_wallet(wallet), Settings(out, reach, AccessPolicy(local_chain=False))
-    snapshot = await fetch(await Run.find(connection, run_id), owner, settings, TextLog(note))
+    network = peers.network(connection.is_loopback)
+    owner, settings = load_wallet(wallet), Settings(out, network, AccessPolicy(local_chain=False))
+    checkpoint = await fetch(await Run.find(connection, run_id), owner, settings, TextLog(note))
     document = {
-        "folder": snapshot.folder,
-        "epoch": snapshot.id.epoch,
-        "step": snapshot.id.step,
-        "weights_hash": snapshot.id.weights_hash.hex(),
+        "folder": checkpoint.folder,
+        "epoch": checkpoint.id.epoch,
+        "step": checkpoint.id.step,
+        "weights_hash": checkpoint.id.weights_hash.hex(),
     }
-    report(as_json, document, [str(snapshot.folder)])
+    report(as_json, document, [str(checkpoint.folder)])

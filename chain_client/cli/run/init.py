@@ -5,13 +5,14 @@ import os
 import re
 import tempfile
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from solders.keypair import Keypair
 
-from chain_client.cli.common.options import Json, OptionGroup, with_groups
+from chain_client.cli.common.options import Json, OptionGroup, option, with_groups
 from chain_client.cli.common.output import aligned, report, warn
 from chain_client.cli.model.tokenize import MAX_SEQ_LEN, Model, Revision, model_folder
 from chain_client.errors import UserError
@@ -34,50 +35,41 @@ from chain_client.protocol.variant import to_plain
 from chain_client.runfile.findings import RunFileError
 from chain_client.runfile.reader import RunFile, read_run_file
 from chain_client.runfile.template import Draft, render, tuning_rate
-from trainer import parallelism
 from trainer.errors import TrainerError
 from trainer.files import read_object
-from trainer.parallelism import Job, Machine, ModelShape
 
 SEQ_LEN, SAMPLES_PER_CLIENT = 2048, 8
-LEAST_ROUND, UNPLANNED_ROUND, ROUND_MARGIN = 120, 600, 4
-_MOST_STEPS, _MOST_BATCH = 2**32 - 2, 2**16 - 1
+MIN_ROUND_SECONDS, DEFAULT_ROUND_SECONDS, ROUND_MARGIN = 120, 600, 4
+_MAX_STEPS, _MAX_BATCH = 2**32 - 2, 2**16 - 1
 
-
-def _count(help: str, most: int, least: int = 1) -> Any:
-    return typer.Option(help=help, min=least, max=most, metavar="N")
+_count = partial(option, min=1)
 
 
 @dataclass(frozen=True)
 class Sizes(OptionGroup):
-    clients: Annotated[int, _count("Clients that an epoch waits for.", MAX_CLIENTS)] = 2
-    batch: Annotated[int | None, _count("Samples in a step, in all (8 a client).", _MOST_BATCH)] = None
-    seq_len: Annotated[int | None, _count("Tokens in a sample (the data's, or 2048).", MAX_SEQ_LEN, 2)] = None
-    steps: Annotated[int | None, _count("Steps to train (one pass over the data).", _MOST_STEPS)] = None
-    learning_rate: Annotated[
-        float | None, typer.Option(metavar="RATE", help="The peak rate (one that suits a trained model).")
+    clients: Annotated[int, _count("Clients needed to start an epoch.", max=MAX_CLIENTS)] = 2
+    batch: Annotated[int | None, _count("Global batch size. Default: 8 per client.", max=_MAX_BATCH)] = None
+    seq_len: Annotated[
+        int | None, _count("Sequence length. Default: the data's, or 2048.", min=2, max=MAX_SEQ_LEN)
     ] = None
-    gpus: Annotated[
-        str | None, typer.Option(help="The slowest client's machine, such as 1x4090 (this machine).")
-    ] = None
-    round_time: Annotated[int | None, _count("Seconds that a step may take (planned).", 10**6)] = None
+    steps: Annotated[int | None, _count("Default: one pass over the data.", max=_MAX_STEPS)] = None
+    learning_rate: Annotated[float | None, option("The peak. Default: a rate for fine-tuning.")] = None
+    gpus: Annotated[str | None, option("The slowest client's, such as 1x4090. Default: yours.")] = None
+    round_time: Annotated[int | None, _count("Seconds per round. Default: estimated.", max=10**6)] = None
 
 
 @with_groups
 def init_run(
     model: Model,
-    data: Annotated[
-        str,
-        typer.Option(
-            "--data", metavar="DATA", help="A folder from `tokenize`, a URL, or a data set on the hub."
-        ),
-    ],
+    data: Annotated[str, option("A folder from `tokenize`, a URL, or a Hugging Face dataset name.")],
     sizes: Sizes,
     revision: Revision = None,
-    out: Annotated[Path, typer.Option(metavar="FILE", help="A new file.", readable=False)] = Path("run.toml"),
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The file to create.", readable=False)] = Path(
+        "run.toml"
+    ),
     as_json: Json = False,
 ) -> None:
-    """Write a commented run file for a model and a data set. Downloads no weights."""
+    """Write a commented run file for a model and a dataset. Downloads no weights."""
     if os.path.lexists(out):
         raise UserError(f"{out} already exists: remove it, or choose another --out")
     checkpoint, config = _model(model, revision)
@@ -96,7 +88,7 @@ def init_run(
 
 
 def _model(model: str, revision: str | None) -> tuple[HubRepo, Path]:
-    """With its config.json. What a client would refuse in the files at hand is refused now."""
+    """Also returns its config.json. Runs a client's checks on the files that need no download."""
     from trainer.models.folder import CONFIG, list_tensors, read_config
     from trainer.models.source import fetch_config
 
@@ -110,16 +102,18 @@ def _model(model: str, revision: str | None) -> tuple[HubRepo, Path]:
 
 
 def _draft(checkpoint: HubRepo, config: Path, data: str, sizes: Sizes) -> Draft:
+    from trainer.parallelism import ModelShape
+
     shape = ModelShape.from_config(config)
     batch = sizes.batch or sizes.clients * SAMPLES_PER_CLIENT
     if batch < sizes.clients:
-        raise UserError(f"a batch of {batch} leaves some of {sizes.clients} clients no sample: raise --batch")
+        raise UserError(f"a batch of {batch} is too small for {sizes.clients} clients: raise --batch")
     rate = tuning_rate(shape.hidden_size) if sizes.learning_rate is None else sizes.learning_rate
     if not 0 < rate <= 1:
         raise UserError(f"a learning rate of {rate} cannot train: give one above 0 and at most 1")
     location, row_length = _location(data, shape.vocab_size)
     seq_len = _seq_len(sizes.seq_len, row_length, read_object(config))
-    round_time, basis = _round_time(Job(shape, seq_len, math.ceil(batch / sizes.clients)), sizes)
+    round_time, basis = _round_time(config, seq_len, math.ceil(batch / sizes.clients), sizes)
     draft = Draft(
         checkpoint=checkpoint,
         family=shape.family,
@@ -136,9 +130,9 @@ def _draft(checkpoint: HubRepo, config: Path, data: str, sizes: Sizes) -> Draft:
         round_basis=basis,
     )
     samples = _count_samples(_checked(render(draft)), shape.vocab_size)
-    covered = min(samples // batch, _MOST_STEPS)
+    covered = min(samples // batch, _MAX_STEPS)
     steps = sizes.steps or covered
-    # Rows of Parquet start again after the last. Token files do not.
+    # Parquet data repeats after its last row. Token files do not.
     if not covered or (steps > covered and not row_length):
         raise UserError(
             f"the data has {samples:,} samples of {seq_len:,} tokens, enough for {covered:,} steps of "
@@ -148,7 +142,7 @@ def _draft(checkpoint: HubRepo, config: Path, data: str, sizes: Sizes) -> Draft:
 
 
 def _location(data: str, vocab_size: int) -> tuple[DataLocation, int | None]:
-    """With the length of its rows, if it is Parquet."""
+    """Also returns the row length, if the data is Parquet."""
     from trainer.corpus.prepared import TRAIN, require_made_for
     from trainer.data import token_bytes
     from trainer.data.parquet import row_length
@@ -159,7 +153,7 @@ def _location(data: str, vocab_size: int) -> tuple[DataLocation, int | None]:
         size = TokenSize.TwoBytes if token_bytes(vocab_size) == 2 else TokenSize.FourBytes
         return HttpData(_files_at(data), size, DontShuffle()), None
     if os.path.isdir(data):  # noqa: PTH112 - Path's own raises for a name that is too long
-        folder = Path(os.path.abspath(data))  # noqa: PTH100 - links stay
+        folder = Path(os.path.abspath(data))  # noqa: PTH100 - keeps symlinks
         folder = folder / TRAIN if (folder / TRAIN).is_dir() else folder
         require_made_for(folder, vocab_size)
         if any(folder.glob("*.parquet")):
@@ -168,7 +162,7 @@ def _location(data: str, vocab_size: int) -> tuple[DataLocation, int | None]:
     if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", data) and not os.path.lexists(Path(data).parent):
         return PreprocessedData(data), row_length(data)
     raise UserError(
-        f"{data!r} is no folder: give one that `tokenize` wrote, a URL, or a hub data set like owner/name"
+        f"{data!r} is not a folder: give one that `tokenize` wrote, a URL, or a hub dataset like owner/name"
     )
 
 
@@ -179,8 +173,10 @@ def _files_at(url: str) -> HttpLocation:
     if scheme.lower() == "gs":
         bucket, _, prefix = place.partition("/")
         return GcpFiles(bucket, prefix)
-    if not place.partition("?")[0].lower().endswith(SUFFIXES):  # text can pass for tokens of two bytes
-        raise UserError("the URL names no .ds, .bin or .npy file: give that of one which `tokenize` wrote")
+    if not place.partition("?")[0].lower().endswith(SUFFIXES):  # text would parse as 2-byte tokens
+        raise UserError(
+            "the URL names no .ds, .bin or .npy file: give the URL of a file that `tokenize` wrote"
+        )
     if not (numbers := re.search(r"\{(\d{1,9})\.\.(\d{1,9})\}", url)):
         if "{" in url:
             raise UserError("numbered files need their range: write it as in https://host/{000..127}.ds")
@@ -202,29 +198,32 @@ def _seq_len(asked: int | None, row_length: int | None, config: dict[str, Any]) 
     return seq_len
 
 
-def _round_time(job: Job, sizes: Sizes) -> tuple[int, str]:
-    """With where the figure comes from."""
+def _round_time(config: Path, seq_len: int, samples: int, sizes: Sizes) -> tuple[int, str]:
+    """Returns the seconds, and an explanation for the run file."""
+    from trainer.parallelism import Job, Machine, ModelShape, discover, plan
+
+    job = Job(ModelShape.from_config(config), seq_len, samples)
     if sizes.round_time and sizes.gpus:
         raise UserError("--gpus is only for planning the time that --round-time sets: give only one")
     if sizes.round_time:
         return sizes.round_time, "a slower client is dropped"
     try:
-        machine = Machine.from_text(sizes.gpus) if sizes.gpus else parallelism.discover()
-        seconds = parallelism.plan(job, machine).seconds
+        machine = Machine.from_text(sizes.gpus) if sizes.gpus else discover()
+        seconds = plan(job, machine).seconds
     except TrainerError:
         if sizes.gpus:
             raise
-        return UNPLANNED_ROUND, "a guess: `chain-client plan --gpus` estimates a step"
+        return DEFAULT_ROUND_SECONDS, "a guess: `chain-client plan --gpus` estimates a step"
     basis = f"a step is estimated at {seconds:.3g} s on {machine}"
-    return max(LEAST_ROUND, math.ceil(ROUND_MARGIN * seconds)), basis
+    return max(MIN_ROUND_SECONDS, math.ceil(ROUND_MARGIN * seconds)), basis
 
 
 def _count_samples(run: RunFile, vocab_size: int) -> int:
-    """Opens the data as a client will, and reads a sample, which shows up another model's tokens."""
+    """Opens the data as a client will, and reads a sample, to detect another model's tokens."""
     from chain_client.node.access import AccessPolicy
     from chain_client.node.training.dataset import open_samples
 
-    policy = AccessPolicy(local_chain=True)  # the user named the place, not a stranger
+    policy = AccessPolicy(local_chain=True)  # the location comes from the user, not from the chain
     samples = open_samples(run.model.LLM, vocab_size, policy, Keypair())
     samples.read(0, 0)
     return len(samples)
@@ -237,8 +236,8 @@ def _checked(text: str) -> RunFile:
         try:
             return read_run_file(file)
         except RunFileError as error:
-            faults = "; ".join(map(str, error.faults))
-            raise UserError(f"{faults} (a folder can be given by a shorter link to it)") from None
+            problems = "; ".join(map(str, error.faults))
+            raise UserError(f"{problems} (to shorten a folder's path, use a symlink)") from None
 
 
 def _lines(draft: Draft, out: Path) -> list[str]:

@@ -16,6 +16,7 @@ from chain_client.cli.common.options import Json, WalletPath, key_option, parse_
 from chain_client.cli.common.output import note, report, table
 from chain_client.cli.common.session import chain_command
 from chain_client.errors import UserError
+from chain_client.observe.terminal.format import duration
 from chain_client.protocol.liveness import roster_is_full
 from chain_client.protocol.model import LocalData
 from chain_client.protocol.state import InstanceState, RunState
@@ -39,13 +40,15 @@ async def list_runs(
     wallet: WalletPath = None,
     as_json: Json = False,
 ) -> None:
-    """List the runs under way that your wallet may join. A delegate sets AUTHORIZER to its master key."""
+    """List the active runs that your wallet may join. A delegate sets AUTHORIZER to its master key."""
     user = load_wallet(wallet).pubkey()
     found = await joinable_runs(connection, user, _master_key(), join_authority)
     now = await read_timestamp(connection)
     entries = [{**_entry(state, user, now), "join_authority": run.join_authority} for run, state in found]
     lines = table([_HEADINGS, *map(_row, entries)])
-    report(as_json, {"runs": entries}, lines if entries else [f"No run under way admits {user}."])
+    report(
+        as_json, {"runs": entries}, lines if entries else [f"There is no active run that {user} may join."]
+    )
 
 
 async def choose_run(
@@ -55,24 +58,22 @@ async def choose_run(
     join_authority: Pubkey | None,
     policy: "AccessPolicy",
 ) -> str:
-    passed_over = []
+    skipped = []
     for run, state in await joinable_runs(connection, user, grantee, join_authority):
-        if obstacle := _obstacle(state, user) or _missing_data(state, policy):
-            passed_over.append(f"{run.run_id!r}: {obstacle}")
+        if reason := _why_not_trainable(state, user) or _missing_data(state, policy):
+            skipped.append(f"{run.run_id!r}: {reason}")
             continue
         note(f"Chose run {run.run_id!r}, whose join authority is {run.join_authority}.")
         return run.run_id
-    why = (
-        f"that this client can train ({'; '.join(passed_over[:3])})" if passed_over else f"that admits {user}"
-    )
+    which = f"this client can train ({'; '.join(skipped[:3])})" if skipped else f"{user} may join"
     raise UserError(
-        f"there is no run under way at {connection.endpoint} {why}; see `chain-client list-runs`, "
+        f"there is no active run at {connection.endpoint} that {which}; see `chain-client list-runs`, "
         "or wait for a paused run by naming it with --run-id"
     )
 
 
 def _master_key() -> Pubkey | None:
-    """It has no flag, because Psyche's `list-runs --authorizer` names the join authority."""
+    """AUTHORIZER has no flag here, because Psyche's `list-runs --authorizer` names the join authority."""
     text = unquoted(os.environ.get("AUTHORIZER", ""))
     try:
         return parse_key(text) if text else None
@@ -80,12 +81,12 @@ def _master_key() -> Pubkey | None:
         raise typer.BadParameter(error.message, param_hint="the variable AUTHORIZER") from None
 
 
-def _obstacle(state: InstanceState, user: Pubkey) -> str | None:
+def _why_not_trainable(state: InstanceState, user: Pubkey) -> str | None:
     if not is_compatible(state.client_version):
         return f"it is for client version {state.client_version!r}"
     if found := unsupported_settings(state.coordinator.config, state.coordinator.llm, checkpoint=False):
         return " ".join(found[0])
-    return "it has no place left" if roster_is_full(state, bytes(user)) else None
+    return "it is full" if roster_is_full(state, bytes(user)) else None
 
 
 def _missing_data(state: InstanceState, policy: "AccessPolicy") -> str | None:
@@ -110,24 +111,18 @@ def _entry(state: InstanceState, user: Pubkey, now: int) -> dict[str, Any]:
         "epoch_seconds": coordinator.config.epoch_time,
         "seconds_left": epoch.start_timestamp + coordinator.config.epoch_time - now if timed else None,
         "client_version": state.client_version,
-        "obstacle": _obstacle(state, user),
+        "obstacle": _why_not_trainable(state, user),
     }
 
 
 def _row(entry: dict[str, Any]) -> tuple[str, ...]:
     waiting, left = entry["state"] is RunState.WaitingForMembers, entry["seconds_left"]
+    clients = entry["clients"]
     return (
         printable(entry["run_id"]),
         entry["state"],
-        f"{entry['clients']}/{entry['clients_needed']} waiting"
-        if waiting
-        else f"{entry['clients']} training",
-        _duration(entry["epoch_seconds"]),
-        "-" if left is None else "overrun" if left < 0 else _duration(left),
+        f"{clients}/{entry['clients_needed']} waiting" if waiting else f"{clients} training",
+        duration(entry["epoch_seconds"]),
+        "-" if left is None else "overrun" if left < 0 else duration(left),
         f"cannot train it: {entry['obstacle']}" if entry["obstacle"] else "can train it",
     )
-
-
-def _duration(seconds: int) -> str:
-    minutes, seconds = divmod(seconds, 60)
-    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"

@@ -12,19 +12,16 @@ from chain_client.chain.programs.coordinator import admin
 from chain_client.chain.programs.coordinator.run import Run
 from chain_client.chain.programs.coordinator.update import Changes, plan_update
 from chain_client.chain.tx.sender import Sender
-from chain_client.cli.common.confirm import DryRun, spend
-from chain_client.cli.common.options import Json, RunId, TreasurerIndex, key_option
+from chain_client.cli.common.confirm import Confirmation, DryRun, spend
+from chain_client.cli.common.options import MAX_U64, Json, RunId, TreasurerIndex, key_option, option
 from chain_client.cli.common.output import aligned, note, report, warn
 from chain_client.cli.common.session import chain_command
 from chain_client.cli.run.check import checked_run_file
 from chain_client.protocol.state import RunState
 from chain_client.protocol.version import CLIENT_VERSION, is_compatible
 
-_MOST_U64 = 2**64 - 1
-
-ConfigPath = Annotated[
-    Path | None, typer.Option(envvar="CONFIG_PATH", readable=False, help="A run file, in TOML.")
-]
+ConfigPath = Annotated[Path | None, option("A run file, in TOML.", "CONFIG_PATH", readable=False)]
+_VERSION_HELP = "The client version that may train the run."
 
 
 @chain_command
@@ -32,21 +29,15 @@ async def create_run(
     sender: Sender,
     run_id: RunId,
     config_path: ConfigPath = None,
-    open_to_all: Annotated[
-        bool,
-        typer.Option("--open", help="Let anyone join this and every other run that the wallet admits to."),
-    ] = False,
-    start: Annotated[bool, typer.Option("--start", help="Start waiting for members at once.")] = False,
+    open_to_all: Annotated[bool, option("Let anyone join all of your runs.", None, "--open")] = False,
+    start: Annotated[bool, typer.Option("--start", help="Start the run at once.")] = False,
     client_version: Annotated[
-        str,
-        typer.Option("--client-version", "-c", envvar="CLIENT_VERSION", help="The client that may train."),
+        str, option(_VERSION_HELP, "CLIENT_VERSION", "--client-version", "-c")
     ] = CLIENT_VERSION,
-    join_authority: Annotated[Pubkey | None, key_option("Who admits clients, if not the wallet.")] = None,
+    join_authority: Annotated[Pubkey | None, key_option("Who authorizes clients. Default: you.")] = None,
     treasurer_collateral_mint: Annotated[
         Pubkey | None,
-        key_option(
-            "Pay clients in this token. Such a run can never be closed.", envvar="TREASURER_COLLATERAL_MINT"
-        ),
+        key_option("Pay clients in this token. Prevents `close-run`.", envvar="TREASURER_COLLATERAL_MINT"),
     ] = None,
     treasurer_index: TreasurerIndex = None,
     as_json: Json = False,
@@ -54,8 +45,8 @@ async def create_run(
     """Create a run. It locks about 0.83 SOL of rent."""
     file = checked_run_file(config_path) if config_path else None
     _warn_of_another_client(client_version)
-    admitter = join_authority or sender.payer.pubkey()
-    standing = await authorizer.read_authorization(sender.connection, admitter, authorizer.EVERYONE)
+    authority = join_authority or sender.payer.pubkey()
+    public = await authorizer.read_authorization(sender.connection, authority, authorizer.EVERYONE)
     created = await admin.create_run(
         sender,
         run_id,
@@ -68,9 +59,9 @@ async def create_run(
         mint=treasurer_collateral_mint,
         treasurer_index=treasurer_index,
     )
-    was_open = bool(standing and standing.active)
+    was_open = bool(public and public.active)
     if was_open and not open_to_all:
-        warn(f"anyone may join, even without --open: {admitter} has opened all its runs")
+        warn(f"anyone may join, even without --open: {authority} has opened all its runs")
     state = RunState.WaitingForMembers if start else RunState.Uninitialized
     _report_creation(created, state, was_open or open_to_all, as_json)
     if created.treasury:
@@ -86,23 +77,19 @@ async def update_config(
     sender: Sender,
     run_id: RunId,
     config_path: ConfigPath = None,
-    restart_from_step: Annotated[
-        int | None, typer.Option(envvar="RESTART_FROM_STEP", help="Go on from this step and its samples.")
-    ] = None,
+    restart_from_step: Annotated[int | None, option("Continue from this step.", "RESTART_FROM_STEP")] = None,
     switch_to_hub: Annotated[
-        bool, typer.Option("--switch-to-hub", envvar="SWITCH_TO_HUB", help="Turn a P2P checkpoint into Hub.")
+        bool, option("Change the checkpoint's kind from P2P to Hub.", "SWITCH_TO_HUB", "--switch-to-hub")
     ] = False,
-    client_version: Annotated[
-        str | None, typer.Option(envvar="CLIENT_VERSION", help="The client that may train.")
-    ] = None,
-    name: Annotated[str | None, typer.Option(help="Up to 64 bytes.")] = None,
-    description: Annotated[str | None, typer.Option(help="Up to 280 bytes.")] = None,
-    num_parameters: Annotated[int | None, typer.Option(min=0, max=_MOST_U64, metavar="N")] = None,
-    vocab_size: Annotated[int | None, typer.Option(min=0, max=_MOST_U64, metavar="N")] = None,
+    client_version: Annotated[str | None, option(_VERSION_HELP, "CLIENT_VERSION")] = None,
+    name: Annotated[str | None, option("The run's display name, up to 64 bytes.")] = None,
+    description: Annotated[str | None, option("The run's description, up to 280 bytes.")] = None,
+    num_parameters: Annotated[int | None, option("For display only.", min=0, max=MAX_U64)] = None,
+    vocab_size: Annotated[int | None, option("For display only.", min=0, max=MAX_U64)] = None,
     treasurer_index: TreasurerIndex = None,
     as_json: Json = False,
 ) -> None:
-    """Change a run. All but its name, description and sizes need it paused or not yet started."""
+    """Change a run. It must be paused or not yet started, unless only display metadata changes."""
     file = checked_run_file(config_path) if config_path else None
     changes = Changes(
         config=file.config if file else None,
@@ -121,7 +108,7 @@ async def update_config(
     signatures = []
     for part, instructions in plan_update(controls, (await run.read()).state, changes).items():
         signatures.append(await sender.send(instructions))
-        # Said at once, so that a failure of the next transaction cannot hide this one.
+        # Printed at once, so that a failure of the next transaction cannot hide this one.
         note(f"Changed the {part} in transaction {signatures[-1]}.")
     report(as_json, {"run_id": run_id, "signatures": signatures}, [f"Updated run {run_id!r}."])
 
@@ -130,9 +117,7 @@ async def update_config(
 async def set_paused(
     sender: Sender,
     run_id: RunId,
-    resume: Annotated[
-        bool, typer.Option("--resume", envvar="RESUME", help="Start or resume instead.")
-    ] = False,
+    resume: Annotated[bool, option("Start or resume the run instead.", "RESUME", "--resume")] = False,
     treasurer_index: TreasurerIndex = None,
     as_json: Json = False,
 ) -> None:
@@ -148,9 +133,9 @@ async def set_paused(
 
 @chain_command
 async def close_run(sender: Sender, run_id: RunId, dry_run: DryRun = False, as_json: Json = False) -> None:
-    """Delete a halted run, and take back its rent."""
-    proposal = await admin.closing(await Run.find(sender.connection, run_id), sender.payer.pubkey())
-    await spend(sender, proposal, yes=True, dry_run=dry_run, as_json=as_json)
+    """Delete a paused, finished or unstarted run, and reclaim its rent."""
+    tx = await admin.closing(await Run.find(sender.connection, run_id), sender.payer.pubkey())
+    await spend(sender, tx, Confirmation(yes=True, dry_run=dry_run, as_json=as_json))
 
 
 def _report_creation(created: admin.CreatedRun, state: RunState, is_open: bool, as_json: bool) -> None:
@@ -168,7 +153,7 @@ def _report_creation(created: admin.CreatedRun, state: RunState, is_open: bool, 
         "rent_lamports": created.rent,
         "signatures": created.signatures,
     }
-    invited = "wallets admitted with `chain-client join-authorization-create`"
+    invited = "wallets authorized with `chain-client join-authorization-create`"
     rows = {
         "State": state,
         "Open to": "anyone" if is_open else invited,
@@ -176,7 +161,7 @@ def _report_creation(created: admin.CreatedRun, state: RunState, is_open: bool, 
         "Account": run.account_address,
         "Treasury": treasury and f"{treasury.address}, index {treasury.index}",
         "Pays in": treasury and treasury.mint.address,
-        "Rent locked": format_sol(created.rent) + (", for good" if treasury else ""),
+        "Rent locked": format_sol(created.rent) + (", permanently" if treasury else ""),
         "Transactions": " ".join(map(str, created.signatures)),
     }
     report(as_json, document, [f"Created run {run.run_id!r}.", *aligned(rows)])

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from chain_client.chain.programs.coordinator.run import Run
-from chain_client.cli.common.options import Json, RunId
+from chain_client.cli.common.options import Host, Json, RunId, option
 from chain_client.cli.common.output import note, report, warn
 from chain_client.cli.common.session import Cluster, chain_command
 from chain_client.cli.common.signals import run_until_signal
@@ -23,16 +23,9 @@ from chain_client.runfile.data_config import DataConfig, read_data_config
 def serve_data(
     cluster: Cluster,
     run_id: RunId,
-    data_config: Annotated[
-        Path,
-        typer.Option(metavar="FILE", help="A data.toml, with dir, token_size, seq_len and shuffle_seed."),
-    ],
-    host: Annotated[
-        str, typer.Option(metavar="ADDRESS", help="Where to listen. 0.0.0.0 serves other machines.")
-    ] = "127.0.0.1",
-    port: Annotated[
-        int | None, typer.Option(min=0, max=65535, help="If not the port in the run's data location.")
-    ] = None,
+    data_config: Annotated[Path, option("A data.toml, with dir, token_size, seq_len and shuffle_seed.")],
+    host: Host = "127.0.0.1",
+    port: Annotated[int | None, option("Default: that of the run's data location.", min=0, max=65535)] = None,
     as_json: Json = False,
 ) -> None:
     """Serve a folder of token files to a run's clients, until the run finishes."""
@@ -86,8 +79,8 @@ def _port_of(llm: LLM) -> int:
 
     if not isinstance(llm.data_location, ServerData):
         raise UserError(
-            f"the run's data location is {llm.data_location.variant}, so no client would come; "
-            'set it to { Server = "host:port" }, or pass --port to serve all the same'
+            f"the run's data location is {llm.data_location.variant}, so no client would connect; "
+            'set it to { Server = "host:port" }, or pass --port to serve anyway'
         )
     return split_address(llm.data_location.address)[1]
 

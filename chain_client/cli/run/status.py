@@ -29,17 +29,15 @@ Report = dict[str, Any]
 async def status(
     connection: Connection,
     run_id: RunId,
-    watch: Annotated[
-        bool, typer.Option("--watch", help="Print a line at each change, until it finishes.")
-    ] = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Print each change, until the run ends.")] = False,
     grantee: Authorizer = None,
     wallet: WalletPath = None,
     as_json: Json = False,
 ) -> None:
-    """Show a run, and your wallet's place in it if you have one."""
+    """Show a run, and your wallet's state in it if you have a wallet."""
     user, run = own_address(wallet), await Run.find(connection, run_id)
     state, treasury = (await run.read()).state, await Treasury.find(run)
-    shown = _report(run, state, background := await _background(run, treasury, user, grantee))
+    shown = _report(run, state, related := await _read_related(run, treasury, user, grantee))
     report(as_json, shown, _summary(shown, state.coordinator.llm, treasury))
     if not watch or shown["state"] is RunState.Finished:
         return
@@ -48,18 +46,18 @@ async def status(
             # Points are paid when an epoch ends.
             if account.state.coordinator.progress.epoch != shown["epoch"]:
                 with suppress(RpcUnavailable):
-                    background = await _background(run, treasury, user, grantee)
-            before, shown = shown, _report(run, account.state, background)
+                    related = await _read_related(run, treasury, user, grantee)
+            before, shown = shown, _report(run, account.state, related)
             if _headline(shown) != _headline(before) or (as_json and shown != before):
                 report(as_json, shown, [_headline(shown)])
             if shown["state"] is RunState.Finished:
                 return
 
 
-async def _background(
+async def _read_related(
     run: Run, treasury: Treasury | None, user: Pubkey | None, grantee: Pubkey | None
 ) -> Report:
-    """What the run's account does not tell. Amounts are in base units."""
+    """What is not in the run's own account. Amounts are in base units."""
     found: Report = {"treasury": None, "wallet": None}
     if treasury:
         found["treasury"] = {
@@ -84,9 +82,9 @@ async def _background(
     return found
 
 
-def _report(run: Run, state: InstanceState, background: Report) -> Report:
+def _report(run: Run, state: InstanceState, related: Report) -> Report:
     coordinator, epoch = state.coordinator, state.coordinator.epoch_state
-    members, standing = epoch.clients if coordinator.run_state.has_members else (), background["wallet"]
+    members, wallet = epoch.clients if coordinator.run_state.has_members else (), related["wallet"]
     return {
         "run_id": run.run_id,
         "coordinator_instance": run.instance_address,
@@ -106,16 +104,16 @@ def _report(run: Run, state: InstanceState, background: Report) -> Report:
         "config": to_plain(coordinator.config),
         "model": to_plain(coordinator.model),
         "earning_rate": state.clients_state.future_epoch_rates.earning_rate_total_shared,
-        "treasury": background["treasury"],
+        "treasury": related["treasury"],
         "untrained_batches": [
             {"step": batch.step, **batch.samples._asdict(), "owner": Pubkey(batch.owner)}
             for batch in untrained_batches(state)
         ],
-        "wallet": standing and standing | _place(state, bytes(standing["address"])),
+        "wallet": wallet and wallet | _membership(state, bytes(wallet["address"])),
     }
 
 
-def _place(state: InstanceState, signer: bytes) -> Report:
+def _membership(state: InstanceState, signer: bytes) -> Report:
     epoch, roster = state.coordinator.epoch_state, state.clients_state
     entry = roster.find(signer)
     listed = (c.state for c in (*epoch.clients, *epoch.exited_clients) if c.id.signer == signer)
@@ -136,19 +134,17 @@ def _summary(shown: Report, llm: LLM, treasury: Treasury | None) -> list[str]:
         "State": _progress(shown),
         "Clients": f"{_clients(shown)}; {shown['ever_joined']} ever joined",
         "Model": _model(llm),
-        "Client version": version
-        if is_compatible(version)
-        else f"{version} (this client is {CLIENT_VERSION})",
+        "Client version": version + ("" if is_compatible(version) else f" (this client is {CLIENT_VERSION})"),
         "Owner": treasury.main_authority if treasury else shown["main_authority"],
         "Join authority": shown["join_authority"],
         "Account": shown["coordinator_account"],
     }
     if treasury:
         rate, vault = map(treasury.mint.format, (shown["earning_rate"], shown["treasury"]["vault"]))
-        rows["Rewards"] = f"{rate} an epoch, shared; the vault holds {vault} of {treasury.mint.address}"
+        rows["Rewards"] = f"{rate} per epoch, shared; the vault holds {vault} of {treasury.mint.address}"
     if wallet:
         rows["Wallet"] = f"{wallet['address']}, {format_sol(wallet['lamports'])}"
-        rows["Your place"] = _wallet_place(shown)
+        rows["Your state"] = _wallet_state(shown)
     if wallet and treasury:
         rows["Your rewards"] = _wallet_rewards(wallet, treasury)
     return aligned(rows) + [
@@ -164,10 +160,8 @@ def _wallet_rewards(wallet: Report, treasury: Treasury) -> str:
 
 
 def _headline(shown: Report) -> str:
-    place = f"; you: {_wallet_place(shown)}" if shown["wallet"] else ""
-    untrained = (
-        f"; untrained batches: {len(shown['untrained_batches'])}" if shown["untrained_batches"] else ""
-    )
+    place = f"; you: {_wallet_state(shown)}" if shown["wallet"] else ""
+    untrained = f"; untrained batches: {count}" if (count := len(shown["untrained_batches"])) else ""
     return f"{_progress(shown)}; clients: {_clients(shown)}{untrained}{place}"
 
 
@@ -189,15 +183,17 @@ def _clients(shown: Report) -> str:
 def _model(llm: LLM) -> str:
     if not llm.max_seq_len:
         return "not configured"
-    return f"{llm.architecture} from {describe_checkpoint(llm.checkpoint)}, {llm.max_seq_len} tokens a sample"
+    return (
+        f"{llm.architecture} from {describe_checkpoint(llm.checkpoint)}, {llm.max_seq_len} tokens per sample"
+    )
 
 
-def _wallet_place(shown: Report) -> str:
+def _wallet_state(shown: Report) -> str:
     wallet = shown["wallet"]
     if wallet["epoch_state"]:
         place = f"{wallet['epoch_state']} in this epoch"
     elif wallet["joined_for_next_epoch"] and not shown["state"].halted:
         place = "joined for the next epoch"
     else:
-        place = "not joined" if wallet["authorization"] else "not authorised to join"
+        place = "not joined" if wallet["authorization"] else "not authorized to join"
     return f"{place}, {wallet['earned']} points earned"

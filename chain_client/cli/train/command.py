@@ -7,7 +7,7 @@ from solders.pubkey import Pubkey
 
 from chain_client.chain.tx.sender import Sender
 from chain_client.chain.wallet import load_wallet
-from chain_client.cli.common.options import key_option, parse_run_id
+from chain_client.cli.common.options import OptionalRunId, key_option
 from chain_client.cli.common.output import warn
 from chain_client.cli.common.session import Chain, chain_command
 from chain_client.cli.common.signals import run_until_signal
@@ -16,7 +16,7 @@ from chain_client.cli.train.options import unsupported
 from chain_client.cli.train.options.client import ClientOptions
 from chain_client.cli.train.options.reporting import ReportOptions
 
-# Upstream's other flags are left to `unhonoured`.
+# Upstream's other flags are parsed by `unsupported`.
 CONTEXT = {"allow_extra_args": True, "ignore_unknown_options": True}
 
 
@@ -25,24 +25,14 @@ def train(
     chain: Chain,
     context: typer.Context,
     *,
-    run_id: Annotated[
-        str | None,
-        typer.Option(
-            "--run-id",
-            "-r",
-            envvar="RUN_ID",
-            parser=parse_run_id,
-            metavar="ID",
-            help="The run's id. If not given, the first run that this client may join and can train.",
-        ),
-    ] = None,
+    run_id: OptionalRunId = None,
     join_authority: Annotated[
         Pubkey | None, key_option("Without a run id, choose only among the runs of this join authority.")
     ] = None,
     client: ClientOptions,
     reporting: ReportOptions,
 ) -> None:
-    """Join a run and train until it finishes."""
+    """Join a run and train until it finishes. Without --run-id, joins the first run that it can train."""
     from chain_client.node import node
     from chain_client.swarm.identity import derive_identity
     from trainer.engine import follow, join_cluster
@@ -54,8 +44,8 @@ def train(
     warnings = unsupported.warnings_for(context)
     connection, payer, identity = chain.connect(), load_wallet(chain.wallet), client.identity()
 
-    async def take_part() -> None:
-        async with reporting.opened() as report:  # first, so that a full screen shows the warnings too
+    async def join_and_train() -> None:
+        async with reporting.opened() as report:  # first, so that the terminal UI shows the warnings too
             for warning in warnings:
                 warn(warning)
             settings = client.settings(connection.is_loopback)
@@ -67,4 +57,4 @@ def train(
                 sender = Sender(connection, payer, chain.fees, idempotent=True)
                 await node.train(sender, chosen, identity or derive_identity(chosen, payer), settings, report)
 
-    run_until_signal(take_part())
+    run_until_signal(join_and_train())

@@ -16,26 +16,27 @@ from chain_client.cli.train.options.client import ClientOptions
 
 @chain_command
 def doctor(chain: Chain, run_id: RunId, client: ClientOptions, as_json: Json = False) -> None:
-    """Check that this machine and wallet can train a run, say what to mend, and estimate a day's fees."""
+    """Check that this machine and wallet can train a run, say what to fix, and estimate a day's fees."""
     from chain_client.doctor import CheckResult, CheckStatus, Doctor
 
     connection = chain.connect()
     settings = client.settings(connection.is_loopback)
     wallet = partial(load_wallet, chain.wallet)
-    checkup = Doctor(connection, run_id, wallet, client.identity, chain.fees, settings)
+    doctor = Doctor(connection, run_id, wallet, client.identity, chain.fees, settings)
     found: list[CheckResult] = []
 
-    async def examine() -> None:
-        async with aclosing(checkup.findings()) as findings:
-            async for finding in findings:
-                found.append(finding)
+    async def run_checks() -> None:
+        async with aclosing(doctor.results()) as results:
+            async for result in results:
+                found.append(result)
                 if not as_json:
-                    say(f"{finding.verdict:<8} {finding.check:<14} {finding.detail}")
+                    say(f"{result.verdict:<8} {result.check:<14} {result.detail}")
 
-    run_until_signal(examine())
-    ready = all(finding.verdict is not CheckStatus.FAULT for finding in found)
+    run_until_signal(run_checks())
+    ready = all(result.verdict is not CheckStatus.FAILED for result in found)
     if as_json:
-        checks = [asdict(finding) for finding in found]
-        say_json({"ready": ready, "lamports_a_day": checkup.lamports_a_day, "checks": checks})
+        say_json(
+            {"ready": ready, "lamports_a_day": doctor.lamports_a_day, "checks": list(map(asdict, found))}
+        )
     if not ready:
         raise typer.Exit(1)

@@ -4,11 +4,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-import typer
-
 from chain_client.chain.programs.coordinator.run import Run
 from chain_client.chain.rpc.connection import Connection
-from chain_client.cli.common.options import Json, RunId
+from chain_client.cli.common.options import AllowPath, Json, RunId, option
 from chain_client.cli.common.output import note, report, warn
 from chain_client.cli.common.session import chain_command
 from chain_client.cli.train.options.uploads import HubDownloads
@@ -23,16 +21,10 @@ if TYPE_CHECKING:
 async def predownload(
     connection: Connection,
     run_id: RunId,
-    model: Annotated[
-        bool, typer.Option("--model", envvar="MODEL", help="Fetch the run's checkpoint.")
-    ] = False,
-    eval_tasks: Annotated[
-        str, typer.Option(envvar="EVAL_TASKS", metavar="A,B", help="Fetch these evaluations' data sets.")
-    ] = "",
+    model: Annotated[bool, option("Download the run's checkpoint.", "MODEL", "--model")] = False,
+    eval_tasks: Annotated[str, option("Download these tasks' datasets.", "EVAL_TASKS", metavar="A,B")] = "",
     hub_max_concurrent_downloads: HubDownloads = 3,
-    allow_path: Annotated[
-        list[Path] | None, typer.Option(metavar="DIR", help="Let a public run name a model in this folder.")
-    ] = None,
+    allow_path: AllowPath = None,
     as_json: Json = False,
 ) -> None:
     """Fill the caches that `train` reads, so that it starts sooner. Training data is not fetched."""

@@ -1,12 +1,13 @@
-"""All that describes a client. `train` and `doctor` take the same flags."""
+"""All the settings of a client. `train` and `doctor` take the same flags."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated
 
 from chain_client.cli.common.env_file import EnvFile
 from chain_client.cli.common.options import Authorizer, panel
+from chain_client.cli.common.output import warn
 from chain_client.cli.train.options.evals import EvalOptions
-from chain_client.cli.train.options.machine import CheckpointOptions, DeviceOptions, TrustOptions
+from chain_client.cli.train.options.machine import AccessOptions, CheckpointOptions, DeviceOptions
 from chain_client.cli.train.options.peers import PeerOptions
 from chain_client.cli.train.options.uploads import UploadOptions
 
@@ -15,20 +16,19 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class ClientOptions(EvalOptions, PeerOptions, UploadOptions, CheckpointOptions, DeviceOptions, TrustOptions):
+class ClientOptions(EvalOptions, PeerOptions, UploadOptions, CheckpointOptions, DeviceOptions, AccessOptions):
     env_file: EnvFile = None
     authorizer: Authorizer = None
     audit_percent: Annotated[
-        int,
-        panel("Peers")(
-            "In this share of rounds, check one peer's work if there is time to spare.", min=0, max=100
-        ),
+        int, panel("Peers")("Percentage of rounds in which to audit a peer, time permitting.", min=0, max=100)
     ] = 0
 
     def settings(self, loopback_rpc: bool) -> "Settings":
-        """They trust no chain, until `Settings.on` has seen that it is this machine's own."""
+        """The chain counts as public until `Settings.on` has verified that it is a local network."""
         from chain_client.node.settings import Settings
 
+        if not self.parallelism_auto:
+            warn("PARALLELISM_AUTO=false has no effect: whatever no flag sets is chosen automatically")
         return Settings(
             checkpoint_dir=self.checkpoint_folder,
             network=self.network(loopback_rpc, self.bind_p2p_port, self.bind_p2p_interface),

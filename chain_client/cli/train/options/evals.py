@@ -12,25 +12,19 @@ if TYPE_CHECKING:
 
 _SCORES_IN_A_WITNESS = 8
 
-
 _option = panel("Evaluations")
 
 
 @dataclass(frozen=True)
 class EvalOptions(OptionGroup):
     eval_tasks: Annotated[
-        str | None,
-        _option("Score these in idle time: names and files, between commas.", "EVAL_TASKS", metavar="TASKS"),
+        str | None, _option("Comma-separated tasks or task files, to score when idle.", "EVAL_TASKS")
     ] = None
-    eval_seed: Annotated[int, _option("Draws the documents and the examples.", "EVAL_SEED", min=0)] = (
-        DEFAULT_SEED
-    )
+    eval_seed: Annotated[int, _option("Seed for sampling documents.", "EVAL_SEED", min=0)] = DEFAULT_SEED
     eval_task_max_docs: Annotated[
-        int | None, _option("Documents of each task. All if not given.", "EVAL_TASK_MAX_DOCS", min=1)
+        int | None, _option("Documents per task. Default: all.", "EVAL_TASK_MAX_DOCS", min=1)
     ] = None
-    prompt_task: Annotated[
-        bool, _option("Write sample text in idle time.", "PROMPT_TASK", "--prompt-task")
-    ] = False
+    prompt_task: Annotated[bool, _option("Generate text when idle.", "PROMPT_TASK", "--prompt-task")] = False
 
     def eval_config(self) -> "EvalConfig | None":
         from chain_client.node.settings import EvalConfig

@@ -1,4 +1,4 @@
-"""The flags that say how a client meets its peers."""
+"""The flags that say how a client finds and connects to its peers."""
 
 import os
 import socket
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from solders.keypair import Keypair
 
@@ -32,27 +32,15 @@ class Discovery(StrEnum):
 _option = panel("Peers")
 
 
+def _choice(help: str, variable: str) -> Any:
+    return _option(f"{help} Default: n0, unless the RPC is on loopback.", variable, case_sensitive=False)
+
+
 @dataclass(frozen=True)
-class FindingOptions(OptionGroup):
-    peer: Annotated[
-        list[str] | None, _option("A peer's address. Repeatable.", None, metavar="ID@HOST:PORT")
-    ] = None
-    iroh_relay: Annotated[
-        Relay | None,
-        _option(
-            "Relays, for peers behind NAT. n0, unless the RPC is on loopback.",
-            "IROH_RELAY",
-            case_sensitive=False,
-        ),
-    ] = None
-    iroh_discovery: Annotated[
-        Discovery | None,
-        _option(
-            "Where addresses are looked up. n0, unless the RPC is on loopback.",
-            "IROH_DISCOVERY",
-            case_sensitive=False,
-        ),
-    ] = None
+class DiscoveryOptions(OptionGroup):
+    peer: Annotated[list[str] | None, _option("A peer's address. Repeatable.", metavar="ID@HOST:PORT")] = None
+    iroh_relay: Annotated[Relay | None, _choice("Relay servers, for peers behind NAT.", "IROH_RELAY")] = None
+    iroh_discovery: Annotated[Discovery | None, _choice("Peer address lookup.", "IROH_DISCOVERY")] = None
 
     def network(self, local_chain: bool, port: int = 0, interface: str | None = None) -> "PeerConfig":
         """With a loopback RPC, nothing leaves this machine unless a flag asks for it."""
@@ -65,34 +53,33 @@ class FindingOptions(OptionGroup):
         relays = not local_chain if self.iroh_relay is None else self.iroh_relay is not Relay.disabled
         lookup = not local_chain if self.iroh_discovery is None else self.iroh_discovery is Discovery.n0
         given = dict(map(parse_peer, self.peer or ()))
-        reaches_out = relays or lookup or any(not a.startswith(("127.", "[::1]")) for a in given.values())
+        is_public = relays or lookup or any(not a.startswith(("127.", "[::1]")) for a in given.values())
         if interface:
             ipv4, ipv6 = _address_of(interface), "[::1]"
         else:
-            ipv4, ipv6 = ("0.0.0.0", "[::]") if reaches_out or not local_chain else ("127.0.0.1", "[::1]")
+            ipv4, ipv6 = ("0.0.0.0", "[::]") if is_public or not local_chain else ("127.0.0.1", "[::1]")
         return PeerConfig(Binding(f"{ipv4}:{port}", f"{ipv6}:0", relays, lookup), not lookup, given)
 
 
 @dataclass(frozen=True)
-class PeerOptions(FindingOptions):
-    """For a client, which others must be able to find too."""
+class PeerOptions(DiscoveryOptions):
+    """Adds the options of a client that accepts connections too."""
 
-    bind_p2p_port: Annotated[int, _option("UDP port; 0 is any.", "BIND_P2P_PORT", min=0, max=65535)] = 0
+    bind_p2p_port: Annotated[int, _option("UDP port. 0 picks one.", "BIND_P2P_PORT", min=0, max=65535)] = 0
     bind_p2p_interface: Annotated[
-        str | None, _option("Listen on this interface alone.", "BIND_P2P_INTERFACE")
+        str | None, _option("Listen only on this network interface.", "BIND_P2P_INTERFACE")
     ] = None
     identity_secret_key_path: Annotated[
         Path | None,
         _option(
-            "A peer key of 32 raw bytes. Derived from the wallet if not given.",
+            "A peer key file. Default: a key derived from the wallet.",
             "IDENTITY_SECRET_KEY_PATH",
             "--identity-secret-key-path",
             "-i",
         ),
     ] = None
     max_concurrent_parameter_requests: Annotated[
-        int,
-        _option("Pieces of a model to fetch at once.", "MAX_CONCURRENT_PARAMETER_REQUESTS", min=1, max=64),
+        int, _option("Parallel checkpoint requests.", "MAX_CONCURRENT_PARAMETER_REQUESTS", min=1, max=64)
     ] = 8
 
     def identity(self) -> Keypair | None:

@@ -10,21 +10,21 @@ from dataclasses import dataclass
 from enum import StrEnum
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, TextIO
+from typing import Annotated, TextIO
 from urllib.parse import urlsplit
 
 from chain_client.chain.rpc.endpoint import unquoted
 from chain_client.cli.common.options import OptionGroup, panel
 from chain_client.cli.common.output import warn
 from chain_client.errors import UserError, missing_extra
+from chain_client.node.events import Report
 from chain_client.observe.background_sink import background_sink, write_lines
-
-if TYPE_CHECKING:
-    from chain_client.node.events import Report
-    from chain_client.observe.observer import Observer
+from chain_client.observe.event_files import write_event_files
+from chain_client.observe.log import JsonLog, TextLog, warnings_as_events
+from chain_client.observe.observer import Observer
 
 _LOOPBACK = "127.0.0.1"
-_QUICKEST_REPORTS = 1.0
+_MIN_REPORT_SECONDS = 1.0
 
 
 class Logs(StrEnum):
@@ -36,96 +36,49 @@ class Logs(StrEnum):
 
 
 _option = panel("Monitoring")
-
-
-def _text(help: str, variable: str, metavar: str) -> Any:
-    return _option(help, variable, metavar=metavar, parser=unquoted)
+_text = partial(_option, metavar="TEXT", parser=unquoted)
 
 
 @dataclass(frozen=True, repr=False)
 class ReportOptions(OptionGroup):
     logs: Annotated[
-        Logs,
-        _option(
-            "tui, tui-and-console, console, json or none. Off a terminal, tui prints plain lines.",
-            "LOGS",
-            metavar="KIND",
-            case_sensitive=False,
-        ),
+        Logs, _option("Log format. Without a terminal, tui prints plain lines.", "LOGS", case_sensitive=False)
     ] = Logs.tui
-    write_log: Annotated[
-        Path | None, _option("Also append the log to this file.", "WRITE_LOG", metavar="FILE")
-    ] = None
-    events_dir: Annotated[
-        Path | None, _option("Keep every event in DIR/<wallet>/.", "EVENTS_DIR", metavar="DIR")
-    ] = None
+    write_log: Annotated[Path | None, _option("Also append the log to this file.", "WRITE_LOG")] = None
+    events_dir: Annotated[Path | None, _option("Save every event in PATH/<wallet>/.", "EVENTS_DIR")] = None
     keep_event_files: Annotated[
-        int,
-        _option(
-            "Files to keep there, one an epoch. The newest always stays.",
-            "KEEP_EVENT_FILES",
-            metavar="N",
-            min=0,
-        ),
+        int, _option("Event files to keep, one per epoch. 0 keeps one.", "KEEP_EVENT_FILES", min=0)
     ] = 5
     metrics_local_port: Annotated[
-        int | None,
-        _option(
-            "Serve /metrics, for Prometheus, and /health.",
-            "METRICS_LOCAL_PORT",
-            metavar="PORT",
-            min=0,
-            max=65535,
-        ),
+        int | None, _option("Serve Prometheus /metrics and /health.", "METRICS_LOCAL_PORT", min=0, max=65535)
     ] = None
-    metrics_host: Annotated[
-        str, _option("Their address. A container needs 0.0.0.0.", None, metavar="HOST")
-    ] = _LOOPBACK
-    oltp_metrics_url: Annotated[
-        str | None, _text("Send metrics here, by OTLP/HTTP.", "OLTP_METRICS_URL", "URL")
-    ] = None
-    oltp_logs_url: Annotated[
-        str | None, _text("Send the log here, by OTLP/HTTP.", "OLTP_LOGS_URL", "URL")
-    ] = None
-    oltp_auth_header: Annotated[
-        str | None, _text("Their Authorization header.", "OLTP_AUTH_HEADER", "VALUE")
-    ] = None
+    metrics_host: Annotated[str, _option("Where to serve metrics. A container needs 0.0.0.0.")] = _LOOPBACK
+    oltp_metrics_url: Annotated[str | None, _text("OTLP/HTTP URL for metrics.", "OLTP_METRICS_URL")] = None
+    oltp_logs_url: Annotated[str | None, _text("OTLP/HTTP URL for logs.", "OLTP_LOGS_URL")] = None
+    oltp_auth_header: Annotated[str | None, _text("OTLP Authorization header.", "OLTP_AUTH_HEADER")] = None
     oltp_report_interval: Annotated[
-        float,
-        _option(
-            "Between metrics. Less than 1 counts as 1.", "OLTP_REPORT_INTERVAL", metavar="SECONDS", min=0
-        ),
+        float, _option("Seconds between OTLP reports. The minimum is 1.", "OLTP_REPORT_INTERVAL", min=0)
     ] = 60.0
     wandb_project: Annotated[
-        str | None,
-        _text(
-            "For Weights & Biases, which WANDB_API_KEY turns on. psyche if not given.",
-            "WANDB_PROJECT",
-            "NAME",
-        ),
+        str | None, _text("Weights & Biases project. Needs WANDB_API_KEY. Default: psyche.", "WANDB_PROJECT")
     ] = None
-    wandb_run: Annotated[
-        str | None, _text("Its run. <run id>-<wallet> if not given.", "WANDB_RUN", "NAME")
-    ] = None
-    wandb_group: Annotated[str | None, _text("Its group.", "WANDB_GROUP", "NAME")] = None
-    wandb_entity: Annotated[str | None, _text("Its user or team.", "WANDB_ENTITY", "NAME")] = None
+    wandb_run: Annotated[str | None, _text("W&B run name. Default: <run id>-<wallet>.", "WANDB_RUN")] = None
+    wandb_group: Annotated[str | None, _text("W&B group.", "WANDB_GROUP")] = None
+    wandb_entity: Annotated[str | None, _text("W&B user or team.", "WANDB_ENTITY")] = None
 
     @asynccontextmanager
-    async def opened(self) -> AsyncIterator["Report"]:
-        """Refuses bad flags. Once it has yielded, nothing that it has opened can stall or stop the node."""
-        from chain_client.observe.log import warnings_as_events
-        from chain_client.observe.observer import Observer
-
+    async def opened(self) -> AsyncIterator[Report]:
+        """Validates the flags and opens the sinks. After that, no sink can stall or stop the node."""
         observer = Observer()
         async with AsyncExitStack() as stack:
-            # They close in reverse: the terminal shows the services' last words, and the files get its own.
+            # Closed in reverse order, so that each sink receives the last warnings of those after it.
             for open_sink in (self._log_file, self._event_files, self._terminal, self._otel, self._wandb):
                 open_sink(observer, stack)
             await self._metrics_server(observer, stack)
             stack.enter_context(warnings_as_events(observer))
             yield observer
 
-    def _terminal(self, observer: "Observer", stack: AsyncExitStack) -> None:
+    def _terminal(self, observer: Observer, stack: AsyncExitStack) -> None:
         from chain_client.observe.terminal.screen import full_screen, has_terminal
 
         if self.logs in (Logs.tui, Logs.tui_and_console) and has_terminal():
@@ -133,11 +86,11 @@ class ReportOptions(OptionGroup):
         elif self.logs is not Logs.none and sys.stdout:
             self._log_to(sys.stdout, "standard output", warn, observer, stack)
 
-    def _log_file(self, observer: "Observer", stack: AsyncExitStack) -> None:
+    def _log_file(self, observer: Observer, stack: AsyncExitStack) -> None:
         if self.write_log is None:
             return
         try:
-            file = stack.enter_context(_at_home(self.write_log).open("a", encoding="utf-8"))
+            file = stack.enter_context(_expand_home(self.write_log).open("a", encoding="utf-8"))
         except OSError as error:
             raise UserError(
                 f"cannot write the log {self.write_log} ({error.strerror}); choose another --write-log"
@@ -148,22 +101,17 @@ class ReportOptions(OptionGroup):
         self,
         stream: TextIO,
         name: str,
-        complain: Callable[[str], None],
-        observer: "Observer",
+        on_error: Callable[[str], None],
+        observer: Observer,
         stack: AsyncExitStack,
     ) -> None:
-        from chain_client.observe.log import JsonLog, TextLog
-
-        write = stack.enter_context(background_sink(name, partial(write_lines, stream), complain))
+        write = stack.enter_context(background_sink(name, partial(write_lines, stream), on_error))
         observer.sinks.append(JsonLog(write) if self.logs is Logs.json else TextLog(write))
 
-    def _event_files(self, observer: "Observer", stack: AsyncExitStack) -> None:
-        from chain_client.observe.event_files import write_event_files
-        from chain_client.observe.log import JsonLog
-
+    def _event_files(self, observer: Observer, stack: AsyncExitStack) -> None:
         if self.events_dir is None:
             return
-        root = _at_home(self.events_dir)
+        root = _expand_home(self.events_dir)
         try:
             root.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=root).close()
@@ -178,7 +126,7 @@ class ReportOptions(OptionGroup):
         )
         observer.sinks.append(JsonLog(lambda line: put((line, observer.picture))))
 
-    def _otel(self, observer: "Observer", stack: AsyncExitStack) -> None:
+    def _otel(self, observer: Observer, stack: AsyncExitStack) -> None:
         urls = {"--oltp-metrics-url": self.oltp_metrics_url, "--oltp-logs-url": self.oltp_logs_url}
         header, interval = self.oltp_auth_header or "", self.oltp_report_interval
         if not any(urls.values()):
@@ -202,7 +150,7 @@ class ReportOptions(OptionGroup):
         except ImportError:
             raise missing_extra("otel", "OpenTelemetry") from None
         collector = otel.Collector(
-            self.oltp_metrics_url, self.oltp_logs_url, header, max(interval, _QUICKEST_REPORTS)
+            self.oltp_metrics_url, self.oltp_logs_url, header, max(interval, _MIN_REPORT_SECONDS)
         )
         observer.sinks.append(
             stack.enter_context(
@@ -210,7 +158,7 @@ class ReportOptions(OptionGroup):
             )
         )
 
-    def _wandb(self, observer: "Observer", stack: AsyncExitStack) -> None:
+    def _wandb(self, observer: Observer, stack: AsyncExitStack) -> None:
         names = self.wandb_project, self.wandb_run, self.wandb_group, self.wandb_entity
         if not unquoted(os.environ.get("WANDB_API_KEY", "")):
             if any(names):
@@ -228,7 +176,7 @@ class ReportOptions(OptionGroup):
             return
         observer.sinks.append(stack.enter_context(service.exporting(service.Destination(*names), observer)))
 
-    async def _metrics_server(self, observer: "Observer", stack: AsyncExitStack) -> None:
+    async def _metrics_server(self, observer: Observer, stack: AsyncExitStack) -> None:
         if self.metrics_local_port is not None:
             from chain_client.observe.metrics.server import serve_metrics
 
@@ -238,7 +186,7 @@ class ReportOptions(OptionGroup):
             warn("--metrics-host has no effect without --metrics-local-port")
 
 
-def _at_home(path: Path) -> Path:
+def _expand_home(path: Path) -> Path:
     """No shell has expanded the ~ of a path in an env file."""
     try:
         return path.expanduser()

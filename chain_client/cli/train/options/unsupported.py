@@ -1,4 +1,4 @@
-"""Upstream's `train` flags and variables that this client cannot honour. Each is warned of, never ignored."""
+"""Upstream's `train` flags and variables that this client does not support. Each one gets a warning."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -14,7 +14,7 @@ _WITHOUT_EFFECT = {
         ("grad-accum-in-fp32", "the engine chooses the gradients' type"),
         ("sidecar-port", "workers choose their own ports"),
         ("dummy-training-delay-secs", "there is no dummy model"),
-        ("max-concurrent-downloads", "downloads of results pace themselves"),
+        ("max-concurrent-downloads", "result downloads are limited automatically"),
         ("write-gradients-dir optim-stats-steps", "the optimizer's internals are not recorded"),
         ("oltp-tracing-url", "this client records no traces"),
     ]
@@ -25,7 +25,7 @@ _VARIABLES = {flag.upper().replace("-", "_"): reason for flag, reason in _WITHOU
     "RUST_LOG": "the log has one level of detail; see --logs",
     "WRITE_RUST_LOG": "the log has one level of detail; see --write-log",
     "CONFIG_HASH": "the event log does not record it",
-    "BLOBS_GC_INTERVAL_MILLIS": "results are forgotten as their rounds pass",
+    "BLOBS_GC_INTERVAL_MILLIS": "results are deleted a few rounds later",
     "CLIENT_VERSION": f"this client is {CLIENT_VERSION}",
     "PSYCHE_MAIN_HOST": "several machines become one client under torchrun",
 }
@@ -53,7 +53,7 @@ def _flags(arguments: Sequence[str], known: Sequence[str]) -> Iterator[str]:
             raise typer.BadParameter(
                 f"no such option: {name}; {f'did you mean {guess[0]}?' if guess else 'see --help'}"
             )
-        # Or a misspelt flag could pass for its value.
+        # Otherwise a misspelt flag could be taken for this flag's value.
         if not has_value and flag not in _SWITCHES and next(remaining, "--").startswith("--"):
             raise typer.BadParameter(f"{name} needs a value")
         yield flag

@@ -16,46 +16,33 @@ if TYPE_CHECKING:
 
 _REPO = re.compile(r"\w([\w.-]*\w)?/\w([\w.-]*\w)?", re.ASCII)
 
-
 _option = panel("Checkpoints")
 
-
 HubDownloads = Annotated[
-    int,
-    _option(
-        "Files to fetch from the hub at once.", "HUB_MAX_CONCURRENT_DOWNLOADS", metavar="N", min=1, max=64
-    ),
+    int, _option("Parallel downloads from Hugging Face.", "HUB_MAX_CONCURRENT_DOWNLOADS", min=1, max=64)
 ]
 
 
 @dataclass(frozen=True)
 class UploadOptions(OptionGroup):
     hub_repo: Annotated[
-        str | None,
-        _option("Upload to this Hugging Face repository. Needs HF_TOKEN.", "HUB_REPO", metavar="OWNER/NAME"),
+        str | None, _option("Upload checkpoints to this Hugging Face OWNER/NAME. Needs HF_TOKEN.", "HUB_REPO")
     ] = None
     gcs_bucket: Annotated[
-        str | None,
-        _option(
-            "Upload to this Google bucket. Needs GOOGLE_APPLICATION_CREDENTIALS.",
-            "GCS_BUCKET",
-            metavar="NAME",
-        ),
+        str | None, _option("Upload to this GCS bucket. Needs GOOGLE_APPLICATION_CREDENTIALS.", "GCS_BUCKET")
     ] = None
-    gcs_prefix: Annotated[str | None, _option("The folder in that bucket.", "GCS_PREFIX", metavar="PATH")] = (
-        None
-    )
+    gcs_prefix: Annotated[str | None, _option("The folder in the GCS bucket.", "GCS_PREFIX")] = None
     hub_max_concurrent_downloads: HubDownloads = 3
 
     def target(self) -> "UploadBackend | None":
-        """Refuses what can be seen to be wrong without the network."""
+        """Runs the checks that need no network."""
         repo, bucket, prefix = (
             unquoted(text or "") for text in (self.hub_repo, self.gcs_bucket, self.gcs_prefix)
         )
         if repo and bucket:
             raise UserError("checkpoints go to one place; give --hub-repo or --gcs-bucket, not both")
         if prefix and not bucket:
-            raise UserError("--gcs-prefix is of no use alone; give --gcs-bucket too, or neither")
+            raise UserError("--gcs-prefix needs --gcs-bucket; give both, or neither")
         return _hub(repo) if repo else _gcs(bucket, prefix.strip("/")) if bucket else None
 
 

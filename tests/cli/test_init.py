@@ -82,7 +82,7 @@ def test_samples_are_no_longer_than_the_models_context(written, cli):
     write_llama(Path("model"), context=128)
     assert written()[1]["max_seq_len"] == 128
     done = cli("init-run", "--model", "model", "--data", "tokens", "--seq-len", 256, "--out", "long.toml")
-    assert "longer than the 128" in done.err
+    assert done.err.startswith("warning: ") and "128" in done.err
 
 
 def test_rows_set_the_length_and_may_be_passed_over_again(written, cli, refused, folder):
@@ -92,16 +92,16 @@ def test_rows_set_the_length_and_may_be_passed_over_again(written, cli, refused,
     assert llm["data_location"] == {"Preprocessed": str(folder / "rows/train")}
     assert (config["total_steps"], llm["max_seq_len"], llm["data_type"]) == (51, 32, "Finetuning")
     other = ("--data", "rows", "--seq-len", 64, "--out", "other.toml")
-    assert "rows have 32 tokens" in refused("init-run", "--model", "model", *other)
+    assert "32 tokens" in refused("init-run", "--model", "model", *other)
 
 
 def test_another_models_tokens_are_refused(cli, refused):
     Path("a.txt").write_text(TEXT[:999])
     cli("tokenize", "a.txt", "--model", write_model(Path("wide"), vocab=70_000), "--out", "data")
     arguments = ("init-run", "--model", "model", "--data", "data", "--seq-len", 8)
-    assert "tokenize it again" in refused(*arguments)
+    assert "tokenize" in refused(*arguments)
     Path("data/tokenized.json").write_text('{"version": 2}')
-    assert "newer version" in refused(*arguments)
+    assert "version" in refused(*arguments)
 
 
 @pytest.mark.parametrize(("family", "architecture"), [("llama", "HfLlama"), ("qwen2", "HfAuto")])
@@ -152,28 +152,28 @@ def test_a_bucket_may_be_too_large_to_shuffle(written, site, monkeypatch, url, p
 
 
 @pytest.mark.parametrize(
-    ("flags", "message"),
+    ("flags", "named"),
     [
-        ("--steps 7", "enough for 6 steps of 16"),
-        ("--batch 101", "enough for 0 steps"),
-        ("--batch 1", "raise --batch"),
-        ("--learning-rate nan", "cannot train"),
+        ("--steps 7", "6 steps"),
+        ("--batch 101", "0 steps"),
+        ("--batch 1", "--batch"),
+        ("--learning-rate nan", "nan"),
         ("--gpus 1xAbacus", "Abacus"),
-        ("--data ./absent", "is no folder"),
-        ("--data tokens/000.ds", "is no folder"),
-        ("--data model", "no .ds, .bin or .npy"),
-        ("--data http://127.0.0.1/{}.ds", "need their range"),
-        ("--data http://127.0.0.1/{9..1}.ds", "is empty"),
-        ("--data http://127.0.0.1/book.txt?as=.ds", "names no .ds"),
-        (f"--data http://127.0.0.1/{'a' * 60}{{0..1}}.ds", "url_template: has 82 bytes"),
-        (f"--model {'m' * 64}", "the chain holds 64"),
+        ("--data ./absent", "./absent"),
+        ("--data tokens/000.ds", "tokens/000.ds"),
+        ("--data model", ".npy"),
+        ("--data http://127.0.0.1/{}.ds", "{000..127}"),
+        ("--data http://127.0.0.1/{9..1}.ds", "{9..1}"),
+        ("--data http://127.0.0.1/book.txt?as=.ds", ".npy"),
+        (f"--data http://127.0.0.1/{'a' * 60}{{0..1}}.ds", "url_template"),
+        (f"--model {'m' * 64}", "repo_id"),
         ("--model tokens", "config.json"),
-        ("--out model/config.json", "already exists"),
-        ("--out absent/run.toml", "cannot write"),
+        ("--out model/config.json", "--out"),
+        ("--out absent/run.toml", "--out"),
     ],
 )
-def test_mistakes_get_one_line_and_no_file(refused, flags, message):
+def test_mistakes_get_one_line_and_no_file(refused, flags, named):
     shutil.copytree("model", "m" * 64)
     usual = ("--model", "model", "--data", "tokens", "--seq-len", 64)
-    assert message in refused("init-run", *usual, *flags.split())
+    assert named in refused("init-run", *usual, *flags.split())
     assert not Path("run.toml").exists()

@@ -32,22 +32,22 @@ def test_the_target(options, target):
 
 
 @pytest.mark.parametrize(
-    ("options", "message"),
+    ("options", "named"),
     [
-        ({"hub_repo": "org/model", "gcs_bucket": "models"}, "not both"),
-        ({"gcs_prefix": "runs"}, "no use alone"),
-        ({"hub_repo": "hf_Secret"}, "owner/model"),
-        ({"hub_repo": "https://huggingface.co/org/model"}, "owner/model"),
+        ({"hub_repo": "org/model", "gcs_bucket": "models"}, "--hub-repo.*--gcs-bucket"),
+        ({"gcs_prefix": "runs"}, "--gcs-bucket"),
+        ({"hub_repo": "hf_Secret"}, "--hub-repo"),
+        ({"hub_repo": "https://huggingface.co/org/model"}, "--hub-repo"),
         ({"hub_repo": "org/" + "m" * 61}, "65 bytes"),
-        ({"gcs_bucket": "gs://models"}, "without gs://"),
+        ({"gcs_bucket": "gs://models"}, "--gcs-bucket"),
         ({"gcs_bucket": "b" * 65}, "65 bytes"),
-        ({"gcs_bucket": "models", "gcs_prefix": "a/../b"}, "not a folder's name"),
-        ({"gcs_bucket": "models", "gcs_prefix": "\udcff"}, "not a folder's name"),
+        ({"gcs_bucket": "models", "gcs_prefix": "a/../b"}, "--gcs-prefix"),
+        ({"gcs_bucket": "models", "gcs_prefix": "\udcff"}, "--gcs-prefix"),
         ({"gcs_bucket": "models", "gcs_prefix": "é" * 21}, "42 bytes"),
     ],
 )
-def test_refusals(options, message):
-    with pytest.raises(UserError, match=message) as raised:
+def test_refusals(options, named):
+    with pytest.raises(UserError, match=named) as raised:
         UploadOptions(**options).target()
     assert "Secret" not in str(raised.value)
 

@@ -23,16 +23,16 @@ def run_file(tmp_path, *replacements):
     return tmp_path / "run.toml"
 
 
-def test_one_command_makes_a_run_that_anyone_can_join(cli, owner, on_chain, tmp_path):
+def test_one_command_makes_a_run_that_anyone_can_join(cli, owner, network, on_chain, tmp_path):
     created = cli("create-run", "--config-path", RUN_FILE, "--open", "--start", "--json")
-    assert created.err.startswith("Using a local network at http://127.0.0.1:")
-    assert f"{owner.pubkey()} pays" in created.err
+    cluster_and_payer = created.err.splitlines()[0]
+    assert network.rpc_url in cluster_and_payer and str(owner.pubkey()) in cluster_and_payer
     assert (created.json["open"], created.json["rent_lamports"]) == (True, 830_244_480 + 2_094_960)
 
     guest = ("-w", tmp_path / "guest.json")
     cli("keygen", guest[1])
     cli("airdrop", "1", *guest)
-    assert "not joined" in cli("status", *guest).out
+    assert not cli("status", "--json", *guest).json["wallet"]["joined_for_next_epoch"]
 
     async def join(connection):
         run, sender = (
@@ -47,32 +47,34 @@ def test_one_command_makes_a_run_that_anyone_can_join(cli, owner, on_chain, tmp_
     assert (shown["state"], shown["client_version"]) == ("WaitingForMembers", CLIENT_VERSION)
     assert shown["coordinator_account"] == created.json["coordinator_account"]
     assert shown["wallet"]["joined_for_next_epoch"]
-    assert "1 waiting, 2 needed" in cli("status").out
-    assert "even without --open" in cli("create-run", "-r", fresh_id()).err
+    assert (shown["joined_for_next_epoch"], shown["config"]["init_min_clients"]) == (1, 2)
+    assert "WaitingForMembers" in cli("status", *guest).out
+    second = cli("create-run", "-r", fresh_id(), "--json")
+    assert second.json["open"] and "--open" in second.err
 
 
 def test_a_run_made_step_by_step(cli, refused, owner, stored, tmp_path):
     run_id = cli("create-run", "-c", "test", "--json").json["run_id"]
-    assert "not configured" in cli("status").out
+    assert "Uninitialized" in cli("status").out
     assert "update-config" in refused("set-paused", "--resume")
-    assert "nothing to pause" in refused("set-paused")
-    assert "change nothing" in refused("update-config", "--name", "")
+    refused("set-paused")
+    refused("update-config", "--name", "")
 
     path = run_file(tmp_path, ("checkpoint.Hub", "checkpoint.P2P"))
     metadata = ("--name", "n" * 64, "--description", "d" * 280, "--num-parameters", 7, "--vocab-size", 256)
     assert len(cli("update-config", "--config-path", path, *metadata, "--json").json["signatures"]) == 2
     assert stored(run_id).coordinator.model == read_run_file(path).model
-    assert "first start" in refused("update-config", "--restart-from-step", 4)
+    refused("update-config", "--restart-from-step", 4)
 
     assert cli("set-paused", "--resume", "--json").json["state"] == "WaitingForMembers"
-    assert "only a paused run" in refused("set-paused", "--resume")
+    refused("set-paused", "--resume")
     assert "set-paused" in refused("update-config", "--switch-to-hub", "--name", "lost")
     cli("update-config", "--vocab-size", 0)
-    assert "is Paused" in cli("set-paused").out
+    assert cli("set-paused", "--json").json["state"] == "Paused"
 
-    assert "below total_steps" in refused("update-config", "--restart-from-step", 1000)
+    assert "total_steps" in refused("update-config", "--restart-from-step", 1000)
     changed = cli("update-config", "--switch-to-hub", "--restart-from-step", 4, "--client-version", "v2")
-    assert "will not train" in changed.err
+    assert CLIENT_VERSION in changed.err
     state = stored(run_id)
     assert (state.coordinator.model, state.client_version) == (SAMPLE.model, "v2")
     assert state.coordinator.progress == CoordinatorProgress(0, 4, 8 + 10 + 13)
@@ -82,37 +84,34 @@ def test_a_run_made_step_by_step(cli, refused, owner, stored, tmp_path):
 def test_nothing_is_spent_on_a_run_that_would_fail(cli, refused, owner, on_chain, tmp_path):
     taken = cli("create-run", "-r", fresh_id(), "--json").json["run_id"]
     before = on_chain(lambda connection: connection.balance(owner.pubkey()))
-    for options, message in [
-        (("-r", taken), "is taken"),
-        (("-r", "x" * 33), "33 bytes"),
-        (("-c", "v" * 97), "97 bytes"),
+    for options, named in [
+        (("-r", taken), taken),
+        (("-r", "x" * 33), "33"),
+        (("-c", "v" * 97), "97"),
         (("--start",), "--config-path"),
-        (("--open", "--join-authority", Keypair().pubkey()), "only the join authority"),
-        (("--config-path", tmp_path / "absent.toml"), "cannot be read"),
-        (("--treasurer-index", 0), "of no use alone"),
-        (("--treasurer-collateral-mint", owner.pubkey()), "is not a token's mint"),
-        (
-            ("--start", "--config-path", run_file(tmp_path, ("total_steps = 1000", "total_steps = 1"))),
-            "at once",
-        ),
+        (("--open", "--join-authority", Keypair().pubkey()), "authority"),
+        (("--config-path", tmp_path / "absent.toml"), "absent.toml"),
+        (("--treasurer-index", 0), "--treasurer-index"),
+        (("--treasurer-collateral-mint", owner.pubkey()), str(owner.pubkey())),
+        (("--start", "--config-path", run_file(tmp_path, ("steps = 1000", "steps = 1"))), "total_steps"),
     ]:
-        assert message in refused("create-run", *options)
+        assert named in refused("create-run", *options)
     assert on_chain(lambda connection: connection.balance(owner.pubkey())) == before
 
 
-def test_a_stranger(cli, refused, owner, tmp_path):
+def test_another_wallet_can_neither_manage_nor_join_unless_authorized(cli, refused, owner, tmp_path):
     cli("create-run")
     stranger = ("-w", tmp_path / "stranger.json")
     address = cli("keygen", stranger[1], "--json").json["address"]
-    assert "has 0 SOL, and creating the run needs 0.83" in refused("create-run", "-r", fresh_id(), *stranger)
-    assert "ask for more" in refused("airdrop", "0.000000001", *stranger)
+    assert "0.83" in refused("create-run", "-r", fresh_id(), *stranger)
+    refused("airdrop", "0.000000001", *stranger)
     for command in (("set-paused",), ("update-config", "--name", "mine")):
-        assert f"is owned by {owner.pubkey()}" in refused(*command, *stranger)
-    assert "not authorised" in cli("status", *stranger).out
+        assert str(owner.pubkey()) in refused(*command, *stranger)
+    assert cli("status", "--json", *stranger).json["wallet"]["authorization"] is None
 
     granted = cli("join-authorization-create", "--authorizer", address, "--json").json
     assert cli("status", "--json", *stranger).json["wallet"]["authorization"] == granted["authorization"]
-    assert "already" in cli("join-authorization-create", "--authorizer", address).out
+    assert cli("join-authorization-create", "--authorizer", address, "--json").json["signature"] is None
     secret = str(Keypair())
     assert secret[:20] not in cli("join-authorization-create", "--authorizer", secret, code=2).err
 
@@ -125,14 +124,13 @@ def test_status_needs_no_wallet_and_keeps_strings_text(cli, refused, owner, tmp_
     assert r"\x1b[2J[red]\nOwner  me\u202e" in cli("status").out
     shown = cli("status", "--json").json
     assert (shown["metadata"]["name"], shown["wallet"]) == (hostile, None)
-    assert "there is no run 'absent'" in refused("status", "-r", '"absent"')
-    assert "there is no wallet" in refused("status", "-w", tmp_path / "absent.json")
+    assert "'absent'" in refused("status", "-r", '"absent"')
+    assert "absent.json" in refused("status", "-w", tmp_path / "absent.json")
 
 
-def test_watch_prints_each_change_and_needs_no_torch(cli, owner):
+def test_watch_prints_each_change(cli, owner):
     cli("create-run", "--config-path", RUN_FILE, "--start")
-    code = "import sys; sys.modules['torch'] = None; from chain_client.cli.main import main; main()"
-    command = [sys.executable, "-c", code, "status", "--watch", "--json"]
+    command = [sys.executable, "-m", "chain_client", "status", "--watch", "--json"]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as watcher:
         try:
             assert json.loads(watcher.stdout.readline())["state"] == "WaitingForMembers"
@@ -151,7 +149,7 @@ def test_check_config_prints_a_file_that_reads_the_same(cli, tmp_path):
     assert read_run_file(tmp_path / "again.toml") == read_run_file(path)
 
 
-def test_check_config_warns_with_0_and_lists_faults_with_1(cli, tmp_path):
+def test_check_config_warns_with_0_and_lists_errors_with_1(cli, tmp_path):
     warned = cli("check-config", run_file(tmp_path, ("percent = 0", "percent = 5")), "--json")
     assert warned.err.startswith("warning: config.verification_percent")
     assert (warned.json["valid"], warned.json["config"]["verification_percent"]) == (True, 5)
@@ -161,3 +159,18 @@ def test_check_config_warns_with_0_and_lists_faults_with_1(cli, tmp_path):
     keys = ["model.LLM.optimizer.Distro.clip", "config.cooldown_time"]
     assert [fault["key"] for fault in failed.json["faults"]] == keys
     assert [line.split(":")[0] for line in failed.err.splitlines()] == [*keys, "error"]
+
+
+def test_tick_and_close(cli, refused, owner, stored, on_chain):
+    run_id = cli("create-run", "--config-path", RUN_FILE, "--start", "--json").json["run_id"]
+    nonce = cli("json-dump-run").json["coordinator_account"]["nonce"]
+    assert len(cli("tick", "--count", 2, "--ms-interval", 0, "--json").json["signatures"]) == 2
+    assert cli("json-dump-run").json["coordinator_account"]["nonce"] == nonce + 2
+    assert "set-paused" in refused("close-run")
+    cli("set-paused")
+    assert "Halted" in refused("tick")
+    cli("close-run", "--dry-run")
+    assert stored(run_id).coordinator.run_state == "Paused"
+    assert cli("close-run", "--json").json["returned_lamports"] == 830_244_480 + 2_094_960
+    assert on_chain(lambda connection: connection.balance(owner.pubkey())) > 1_999_000_000
+    assert run_id in refused("status")

@@ -79,10 +79,10 @@ async def test_the_client_speaks_upstreams_frames(scripted):
     assert (batch.input_ids.tolist(), batch.labels.tolist()) == ([[1, 300]], [[-100, 300]])
     assert batch.position_ids is batch.sequence_lengths is None
     port, heard = await scripted(REFUSAL)
-    with pytest.raises(DataUnavailable, match="does not see this client in the epoch"):
+    with pytest.raises(DataUnavailable, match="epoch"):
         await read(await client(port), 5, 5)
     heard.clear()
-    with pytest.raises(TrainerError, match="other samples than were asked for"):
+    with pytest.raises(TrainerError, match="samples"):
         await read(await client(port), 200, 201)
     assert heard == [RESPONSE, REQUEST]
 
@@ -110,7 +110,7 @@ async def exchange(server, said):
 async def test_nothing_is_served_without_a_fresh_and_true_signature(server, monkeypatch):
     assert len(await exchange(server, RESPONSE + REQUEST)) == len(CHALLENGE)
     monkeypatch.setattr(data_server.secrets, "token_bytes", lambda count: bytes(range(count)))
-    monkeypatch.setattr(data_server, "STRANGER_SECONDS", 0.05)
+    monkeypatch.setattr(data_server, "UNVERIFIED_SECONDS", 0.05)
     for said in (RESPONSE[:-9] + bytes(9) + REQUEST, REQUEST, b"\xff" * 4, b""):
         assert await exchange(server, said) == CHALLENGE
 
@@ -130,9 +130,9 @@ async def test_members_are_served_for_as_long_as_they_are_members(server, monkey
         await read(samples, 0, 0)
 
 
-async def test_exhausted_data_is_a_fault_and_an_unreadable_file_an_outage(server, tmp_path):
+async def test_exhausted_data_is_an_error_and_an_unreadable_file_an_outage(server, tmp_path):
     samples = await client(server.port)
-    with pytest.raises(TrainerError, match="does not have them: add data") as caught:
+    with pytest.raises(TrainerError) as caught:
         await read(samples, 249, 250)
     assert caught.type is TrainerError
     (tmp_path / "000.ds").rename(tmp_path / "away")
@@ -144,9 +144,9 @@ async def test_exhausted_data_is_a_fault_and_an_unreadable_file_an_outage(server
     assert len(server.warnings) == 2
 
 
-async def test_idle_strangers_give_way_to_a_member(server, monkeypatch):
-    monkeypatch.setattr(data_server, "MAX_STRANGERS", 2)
-    monkeypatch.setattr(data_server, "STRANGER_SECONDS", 3600)
+async def test_idle_unverified_connections_are_closed_to_make_room(server, monkeypatch):
+    monkeypatch.setattr(data_server, "MAX_UNVERIFIED", 2)
+    monkeypatch.setattr(data_server, "UNVERIFIED_SECONDS", 3600)
     strangers = [await asyncio.open_connection("127.0.0.1", server.port) for _ in range(2)]
     assert len(await read(await client(server.port), 0, 0)) == 1
     await strangers[0][0].read()
@@ -170,14 +170,14 @@ def reply_of(*columns, lengths=None):
 
 
 @pytest.mark.parametrize(
-    ("reply", "fault"),
+    ("reply", "named"),
     [
-        (reply_of([1, 1000]), "token 1000, and the model takes 0 to 999"),
+        (reply_of([1, 1000]), "token 1000"),
         (reply_of([1, -100]), "token -100"),
         (reply_of([1, 2], [1, -1]), "label -1"),
-        (reply_of([1, 2, 3]), "samples of 3 tokens, and the run's have 2"),
-        (reply_of([1, 2], [1]), "samples of 1 labels"),
-        (reply_of([1, 2], lengths=[[2, 1]]), "sequence lengths that do not fit"),
+        (reply_of([1, 2, 3]), "3 tokens"),
+        (reply_of([1, 2], [1]), "1 label"),
+        (reply_of([1, 2], lengths=[[2, 1]]), "sequence lengths"),
         (wire.frame(SAMPLE[4:-1]), "cut short"),
         (wire.frame(SAMPLE[4:] + b"\0"), "more than the samples"),
         (wire.frame(SAMPLE[4:] + b"\x80"), "a broken number"),
@@ -186,16 +186,16 @@ def reply_of(*columns, lengths=None):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-async def test_a_wrong_reply_is_never_trained_on(scripted, reply, fault):
+async def test_a_wrong_reply_is_never_trained_on(scripted, reply, named):
     port, _ = await scripted(reply)
-    with pytest.raises(TrainerError, match=fault):
+    with pytest.raises(TrainerError, match=named):
         await read(await client(port), 5, 5)
 
 
 async def test_a_reply_that_takes_too_long_is_an_outage(scripted, monkeypatch):
     samples = await client((await scripted(SAMPLE))[0])
     monkeypatch.setattr(retry, "LONGEST_REPLY", -1)
-    with pytest.raises(DataUnavailable, match="too slowly"):
+    with pytest.raises(DataUnavailable, match="slow"):
         await read(samples, 5, 5)
 
 

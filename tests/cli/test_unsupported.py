@@ -6,7 +6,7 @@ from chain_client.protocol.version import CLIENT_VERSION
 
 
 def warned(outcome):
-    return re.findall(r"warning: (\S+) has no effect", outcome.err)
+    return re.findall(r"warning: (\S+)", outcome.err)
 
 
 def test_upstreams_flags_and_variables_are_each_warned_of(cli, owner, monkeypatch):
@@ -27,15 +27,15 @@ def test_a_variable_that_asks_for_nothing_else_gets_no_warning(cli, owner, monke
 
 
 @pytest.mark.parametrize(
-    ("arguments", "words"),
+    ("arguments", "named"),
     [
-        (["--lingr=s3cret"], "did you mean --linger?"),
-        (["s3cret"], "belongs to no option"),
-        (["--sidecar-port"], "--sidecar-port needs a value"),
-        (["--sidecar-port", "--lingr=s3cret"], "--sidecar-port needs a value"),
+        (["--lingr=s3cret"], "--linger"),
+        (["s3cret"], "--help"),
+        (["--sidecar-port"], "--sidecar-port"),
+        (["--sidecar-port", "--lingr=s3cret"], "--sidecar-port"),
     ],
 )
-def test_anything_else_is_bad_usage(cli, owner, arguments, words):
+def test_anything_else_is_bad_usage(cli, owner, arguments, named):
     message = cli("train", *arguments, code=2).err
-    assert words in message
+    assert named in message
     assert "s3cret" not in message

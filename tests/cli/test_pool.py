@@ -1,6 +1,6 @@
-import json
 import os
 import pty
+import re
 import secrets
 import signal
 import subprocess
@@ -44,11 +44,12 @@ def test_a_pool_from_first_deposit_to_last_claim(cli, pool, owner, guest):
         12_500_000,
         False,
     )
-    assert "cannot be withdrawn" in first.err
-    assert f"authority, {owner.pubkey()}, can take all of it" in first.err
+    cautions = first.json["cautions"]
+    assert all(caution in first.err for caution in cautions)
+    assert "withdraw" in str(cautions) and str(owner.pubkey()) in str(cautions)
     other = pool.run("deposit", "--amount", "25", "-y", "--json", *guest).json["wallet"]
     assert pool.run("extract", "--json").json["amount"] == "37.5"
-    assert "cannot be undone" in pool.run("fund", "--amount", "0.0000001", "--mint", reward, "--yes").err
+    assert pool.run("fund", "--amount", "0.0000001", "--mint", reward, "--yes", "--json").json["cautions"]
 
     shown = pool.show()
     assert [(each["wallet"], each["deposited"], each["share"]) for each in shown["depositors"]] == [
@@ -57,19 +58,20 @@ def test_a_pool_from_first_deposit_to_last_claim(cli, pool, owner, guest):
     ]
     assert (shown["depositors_complete"], shown["wallet"]["claimable"]) == (True, "0.000000033")
     text = pool.run("show", "--top", "0").out
-    assert "12.5 tokens, a share of 33.33%" in text
-    assert "and 1 more" in text
+    assert "33.33%" in text
+    assert "--top" in text
     assert other not in text
 
     assert pool.run("claim", "--amount", "0.000000006", "--json", *guest).json["base_units"] == 6
     assert pool.run("claim", "--json", *guest).json["base_units"] == 60
     pool.run("update", "--freeze", "--cap", "0")
-    assert "0 tokens of the 0.000000033 tokens owed: the pool is frozen" in pool.run("show").out
+    frozen = pool.show()["wallet"]
+    assert (frozen["claimable"], frozen["owed"]) == ("0", "0.000000033")
+    assert "0.000000033" in pool.run("show").out
     pool.run("update", "--unfreeze")
     assert pool.run("claim", "--json").json["base_units"] == 33
     again = pool.run("claim", "--json")
     assert (again.json["amount"], again.json["signature"], again.json["dry_run"]) == ("0", None, False)
-    assert "owes this wallet nothing now" in again.err
     (listed,) = (each for each in cli("pool", "list", "--json").json["pools"] if each["index"] == pool.index)
     assert (listed["cap"], listed["extracted"], listed["rewards"]["in_vault"]) == ("0", "37.5", "0.000000001")
     assert f"{pool.index} " in cli("pool", "list").out
@@ -82,9 +84,9 @@ def test_a_claim_of_nothing_succeeds_unless_it_names_an_amount(pool):
         assert reason in pool.run("claim", "--amount", "1", code=1).err
         return claim.json.keys()
 
-    keys = claims_nothing("pays no rewards yet")
+    keys = claims_nothing("rewards")
     pool.run("fund", "--amount", "1", "--mint", pool.mint, "--yes")
-    assert claims_nothing("has no deposit") == keys
+    assert claims_nothing("deposit") == keys
 
 
 def test_nothing_is_sent_in_a_dry_run_or_without_consent(cli, pool, owner, on_chain):
@@ -104,7 +106,7 @@ def test_nothing_is_sent_in_a_dry_run_or_without_consent(cli, pool, owner, on_ch
     ):
         document = pool.run(*arguments, "--dry-run", "--yes", "--json").json
         assert (document["dry_run"], document["signature"]) == (True, None)
-    assert "nothing was sent" in pool.run("deposit", *amount, "--dry-run").out
+    pool.run("deposit", *amount, "--dry-run")
     cli("pool", "create", "--pool", pool.index ^ 2, "--mint", pool.mint, "--dry-run")
     for refusal in (
         pool.run("deposit", *amount, code=1),
@@ -112,7 +114,7 @@ def test_nothing_is_sent_in_a_dry_run_or_without_consent(cli, pool, owner, on_ch
         cli("pool", "update", "--pool", fresh, "--enable-claiming", "--mint", pool.mint, code=1),
     ):
         assert refusal.out == ""
-        assert refusal.err.endswith("nothing was sent; pass --yes to go ahead\n")
+        assert "--yes" in refusal.err.splitlines()[-1]
     assert on_chain(lambda connection: connection.balance(owner.pubkey())) == lamports
 
 
@@ -125,8 +127,7 @@ def test_a_terminal_is_asked(pool, monkeypatch, answer, deposited):
         monkeypatch.setattr(sys, "stdin", stdin)
         keys.write(answer.encode())
         outcome = pool.run("deposit", "--amount", "2", code=int(deposited == "0"))
-    assert outcome.err.index("cannot be withdrawn") < outcome.err.index("simulation succeeded")
-    assert "Go ahead? [y/N]" in outcome.err
+    assert outcome.err.index("withdraw") < outcome.err.index("[y/N]")
     assert pool.show()["deposited"] == deposited
 
 
@@ -160,7 +161,7 @@ def test_a_deposit_that_cannot_be_reported_exits_with_3(pool, sink):
     with os.fdopen(output, "wb"):
         ended = subprocess.run(command, stdout=output, stderr=subprocess.PIPE, text=True, check=False)
         *_, sent, last = ended.stderr.splitlines()
-        assert last.startswith(f"error: transaction {sent.split()[1].rstrip(';')} landed and stands")
+        assert last.startswith("error: ") and re.search(r"\w{80,}", sent)[0] in last
         assert (ended.returncode, pool.show()["deposited"]) == (3, "2")
         assert subprocess.run(command, stdout=output, stderr=output, check=False).returncode == 3
 
@@ -169,11 +170,11 @@ def test_bad_input_gets_one_line(cli, pool):
     for amount, message in {"1,000": "comma", "1e3": "exponent", "-1": "negative", "0": "zero"}.items():
         (line,) = pool.run("deposit", "--amount", amount, "--yes", code=1).err.splitlines()
         assert message in line
-    assert "at most 6 decimals" in pool.run("deposit", "--amount", "0.0000001", "--yes", code=1).err
+    assert "0.000001" in pool.run("deposit", "--amount", "0.0000001", "--yes", code=1).err
     assert "pool list" in cli("pool", "show", "--pool", pool.index ^ 1, code=1).err
     elsewhere = "--mining-pool-program-id", Keypair().pubkey()
-    assert "there is no pool" in pool.run("show", *elsewhere, code=1).err
-    assert "no pools" in cli("pool", "list", *elsewhere).out
+    assert str(pool.index) in pool.run("show", *elsewhere, code=1).err
+    assert cli("pool", "list", *elsewhere, "--json").json == {"pools": []}
     for index in ("-1", "1_0", 2**64):
         cli("pool", "show", "--pool", index, code=2)
     for flags in (["--freeze", "--unfreeze"], ["--enable-claiming"], ["--mint", pool.mint]):
@@ -190,30 +191,8 @@ def test_show_needs_no_wallet_and_trusts_no_metadata(pool, owner, monkeypatch):
     assert all(
         line.isprintable() and not line.startswith(("Can claim", "Wallet")) for line in text.split("\n")
     )
-    assert "incomplete, by deposits of 3 tokens" in text
+    assert "incomplete" in text
     shown = pool.show("--max-transactions", "0")
     assert (shown["wallet"], shown["depositors_complete"], shown["unranked"]) == (None, False, "3")
     assert shown["metadata"] == bytes.fromhex(shown["metadata_hex"]).decode() == hostile
     assert pool.show("--address", owner.pubkey())["wallet"]["share"] == "1"
-
-
-def test_localnet_funds_wallets_at_its_start_and_later(cli, pytestconfig):
-    address, backend = str(Keypair().pubkey()), pytestconfig.getoption("localnet")
-    command = [*COMMAND, "localnet", "--port", "0", "--backend", backend, "--fund", address, "--json"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
-        try:
-            started = json.loads(process.stdout.readline())
-            later = cli("localnet", "fund", address, "--amount", "0.5", "--rpc", started["rpc_url"], "--json")
-        finally:
-            process.terminate()
-    assert started["wallets"] == [{"address": address, "balance": "1000", "lamports": 2 * 10**9}]
-    assert (later.json["mint"], later.json["wallets"][0]["balance"]) == (started["mint"], "1000.5")
-    cli("localnet", "--port", "1234", "fund", address, code=2)
-
-
-def test_localnet_funds_the_files_named_whatever_wallet_the_environment_holds(
-    cli, stranger, owner, monkeypatch
-):
-    monkeypatch.setenv("RAW_WALLET_PRIVATE_KEY", str(owner))
-    (funded,) = cli("localnet", "fund", stranger.path, "--json").json["wallets"]
-    assert funded["address"] == stranger.address

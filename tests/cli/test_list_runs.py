@@ -1,0 +1,40 @@
+import pytest
+
+from chain_client.cli.run.list_runs import choose_run
+from chain_client.errors import UserError
+from chain_client.node.access import AccessPolicy
+from tests.chain.support import RUN_FILE, fresh_id
+
+
+def test_runs_are_listed_and_chosen(cli, owner, stranger, on_chain, tmp_path):
+    def choose(policy):
+        return on_chain(
+            lambda connection: choose_run(connection, owner.pubkey(), None, owner.pubkey(), policy)
+        )
+
+    cli("airdrop", "2")
+    (file := tmp_path / "run.toml").write_text(RUN_FILE.read_text().replace("/srv/tokens", "/"))
+    foreign, ours, unstarted = sorted(fresh_id() for _ in range(3))
+    cli("create-run", "-r", foreign, "--config-path", file, "--start", "-c", "v1")
+    cli("create-run", "-r", ours, "--config-path", file, "--start")
+    cli("create-run", "-r", unstarted, "--config-path", file)
+    only = ("--authorizer", owner.pubkey())
+    assert cli("list-runs", *only, "--json").json == {"runs": []}
+
+    cli("join-authorization-create", *only)
+    (env := tmp_path / "client.env").write_text(f"WALLET_PRIVATE_KEY_PATH={stranger.path}\n")
+    assert cli("list-runs", *only, "--env-file", env, "--json").json == {"runs": []}
+    first, second = cli("list-runs", *only, "--json").json["runs"]
+    assert first["run_id"] == foreign and "'v1'" in first["obstacle"]
+    expected = {"run_id": ours, "clients": 0, "clients_needed": 2, "epoch_seconds": 600, "obstacle": None}
+    assert expected.items() <= second.items()
+    rows = cli("list-runs", *only).out.splitlines()[1:]
+    assert [row.split()[:3] for row in rows] == [[id, "WaitingForMembers", "0/2"] for id in (foreign, ours)]
+    assert choose(AccessPolicy(True)) == ours
+    with pytest.raises(UserError, match="--allow-path"):
+        choose(AccessPolicy(False))
+
+
+def test_a_bad_master_key_names_its_variable(cli, owner, monkeypatch):
+    monkeypatch.setenv("AUTHORIZER", "bad")
+    assert "AUTHORIZER" in cli("list-runs", code=2).err
