@@ -7,8 +7,6 @@ from pathlib import Path
 
 from chain_client.errors import UserError
 
-UNREADABLE = "\N{REPLACEMENT CHARACTER}"
-
 
 class UnreadableFile(UserError):
     """`problem` is the message without the path. It never quotes the file, which may hold a key."""

@@ -44,11 +44,7 @@ class Endpoint:
 
     @property
     def is_loopback(self) -> bool:
-        host = urlsplit(self.http_url).hostname or ""
-        try:
-            return ipaddress.ip_address(host).is_loopback
-        except ValueError:
-            return host == "localhost"
+        return is_loopback_host(urlsplit(self.http_url).hostname or "")
 
     def redact(self, text: str) -> str:
         """`text`, which a server or a library wrote, without any part of the URLs that could be a key."""
@@ -62,6 +58,13 @@ class Endpoint:
         url = urlsplit(self.http_url)
         hidden = "/..." if any(_private_parts(url)) else ""
         return f"{url.scheme}://{url.netloc.rpartition('@')[2]}{hidden}"
+
+
+def is_loopback_host(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
 def unquoted(text: str) -> str:

@@ -37,10 +37,6 @@ class Route:
         self._backoff = backoff(FIRST_BACKOFF, LONGEST_BACKOFF)
         self._pause = 0.0
 
-    @property
-    def well(self) -> bool:
-        return self.healthy
-
     def back_off(self, retry_after: float) -> None:
         now = time.monotonic()
         if now >= self.check_at + LONGEST_BACKOFF:  # it has been healthy for a long time
