@@ -36,7 +36,9 @@ def address(wallet: WalletPath = None, as_json: Json = False) -> None:
 @chain_command
 async def balance(
     connection: Connection,
-    address: Annotated[str | None, typer.Argument(help="Or a wallet file. Default: your wallet.")] = None,
+    address: Annotated[
+        str | None, typer.Argument(help="An address or a wallet file. Default: your wallet.")
+    ] = None,
     wallet: WalletPath = None,
     as_json: Json = False,
 ) -> None:

@@ -12,7 +12,7 @@ from chain_client.chain.rpc.connection import Connection
 from chain_client.chain.rpc.endpoint import Endpoint
 from chain_client.chain.tx.sender import airdrop
 from chain_client.chain.wallet import load_wallet
-from chain_client.cli.common.help import Command, Group
+from chain_client.cli.common.help import PlainCommand, PlainGroup
 from chain_client.cli.common.options import DEFAULT_RPC, Json, Rpc, WalletPath, option, wallet_address
 from chain_client.cli.common.output import report
 from chain_client.cli.common.signals import run_until_signal
@@ -21,7 +21,7 @@ _TOKEN = "test"
 _AMOUNT = "1000"
 _LAMPORTS = 2 * LAMPORTS_PER_SOL
 
-app = typer.Typer(cls=Group)
+app = typer.Typer(cls=PlainGroup)
 
 
 @app.callback(invoke_without_command=True)
@@ -46,7 +46,7 @@ def localnet(
         raise typer.BadParameter("these options start a network; put the options of `fund` after `fund`")
 
 
-@app.command(cls=Command)
+@app.command(cls=PlainCommand)
 def fund(
     wallets: Annotated[
         list[str] | None, typer.Argument(help="Addresses or wallet files. Default: your wallet.")

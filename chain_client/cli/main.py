@@ -10,7 +10,7 @@ import typer
 
 from chain_client import __version__
 from chain_client.cli import access, keys, pool, rewards
-from chain_client.cli.common.help import Command, Group
+from chain_client.cli.common.help import PlainCommand, PlainGroup
 from chain_client.cli.common.output import note, say
 from chain_client.cli.dashboard import dashboard
 from chain_client.cli.demo import demo
@@ -30,7 +30,7 @@ from localnet.errors import LocalnetError
 from trainer.errors import TrainerError
 
 app = typer.Typer(
-    cls=Group,
+    cls=PlainGroup,
     help="Train a language model with strangers, coordinated by a Solana program.",
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -53,7 +53,7 @@ def _root(version: Version = False) -> None: ...
 
 def _panel(title: str, *commands: Callable[..., None], **settings: Any) -> None:
     for command in commands:
-        app.command(cls=Command, rich_help_panel=title, **settings)(command)
+        app.command(cls=PlainCommand, rich_help_panel=title, **settings)(command)
 
 
 _panel("Train", train.train, context_settings=train.CONTEXT)

@@ -18,7 +18,7 @@ SETTINGS = {"RPC": "https://rpc.example/?key=a#b", "RUN_ID": "my run", "WALLET_P
         CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
         CLEAN.replace("\n", "\r").encode("utf-16"),
         f"# caf\xe9\n\n{CLEAN}".encode(),
-        CLEAN.replace("RUN_ID=my run", ' run_id\xa0= "my run"  ').encode(),
+        CLEAN.replace("RUN_ID=my run", ' run_id\xa0= "my\xa0run"  ').encode(),
         CLEAN.replace("RUN_ID=my run", "export RUN_ID='my run' # ours").encode(),
         CLEAN.replace("RUN_ID=my run", "RUN_ID=old\nRUN_ID=my run\t# ours").encode(),
     ],
@@ -49,8 +49,9 @@ def test_the_wallet_may_go_by_the_names_in_upstreams_docs(tmp_path):
         (b"#" * 10**6, "256 KiB"),
         (b"A=1\rRUN_ID=caf\xe9 1,2", "line 2.*UTF-8"),
         (b'A=1\n\n\nRUN_ID="1,2\nB=2', "line 4"),
+        ("RUN_ID=\u201c1,2\u201d".encode(), "line 1.*quotes"),
     ],
-    ids=["wallet", "binary", "huge", "latin-1", "open quote"],
+    ids=["wallet", "binary", "huge", "latin-1", "open quote", "curly quotes"],
 )
 def test_another_kind_of_file_is_refused_and_never_quoted(tmp_path, capsys, content, named):
     (tmp_path / "env").write_bytes(content)

@@ -16,16 +16,18 @@ from chain_client.text import read_text
 
 _MAX_BYTES = 256 << 10
 _NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
+_BAD_VALUE = re.compile(r"\x00|^[\u2018\u201c]")  # binary data, or a word processor's quotes
 # Psyche's documentation uses these names too.
 _OTHER_WALLET_PATHS = ("WALLET_PATH", "WALLET_FILE")
 
 
 def read_env_file(path: Path) -> dict[str, str]:
     """The last value of each name. No message quotes the file, which may hold a key."""
-    settings, content = {}, read_text(path, _MAX_BYTES, "an env file")
+    content = read_text(path, _MAX_BYTES, "an env file").replace("\N{NO-BREAK SPACE}", " ")
+    settings = {}
     for name, value, (text, line), failed in parse_stream(StringIO(content)):
         line += text.count("\n") - text.lstrip().count("\n")  # the parser counts from the blank lines above
-        if name and value is not None and _NAME.fullmatch(name) and "\0" not in value:
+        if name and value is not None and _NAME.fullmatch(name) and not _BAD_VALUE.search(value):
             settings[name.upper()] = value
         elif (name or failed) and "=" in text:  # skipping a setting could select another run or wallet
             raise UserError(f"{path}, line {line}, is not NAME=value; check its quotes, or type it again")

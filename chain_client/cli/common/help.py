@@ -22,13 +22,13 @@ def _tidy(command: TyperCommand | TyperGroup, ctx: Any) -> None:
         parameter.min = parameter.max = None  # only displayed: Typer validates against its own copy
 
 
-class Command(TyperCommand):
+class PlainCommand(TyperCommand):
     def format_help(self, ctx: Any, formatter: Any) -> None:
         _tidy(self, ctx)
         super().format_help(ctx, formatter)
 
 
-class Group(TyperGroup):
+class PlainGroup(TyperGroup):
     def format_help(self, ctx: Any, formatter: Any) -> None:
         _tidy(self, ctx)
         super().format_help(ctx, formatter)

@@ -13,6 +13,8 @@ from solders.pubkey import Pubkey
 
 from chain_client.chain.rpc.endpoint import unquoted
 from chain_client.chain.wallet import read_wallet
+from chain_client.client.session import to_key
+from chain_client.errors import UserError
 
 DEFAULT_RPC = "localhost"
 MAX_U64 = 2**64 - 1
@@ -67,10 +69,9 @@ def panel(title: str | None) -> Callable[..., Any]:
 
 def parse_key(text: str) -> Pubkey:
     try:
-        return Pubkey.from_string(unquoted(text))
-    except ValueError:
-        # The text is not quoted: it may be a secret key, pasted by mistake.
-        raise typer.BadParameter("not a public key; give 32 bytes in base58, about 44 characters") from None
+        return to_key(unquoted(text))
+    except UserError as error:
+        raise typer.BadParameter(str(error)) from None
 
 
 def wallet_address(text: str) -> Pubkey:
@@ -121,5 +122,5 @@ Host = Annotated[str, option("The address to listen on. 0.0.0.0 allows other mac
 Json = Annotated[bool, typer.Option("--json", help="Print JSON. All other output goes to standard error.")]
 TreasurerIndex = Annotated[
     int | None,
-    option("Default: looked up, or derived from the run id.", "TREASURER_INDEX", min=0, max=MAX_U64),
+    option("The run's treasurer index. Default: automatic.", "TREASURER_INDEX", min=0, max=MAX_U64),
 ]

@@ -74,7 +74,7 @@ def write(folder: Path, clients: int, steps: int) -> Text:
     text = np.frombuffer("\n".join(topics[name] for name in sorted(topics)).encode(), np.uint8)
     random = np.random.default_rng(0)
     samples = random.permutation(text[: len(text) // SEQ_LEN * SEQ_LEN].reshape(-1, SEQ_LEN))
-    held_out, training = samples[:_VALIDATION_SAMPLES], samples[_VALIDATION_SAMPLES:]
+    validation, training = samples[:_VALIDATION_SAMPLES], samples[_VALIDATION_SAMPLES:]
     (folder / "data").mkdir()
     with (folder / "data" / "text.ds").open("wb") as file:
         for _ in range(math.ceil((steps + 1) * batch / len(training))):
@@ -82,5 +82,5 @@ def write(folder: Path, clients: int, steps: int) -> Text:
 
     counts = np.bincount(training.ravel(), minlength=256) + 1
     return Text(
-        Batch(held_out.astype(np.int32)), -float(np.log(counts / counts.sum())[held_out[:, 1:]].mean())
+        Batch(validation.astype(np.int32)), -float(np.log(counts / counts.sum())[validation[:, 1:]].mean())
     )

@@ -139,7 +139,7 @@ async def _train(
 
 
 async def _next_line(client: DemoClient, output: asyncio.StreamReader, seconds: int) -> bytes:
-    """The run needs every client, so the others would wait for ever for one that hangs."""
+    """The run needs every client, so the others would wait forever for one that hangs."""
     for _ in range(seconds):  # one at a time, so that a stop by Ctrl-Z counts as one
         with suppress(TimeoutError):
             async with asyncio.timeout(1):

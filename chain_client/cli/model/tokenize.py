@@ -80,7 +80,7 @@ def model_folder(model: str, revision: str | None) -> Path | None:
     """None for a name on the hub."""
     if os.path.isdir(model):  # noqa: PTH112 - Path's own raises for a name that is too long
         if revision is not None:
-            raise UserError(f"{model!r} is a folder, which has no revisions: leave out --revision")
+            raise UserError(f"{model!r} is a folder, which has no revisions: omit --revision")
         return Path(os.path.abspath(model))  # noqa: PTH100 - keeps symlinks, which can shorten a path
     if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model) or os.path.exists(model):  # noqa: PTH110
         raise UserError(f"{model!r} is not a folder: give a model's folder, or a hub name like owner/model")

@@ -2,12 +2,14 @@
 
 import typer
 
-from chain_client.cli.common.help import Command, Group
+from chain_client.cli.common.help import PlainCommand, PlainGroup
 from chain_client.cli.pool.reading import list_, show
 from chain_client.cli.pool.sending import claim, create, deposit, extract, fund, update
 
-app = typer.Typer(cls=Group, help="Deposit tokens in a mining pool, and claim rewards.", no_args_is_help=True)
+app = typer.Typer(
+    cls=PlainGroup, help="Deposit tokens in a mining pool, and claim rewards.", no_args_is_help=True
+)
 
-app.command("list", cls=Command)(list_)
+app.command("list", cls=PlainCommand)(list_)
 for command in (show, deposit, claim, create, update, extract, fund):
-    app.command(cls=Command)(command)
+    app.command(cls=PlainCommand)(command)

@@ -52,9 +52,9 @@ class Sizes(OptionGroup):
     seq_len: Annotated[
         int | None, _count("Sequence length. Default: the data's, or 2048.", min=2, max=MAX_SEQ_LEN)
     ] = None
-    steps: Annotated[int | None, _count("Default: one pass over the data.", max=_MAX_STEPS)] = None
-    learning_rate: Annotated[float | None, option("The peak. Default: a rate for fine-tuning.")] = None
-    gpus: Annotated[str | None, option("The slowest client's, such as 1x4090. Default: yours.")] = None
+    steps: Annotated[int | None, _count("Steps. Default: one pass over the data.", max=_MAX_STEPS)] = None
+    learning_rate: Annotated[float | None, option("The peak rate. Default: for fine-tuning.")] = None
+    gpus: Annotated[str | None, option("The slowest client's GPUs, as in 1x4090. Default: yours.")] = None
     round_time: Annotated[int | None, _count("Seconds per round. Default: estimated.", max=10**6)] = None
 
 
@@ -169,11 +169,11 @@ def _location(data: str, vocab_size: int) -> tuple[DataLocation, int | None]:
 def _files_at(url: str) -> HttpLocation:
     from trainer.data.token_files import SUFFIXES
 
-    scheme, _, place = url.partition("://")
+    scheme, _, path = url.partition("://")
     if scheme.lower() == "gs":
-        bucket, _, prefix = place.partition("/")
+        bucket, _, prefix = path.partition("/")
         return GcpFiles(bucket, prefix)
-    if not place.partition("?")[0].lower().endswith(SUFFIXES):  # text would parse as 2-byte tokens
+    if not path.partition("?")[0].lower().endswith(SUFFIXES):  # text would parse as 2-byte tokens
         raise UserError(
             "the URL names no .ds, .bin or .npy file: give the URL of a file that `tokenize` wrote"
         )
@@ -191,7 +191,7 @@ def _seq_len(asked: int | None, row_length: int | None, config: dict[str, Any]) 
     context = config.get("max_position_embeddings") or config.get("n_positions")
     context = context if isinstance(context, int) and context > 1 else MAX_SEQ_LEN
     if asked and row_length and asked != row_length:
-        raise UserError(f"the data's rows have {row_length:,} tokens: leave out --seq-len, or tokenize again")
+        raise UserError(f"the data's rows have {row_length:,} tokens: omit --seq-len, or tokenize again")
     seq_len = row_length or asked or min(SEQ_LEN, context)
     if seq_len > context:
         warn(f"samples of {seq_len:,} tokens are longer than the {context:,} that the model was made for")

@@ -84,8 +84,8 @@ async def update_config(
     client_version: Annotated[str | None, option(_VERSION_HELP, "CLIENT_VERSION")] = None,
     name: Annotated[str | None, option("The run's display name, up to 64 bytes.")] = None,
     description: Annotated[str | None, option("The run's description, up to 280 bytes.")] = None,
-    num_parameters: Annotated[int | None, option("For display only.", min=0, max=MAX_U64)] = None,
-    vocab_size: Annotated[int | None, option("For display only.", min=0, max=MAX_U64)] = None,
+    num_parameters: Annotated[int | None, option("Model size, for display.", min=0, max=MAX_U64)] = None,
+    vocab_size: Annotated[int | None, option("Vocabulary size, for display.", min=0, max=MAX_U64)] = None,
     treasurer_index: TreasurerIndex = None,
     as_json: Json = False,
 ) -> None:

@@ -160,9 +160,9 @@ def _wallet_rewards(wallet: Report, treasury: Treasury) -> str:
 
 
 def _headline(shown: Report) -> str:
-    place = f"; you: {_wallet_state(shown)}" if shown["wallet"] else ""
+    membership = f"; you: {_wallet_state(shown)}" if shown["wallet"] else ""
     untrained = f"; untrained batches: {count}" if (count := len(shown["untrained_batches"])) else ""
-    return f"{_progress(shown)}; clients: {_clients(shown)}{untrained}{place}"
+    return f"{_progress(shown)}; clients: {_clients(shown)}{untrained}{membership}"
 
 
 def _progress(shown: Report) -> str:
@@ -191,9 +191,9 @@ def _model(llm: LLM) -> str:
 def _wallet_state(shown: Report) -> str:
     wallet = shown["wallet"]
     if wallet["epoch_state"]:
-        place = f"{wallet['epoch_state']} in this epoch"
+        membership = f"{wallet['epoch_state']} in this epoch"
     elif wallet["joined_for_next_epoch"] and not shown["state"].halted:
-        place = "joined for the next epoch"
+        membership = "joined for the next epoch"
     else:
-        place = "not joined" if wallet["authorization"] else "not authorized to join"
-    return f"{place}, {wallet['earned']} points earned"
+        membership = "not joined" if wallet["authorization"] else "not authorized to join"
+    return f"{membership}, {wallet['earned']} points earned"
