@@ -30,6 +30,7 @@ def test_a_variable_that_asks_for_nothing_else_gets_no_warning(cli, owner, monke
     ("arguments", "named"),
     [
         (["--lingr=s3cret"], "--linger"),
+        (["--lr", "s3cret"], "--help"),
         (["s3cret"], "--help"),
         (["--sidecar-port"], "--sidecar-port"),
         (["--sidecar-port", "--lingr=s3cret"], "--sidecar-port"),
@@ -37,5 +38,5 @@ def test_a_variable_that_asks_for_nothing_else_gets_no_warning(cli, owner, monke
 )
 def test_anything_else_is_bad_usage(cli, owner, arguments, named):
     message = cli("train", *arguments, code=2).err
-    assert named in message
+    assert named in message.partition("Error")[2]
     assert "s3cret" not in message

@@ -49,7 +49,7 @@ def _flags(arguments: Sequence[str], known: Sequence[str]) -> Iterator[str]:
         name, has_value, _ = argument.partition("=")
         flag = name.removeprefix("--")
         if flag not in _WITHOUT_EFFECT:
-            guess = get_close_matches(name, known, 1)
+            guess = get_close_matches(name, known, 1, cutoff=0.75)
             raise typer.BadParameter(
                 f"no such option: {name}; {f'did you mean {guess[0]}?' if guess else 'see --help'}"
             )
