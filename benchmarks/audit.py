@@ -114,8 +114,8 @@ def verdicts(rounds):
     """The verdict on each member and kind, from `ROUNDS` rounds."""
     for member in zip(*rounds, strict=True):
         for kind in member[0]:
-            dossier = PeerScores()
-            findings = [dossier.add(Scores(*scores[kind])) for scores in member]
+            history = PeerScores()
+            findings = [history.add(Scores(*scores[kind])) for scores in member]
             yield kind, findings[-1]
 
 

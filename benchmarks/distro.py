@@ -3,8 +3,8 @@
     python benchmarks/distro.py [--scale 0.1] [--device cuda] [--json]
 
 Distro's time is `encode` plus `apply`, with writing, checking and reading the payloads. DeMo's is its
-`step`, with the exchange replaced by ready tensors: it pays for no bytes. Contenders take turns, and the
-best turn counts. Peak memory comes from a fresh process for each. It needs the `bench` extra.
+`step`, with the exchange replaced by ready tensors: it pays for no bytes. They run alternately, and the
+best time counts. Peak memory comes from a fresh process for each. It needs the `bench` extra.
 """
 
 import argparse

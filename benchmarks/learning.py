@@ -77,7 +77,7 @@ def main():
     }
     plot(curves, run.text.frequency_loss, options.plot)
     for name, model in zip(curves, (swarm, adamw), strict=True):
-        print(f"{name}: held-out loss {loss_of(model, run.text.held_out).item():.3f}")
+        print(f"{name}: validation loss {loss_of(model, run.text.held_out).item():.3f}")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
-"""DisTrO: peers trade a few DCT coefficients of their momentum, and all step by the sign of the mean.
+"""DisTrO: peers exchange a few DCT coefficients of their momentum, and all step by the sign of the mean.
 
 Without torch: `settings`, `chunking` (how a shape is cut up) and `payload` (the bytes).
-On tensors, in `strips`: `compress` (gradients to results) and `aggregate` (results to weights).
-A whole model: `optimizer`.
+On tensors, in `tiles`: `compress` (gradients to results) and `aggregate` (results to weights).
+The optimizer that uses them: `optimizer`.
 """

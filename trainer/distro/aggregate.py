@@ -23,7 +23,7 @@ from trainer.distro.chunking import Chunking
 from trainer.distro.means import means_times_basis
 from trainer.distro.payload import Result
 from trainer.distro.settings import MAX_RESULTS, DistroSettings, as_float32
-from trainer.distro.tiles import Strip, strips, upload
+from trainer.distro.tiles import Tile, iter_tiles, upload
 from trainer.distro.transform import cosines, times_each, true_float32
 from trainer.errors import TrainerError
 
@@ -65,14 +65,14 @@ def apply_all(
     if not count:
         return
     with true_float32(weights.values()):
-        for strip in strips(weights, chunkings, count):
-            bits = value_bits(strip.chunking)
-            indices, values = _entries(strip, results_of, settings.one_bit, bits)
-            signs = _inverse(indices, values, strip.chunking, bits).sign_()
+        for tile in iter_tiles(weights, chunkings, count):
+            bits = value_bits(tile.chunking)
+            indices, values = _entries(tile, results_of, settings.one_bit, bits)
+            signs = _inverse(indices, values, tile.chunking, bits).sign_()
             if shrink != 1:
-                torch._foreach_mul_(strip.views, shrink)
+                torch._foreach_mul_(tile.views, shrink)
             # lr * sign is exact, so fused or not there is one rounding.
-            torch._foreach_add_(strip.views, strip.split(signs), alpha=-lr)
+            torch._foreach_add_(tile.views, tile.split(signs), alpha=-lr)
 
 
 def _shrink_factor(lr: float, weight_decay: float) -> float:
@@ -86,21 +86,21 @@ def _shrink_factor(lr: float, weight_decay: float) -> float:
 
 
 def _entries(
-    strip: Strip, results_of: Callable[[str], Sequence[Result]], one_bit: bool, bits: int
+    tile: Tile, results_of: Callable[[str], Sequence[Result]], one_bit: bool, bits: int
 ) -> tuple[Tensor, Tensor]:
     """Everyone's indices and integer values side by side: [chunks, results * kept]."""
     index_parts, value_parts = [], []
-    for name, _, chunks in strip.pieces:
+    for name, _, chunks in tile.pieces:
         index_parts.append(np.concatenate([result.indices[chunks] for result in results_of(name)], axis=1))
         value_parts.append(np.concatenate([result.values[chunks] for result in results_of(name)], axis=1))
     indices, values = np.concatenate(index_parts, dtype=np.int32), np.concatenate(value_parts)
     if one_bit:
         signs = values if values.dtype == np.int8 else np.copysign(1, values).astype(np.int8)
-        integers = upload(torch.from_numpy(signs), strip.device).int().mul_(2**bits)
+        integers = upload(torch.from_numpy(signs), tile.device).int().mul_(2**bits)
     else:
-        floats = upload(torch.from_numpy(values), strip.device)
+        floats = upload(torch.from_numpy(values), tile.device)
         integers = floats.mul_(_scale(floats.abs().amax(1, keepdim=True), bits)).round_().int()
-    return upload(torch.from_numpy(indices), strip.device), integers
+    return upload(torch.from_numpy(indices), tile.device), integers
 
 
 def _scale(peak: Tensor, bits: int) -> Tensor:

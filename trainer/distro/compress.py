@@ -13,7 +13,7 @@ from torch import Tensor
 from trainer.distro.chunking import Chunking
 from trainer.distro.payload import Result
 from trainer.distro.settings import as_float32
-from trainer.distro.tiles import Strip, as_bands, is_accelerator, scratch, strip_size, strips, upload
+from trainer.distro.tiles import Tile, as_bands, is_accelerator, iter_tiles, scratch, tile_size, upload
 from trainer.distro.topk import top_k
 from trainer.distro.transform import basis, dct, times_each, true_float32
 from trainer.errors import TrainerError
@@ -41,7 +41,7 @@ def to_host(chosen: Mapping[str, Coefficients]) -> dict[str, Result]:
 
 
 def check_gradients(gradients: Mapping[str, Tensor], lr: float) -> None:
-    """Raise if a gradient would ruin the momentum, which could never recover from a NaN."""
+    """Raise if a gradient would corrupt the momentum, which could never recover from a NaN."""
     limit = _MAX_GRADIENT / max(as_float32(lr), 1.0)
     tensors = [gradient.detach() for gradient in gradients.values()]
     if not tensors:
@@ -80,26 +80,26 @@ def encode_all(
     }
     chosen: dict[str, list[Coefficients]] = {name: [] for name in momenta}
     with true_float32(momenta.values()):
-        for strip in strips(momenta, chunkings, results=1):
+        for tile in iter_tiles(momenta, chunkings, results=1):
             if previous:
-                _subtract(strip, previous)
-            torch._foreach_mul_(strip.views, decay)
-            _accumulate(strip, gradients, lr)
-            indices, values = _largest(dct(strip.joined()), strip.chunking.kept)
-            counts = [piece.chunks.stop - piece.chunks.start for piece in strip.pieces]
+                _subtract(tile, previous)
+            torch._foreach_mul_(tile.views, decay)
+            _accumulate(tile, gradients, lr)
+            indices, values = _largest(dct(tile.joined()), tile.chunking.kept)
+            counts = [piece.chunks.stop - piece.chunks.start for piece in tile.pieces]
             parts = map(Coefficients, indices.split_with_sizes(counts), values.split_with_sizes(counts))
-            for piece, part in zip(strip.pieces, parts, strict=True):
+            for piece, part in zip(tile.pieces, parts, strict=True):
                 chosen[piece.name].append(part)
     return {name: _join(parts) for name, parts in chosen.items()}
 
 
 def look_ahead(master: Tensor, momentum: Tensor, lr: float, out: Tensor) -> None:
-    """Write master - lr * sign(momentum), a guess at the update still in flight, rounded once.
+    """Write master - lr * sign(momentum), an estimate of the update still in flight, rounded once.
 
     `out` may have any float type, strides and device, and may be `master` itself.
     """
     lr = as_float32(lr)
-    step = max(1, strip_size(master.device) // max(1, master.shape[1:].numel()))
+    step = max(1, tile_size(master.device) // max(1, master.shape[1:].numel()))
     with torch.no_grad():
         for start in range(0, len(master), step):
             rows = slice(start, start + step)
@@ -113,22 +113,22 @@ def _largest(coefficients: Tensor, kept: int) -> tuple[Tensor, Tensor]:
     torch.abs(coefficients, out=magnitudes)  # which also makes each chunk contiguous
     rows = magnitudes.view(bands * across, height * width)
     indices = top_k(rows, kept)
-    if is_accelerator(rows.device):  # MPS has no `take`, which spares a CPU this copy
+    if is_accelerator(rows.device):  # MPS has no `take`, which saves this copy on a CPU
         magnitudes.copy_(coefficients)
         return indices, rows.gather(1, indices)
     starts = torch.arange(0, magnitudes.numel(), height * width, device=indices.device)
     return indices, coefficients.take(indices + starts[:, None])
 
 
-def _subtract(strip: Strip, previous: Mapping[str, Coefficients]) -> None:
-    height, width, device = strip.chunking.height, strip.chunking.width, strip.device
+def _subtract(tile: Tile, previous: Mapping[str, Coefficients]) -> None:
+    height, width, device = tile.chunking.height, tile.chunking.width, tile.device
     parts = [
         Coefficients(*(upload(part[chunks], device) for part in previous[name]))
-        for name, _, chunks in strip.pieces
+        for name, _, chunks in tile.pieces
     ]
     indices, values = _join(parts)
     shape = (len(indices), height, width)
-    if strip.chunking.kept > min(height, width):
+    if tile.chunking.kept > min(height, width):
         dense = scratch("first", (len(indices), height * width), device).zero_().scatter_(1, indices, values)
         half = torch.matmul(dense.view(shape), basis(width, device), out=scratch("second", shape, device))
         sent = times_each(basis(height, device).T, half, "first")
@@ -136,17 +136,17 @@ def _subtract(strip: Strip, previous: Mapping[str, Coefficients]) -> None:
         down = torch.embedding(basis(height, device), indices // width)  # [chunks, kept, height]
         along = torch.embedding(basis(width, device), indices % width).mul_(values[..., None])
         sent = torch.bmm(down.mT, along, out=scratch("first", shape, device))
-    torch._foreach_sub_(strip.views, strip.split(sent))
+    torch._foreach_sub_(tile.views, tile.split(sent))
 
 
-def _accumulate(strip: Strip, gradients: Mapping[str, Tensor], lr: float) -> None:
-    views, slopes = [], []
-    for (name, bands, _), view in zip(strip.pieces, strip.views, strict=True):
+def _accumulate(tile: Tile, gradients: Mapping[str, Tensor], lr: float) -> None:
+    views, parts = [], []
+    for (name, bands, _), view in zip(tile.pieces, tile.views, strict=True):
         if name in gradients:
             views.append(view)
-            slopes.append(gradients[name][bands].to(strip.device))
+            parts.append(gradients[name][bands].to(tile.device))
     if views:
-        torch._foreach_add_(views, slopes, alpha=lr)
+        torch._foreach_add_(views, parts, alpha=lr)
 
 
 def _join(parts: Sequence[Coefficients]) -> Coefficients:

@@ -12,7 +12,7 @@ from torch.nn.functional import embedding_bag
 from trainer.distro.settings import MAX_RESULTS
 from trainer.distro.tiles import is_accelerator, scratch
 
-_SPARSE_SHARE = 16  # the sparse product pays with up to one entry for this many coefficients
+_SPARSE_SHARE = 16  # the sparse product is faster with up to one entry for this many coefficients
 _COUNT_BITS = MAX_RESULTS.bit_length()
 _VALUE_BITS = 12  # in a sort key, below the 16 of the index
 
@@ -26,10 +26,10 @@ def means_times_basis(indices: Tensor, values: Tensor, height: int, basis: Tenso
 def _dense(indices: Tensor, values: Tensor, height: int, basis: Tensor) -> Tensor:
     chunks, width, indices = len(indices), len(basis), indices.long()
     means = scratch("first", (chunks, height * width), basis.device).zero_()
-    # Adding up tallies sums the values in the high bits, and counts them in the low ones.
-    tallies = values.mul(2**_COUNT_BITS).add_(1)
-    tallies = means.view(torch.int32).scatter_add_(1, indices, tallies).gather(1, indices)
-    means.scatter_(1, indices, _mean(tallies >> _COUNT_BITS, tallies & (2**_COUNT_BITS - 1)))
+    # Adding these up sums the values in the high bits, and counts them in the low ones.
+    packed = values.mul(2**_COUNT_BITS).add_(1)
+    packed = means.view(torch.int32).scatter_add_(1, indices, packed).gather(1, indices)
+    means.scatter_(1, indices, _mean(packed >> _COUNT_BITS, packed & (2**_COUNT_BITS - 1)))
     return torch.mm(
         means.view(-1, width), basis, out=scratch("second", (chunks * height, width), basis.device)
     )
@@ -40,18 +40,18 @@ def _sparse(indices: Tensor, values: Tensor, height: int, basis: Tensor) -> Tens
     bias, width = 2 ** (_VALUE_BITS - 1), len(basis)
     keys = indices.numpy() << _VALUE_BITS | values.numpy() + bias
     keys.sort()  # vectorised, unlike torch's
-    corners = np.arange(len(keys), dtype=np.int32) * (height * width)
-    places = ((keys >> _VALUE_BITS) + corners[:, None]).ravel()
+    chunk_starts = np.arange(len(keys), dtype=np.int32) * (height * width)
+    positions = ((keys >> _VALUE_BITS) + chunk_starts[:, None]).ravel()
 
     # Entries for one coefficient are now adjacent, so their sum is a difference of running totals.
-    ends = np.flatnonzero(np.append(places[1:] != places[:-1], True))
+    ends = np.flatnonzero(np.append(positions[1:] != positions[:-1], True))
     totals = np.cumsum((keys & (2**_VALUE_BITS - 1)) - bias).take(ends)
     means = _mean(torch.from_numpy(np.diff(totals, prepend=0)), torch.from_numpy(np.diff(ends, prepend=-1)))
 
-    places = places.take(ends)
-    rows = places // width
+    positions = positions.take(ends)
+    rows = positions // width
     sizes = np.bincount(rows, minlength=len(keys) * height)
-    columns, starts = places - rows * width, (sizes.cumsum() - sizes).astype(np.int32)
+    columns, starts = positions - rows * width, (sizes.cumsum() - sizes).astype(np.int32)
     return embedding_bag(
         torch.from_numpy(columns), basis, torch.from_numpy(starts), mode="sum", per_sample_weights=means
     )

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from trainer.distro.chunking import Chunking
 from trainer.distro.settings import DistroSettings
-from trainer.distro.wire import Kind, PayloadError, Reader, Record, index_fault, unpack, varint
+from trainer.distro.wire import Kind, PayloadError, PayloadReader, Record, index_error, unpack, varint
 from trainer.errors import TrainerError
 
 __all__ = ["Payload", "PayloadError", "PayloadHeader", "PayloadSchema", "Result", "write_header"]
@@ -103,7 +103,7 @@ class PayloadSchema:
 
 
 def read_payload(data: bytes, records: Mapping[str, Record]) -> Payload:
-    reader = Reader(bytes(data))  # a mutable buffer could change after it was checked
+    reader = PayloadReader(bytes(data))  # a mutable buffer could change after it was checked
     reader.expect(_TAG, "tag: it is not a DisTrO result")
     step, trainer_nonce, start, end = (reader.varint(bits, what) for what, bits in _HEADER_BITS.items())
     count = reader.varint(64, "tensor count")
@@ -126,15 +126,15 @@ def read_payload(data: bytes, records: Mapping[str, Record]) -> Payload:
 
 
 def _check_indices(indices: Mapping[str, NDArray[Any]], records: Mapping[str, Record]) -> None:
-    """Tensors with alike chunks are checked at once, and singly only to name the one at fault."""
-    alike = defaultdict(list)
+    """Tensors with the same chunk shape are checked together, and one by one only to name a bad one."""
+    by_chunk_shape = defaultdict(list)
     for name, record in records.items():
-        alike[record.chunking.size, record.chunking.kept].append(name)
-    for (size, _), names in alike.items():
-        if index_fault([indices[name] for name in names], size):
+        by_chunk_shape[record.chunking.size, record.chunking.kept].append(name)
+    for (size, _), names in by_chunk_shape.items():
+        if index_error([indices[name] for name in names], size):
             for name in names:
-                if fault := index_fault([indices[name]], size):
-                    raise PayloadError(f"{name}: {fault}")
+                if problem := index_error([indices[name]], size):
+                    raise PayloadError(f"{name}: {problem}")
 
 
 def _chunking(name: str, shape: tuple[int, ...], settings: DistroSettings) -> Chunking:

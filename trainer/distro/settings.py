@@ -35,7 +35,7 @@ class DistroSettings:
 
 
 def as_float32(rate: float, what: str = "learning rate") -> float:
-    """The nearest float32, which hides last-bit differences between maths libraries."""
+    """The nearest float32, which hides last-bit differences between math libraries."""
     try:
         usable = not isinstance(rate, str) and 0 <= float(rate) <= _FLOAT32_MAX
     except (TypeError, ValueError, OverflowError):

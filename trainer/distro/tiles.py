@@ -1,6 +1,6 @@
-"""Working through tensors strip by strip: in the cache on a CPU, in large launches on an accelerator.
+"""Splits tensors into tiles that fit a CPU's cache, or that fill a GPU's kernel launch.
 
-A band is one row of chunks. A strip is a run of bands of one shape, from one tensor or several, so the
+A band is one row of chunks. A tile is a run of bands of one shape, from one tensor or several, so the
 number of operations follows the model's size and not its number of tensors.
 """
 
@@ -16,15 +16,15 @@ from torch import Tensor
 
 from trainer.distro.chunking import Chunking
 
-CPU_STRIP = 2**19  # elements for each thread
-ACCELERATOR_STRIP = 2**25
+CPU_TILE = 2**19  # elements for each thread
+ACCELERATOR_TILE = 2**25
 HOST_TYPES = ("cpu",)
 
 _buffers = threading.local()
 
 
-class Piece(NamedTuple):
-    """What one tensor gives to a strip."""
+class TilePart(NamedTuple):
+    """One tensor's part of a tile."""
 
     name: str
     bands: slice
@@ -32,8 +32,8 @@ class Piece(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Strip:
-    pieces: list[Piece]
+class Tile:
+    pieces: list[TilePart]
     views: list[Tensor]  # of each piece, as [bands, height, across, width]
     chunking: Chunking  # of one of the tensors: they agree on all but its `shape`
 
@@ -52,9 +52,9 @@ class Strip:
         return torch.cat(self.views, out=scratch("second", self.shape, self.device))
 
     def split(self, chunks: Tensor) -> list[Tensor]:
-        """From the strip's [chunks, height, width] to a tensor like each of `views`."""
+        """From the tile's [chunks, height, width] to a tensor like each of `views`."""
         bands = chunks.view(-1, self.views[0].shape[2], *chunks.shape[1:]).transpose(1, 2)
-        if is_accelerator(self.device):  # it takes many tensors in one launch only if they are contiguous
+        if is_accelerator(self.device):  # a `_foreach` operation is one kernel launch only if contiguous
             bands = bands.contiguous()
         return list(bands.split_with_sizes([view.shape[0] for view in self.views]))
 
@@ -63,8 +63,8 @@ def is_accelerator(device: torch.device) -> bool:
     return device.type not in HOST_TYPES
 
 
-def strip_size(device: torch.device) -> int:
-    return ACCELERATOR_STRIP if is_accelerator(device) else CPU_STRIP * min(torch.get_num_threads(), 8)
+def tile_size(device: torch.device) -> int:
+    return ACCELERATOR_TILE if is_accelerator(device) else CPU_TILE * min(torch.get_num_threads(), 8)
 
 
 def as_bands(tensor: Tensor, chunking: Chunking) -> Tensor:
@@ -75,25 +75,27 @@ def as_bands(tensor: Tensor, chunking: Chunking) -> Tensor:
     return tensor.view(tensor.numel() // (chunking.size * across), chunking.height, across, chunking.width)
 
 
-def strips(tensors: Mapping[str, Tensor], chunkings: Mapping[str, Chunking], results: int) -> Iterator[Strip]:
-    """Every band once, each tensor's in order. Many `results` need space of their own, and shorten strips."""
-    alike: dict[tuple[torch.device, torch.Size, int], dict[str, Tensor]] = defaultdict(dict)
+def iter_tiles(
+    tensors: Mapping[str, Tensor], chunkings: Mapping[str, Chunking], results: int
+) -> Iterator[Tile]:
+    """Every band once, each tensor's in order. Many `results` need space of their own, and shorten tiles."""
+    by_band_shape: dict[tuple[torch.device, torch.Size, int], dict[str, Tensor]] = defaultdict(dict)
     for name, tensor in tensors.items():
         bands = as_bands(tensor, chunkings[name])
-        alike[bands.device, bands.shape[1:], chunkings[name].kept][name] = bands
-    for (device, (height, across, width), kept), group in alike.items():
-        length = max(1, strip_size(device) // (across * max(height * width, 2 * results * kept)))
-        numbered: dict[int, list[Piece]] = defaultdict(list)
+        by_band_shape[bands.device, bands.shape[1:], chunkings[name].kept][name] = bands
+    for (device, (height, across, width), kept), group in by_band_shape.items():
+        length = max(1, tile_size(device) // (across * max(height * width, 2 * results * kept)))
+        numbered: dict[int, list[TilePart]] = defaultdict(list)
         position = 0  # in all of the group's bands, laid end to end
         for name, bands in group.items():
             start = 0
             while start < len(bands):
                 stop = min(len(bands), start + length - position % length)
-                piece = Piece(name, slice(start, stop), slice(start * across, stop * across))
+                piece = TilePart(name, slice(start, stop), slice(start * across, stop * across))
                 numbered[position // length].append(piece)
                 position, start = position + stop - start, stop
         for pieces in numbered.values():
-            yield Strip(pieces, [group[name][bands] for name, bands, _ in pieces], chunkings[pieces[0].name])
+            yield Tile(pieces, [group[name][bands] for name, bands, _ in pieces], chunkings[pieces[0].name])
 
 
 def scratch(slot: str, shape: Sequence[int], device: torch.device) -> Tensor:

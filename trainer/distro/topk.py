@@ -1,4 +1,4 @@
-"""Exact top-k of many short rows, with ties settled the same way on every device."""
+"""Exact top-k of many short rows, with ties broken the same way on every device."""
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ def top_k(magnitudes: Tensor, k: int) -> Tensor:
     """Positions of the k largest in each row of non-negative float32: [rows, n] -> [rows, k].
 
     Split a row into groups: its k largest lie in the k groups with the largest maxima. A maximum is
-    far cheaper than a selection, so narrow the row down that way for as long as it pays.
+    far cheaper than a selection, so narrow the row down that way for as long as that is faster.
     """
     rows, length = magnitudes.shape
     members = next((size for size in (8, 4, 7, 6, 5, 3) if length % size == 0 and length >= 4 * size * k), 0)

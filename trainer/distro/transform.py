@@ -1,9 +1,10 @@
-"""The orthonormal DCT-II of every chunk of a strip, as two matrix products in true float32."""
+"""The orthonormal DCT-II of every chunk of a tile, as two matrix products in true float32."""
 
 import functools
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -27,15 +28,15 @@ def basis(length: int, device: torch.device) -> Tensor:
     return upload(torch.from_numpy(cosines(length).astype(np.float32)), device)
 
 
-def dct(strip: Tensor) -> Tensor:
+def dct(tile: Tensor) -> Tensor:
     """From [bands, height, across, width] to a view as [bands, across, height, width].
 
     The result is in the scratch slot "second". The input may be in that slot too.
     """
-    bands, height, across, width = strip.shape
-    half = scratch("first", (bands, height, across * width), strip.device)
-    torch.mm(strip.view(-1, width), basis(width, strip.device).T, out=half.view(-1, width))
-    return times_each(basis(height, strip.device), half, "second").view(strip.shape).transpose(1, 2)
+    bands, height, across, width = tile.shape
+    half = scratch("first", (bands, height, across * width), tile.device)
+    torch.mm(tile.view(-1, width), basis(width, tile.device).T, out=half.view(-1, width))
+    return times_each(basis(height, tile.device), half, "second").view(tile.shape).transpose(1, 2)
 
 
 def times_each(matrix: Tensor, stack: Tensor, slot: str) -> Tensor:
@@ -49,18 +50,17 @@ def times_each(matrix: Tensor, stack: Tensor, slot: str) -> Tensor:
 def true_float32(tensors: Iterable[Tensor]) -> Iterator[None]:
     """No autograd, no autocast, and no TF32 or bfloat16 inside float32 products.
 
-    Torch keeps the last setting for the whole process, so threads take turns.
+    Torch keeps the last setting for the whole process, so a lock keeps other threads out.
     """
     with _precision_lock, torch.no_grad(), ExitStack() as stack:
         for device_type in {tensor.device.type for tensor in tensors}:
             stack.enter_context(torch.autocast(device_type, enabled=False))
-        # Torch 2.9 added a switch for each back end, beside the overall one.
-        backends = (torch.backends.cuda, torch.backends.mkldnn)
-        switches = [getattr(backend, "matmul", None) for backend in backends]
-        saved = [(switch, getattr(switch, "fp32_precision", None)) for switch in switches]
+        # Each back end has a switch of its own, beside the overall one.
+        switches: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
+        saved = [(switch, switch.fp32_precision) for switch in switches]
         try:
             overall = torch.get_float32_matmul_precision()
-        except RuntimeError:  # it has no answer once the newer switches disagree with it
+        except RuntimeError:  # raised once the back ends' switches disagree with it
             overall = "highest"
         torch.set_float32_matmul_precision("highest")
         try:
@@ -68,5 +68,4 @@ def true_float32(tensors: Iterable[Tensor]) -> Iterator[None]:
         finally:
             torch.set_float32_matmul_precision(overall)
             for switch, precision in saved:
-                if switch is not None and precision is not None:
-                    switch.fp32_precision = precision
+                switch.fp32_precision = precision

@@ -43,7 +43,7 @@ def _varints(numbers: Sequence[int]) -> bytes:
     return varint(len(numbers)) + b"".join(map(varint, numbers))
 
 
-class Reader:
+class PayloadReader:
     """A cursor that never copies, and takes no length from the bytes that it reads."""
 
     def __init__(self, data: bytes) -> None:
@@ -69,7 +69,7 @@ class Reader:
 
     def expect(self, expected: bytes, what: str) -> None:
         if not self.skip(expected):
-            self.take(len(expected))  # says so if the bytes have run out
+            self.take(len(expected))  # raises its own error if the bytes have run out
             raise PayloadError(f"wrong {what}")
 
     def varint(self, bits: int, what: str) -> int:
@@ -103,7 +103,7 @@ class _TensorFrame:
     def max_size(self) -> int:
         return max(len(self.prefixes[kind]) + size for kind, size in self.sizes.items())
 
-    def read(self, reader: Reader) -> tuple[Kind, memoryview]:
+    def read(self, reader: PayloadReader) -> tuple[Kind, memoryview]:
         for kind, prefix in self.prefixes.items():
             if reader.skip(prefix):
                 return kind, reader.take(self.sizes[kind])
@@ -140,8 +140,8 @@ class Record:
         value_data = self._values.prefixes[kind] + _pack(values.astype("<f4").ravel(), kind)
         return index_data + value_data + self._xshape + self._totalk
 
-    def read(self, reader: Reader) -> tuple[NDArray[Any], Kind, memoryview]:
-        """Indices as [chunks, kept] and the packed values, as views. The indices still need `index_fault`."""
+    def read(self, reader: PayloadReader) -> tuple[NDArray[Any], Kind, memoryview]:
+        """Indices as [chunks, kept] and the packed values, as views. The indices still need `index_error`."""
         _, index_data = self._indices.read(reader)
         kind, value_data = self._values.read(reader)
         reader.expect(self._xshape, "xshape")
@@ -156,7 +156,7 @@ class Record:
         return indices, kind, value_data
 
 
-def index_fault(tensors: Sequence[NDArray[Any]], size: int) -> str | None:
+def index_error(tensors: Sequence[NDArray[Any]], size: int) -> str | None:
     """What is wrong, if anything, with these [chunks, kept] indices into chunks of `size` coefficients."""
     ordered = np.concatenate(tensors, dtype=np.uint32)  # the narrowest type that numpy sorts with AVX2
     if ordered.max() >= size:

@@ -21,7 +21,6 @@ _HEADER = TypeAdapter(tuple[str, str, list[int]])  # the message's type, its fie
 _MAX_HEADER_BYTES = 64 << 20
 _WRITE_BYTES = 1 << 20
 _TYPES: dict[str, type["Message"]] = {}
-_validator = cache(TypeAdapter)
 
 
 def _blob(index: int, info: Any) -> Any:
@@ -58,7 +57,7 @@ class Done(Message):
     """The reply to a command that has no result."""
 
 
-class Refused(Message):
+class ErrorReply(Message):
     error: str  # the message of a TrainerError
 
 
@@ -117,7 +116,11 @@ def _header_size(prefix: bytes) -> int:
 
 def _decode(name: str, fields: str, blobs: list[bytes]) -> Message:
     try:
-        message: Message = _validator(_TYPES[name]).validate_python(json.loads(fields), context=blobs)
+        return _validator(name).validate_python(json.loads(fields), context=blobs)
     except (LookupError, TypeError):
         raise ValueError("not an engine message") from None
-    return message
+
+
+@cache
+def _validator(name: str) -> TypeAdapter[Message]:
+    return TypeAdapter(_TYPES[name])

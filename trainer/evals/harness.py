@@ -1,4 +1,4 @@
-"""Questions from lm-eval's task definitions. It finds the data and words the prompts; the marking is ours."""
+"""Questions from lm-eval's task definitions. It loads the data and writes the prompts; `scoring` grades."""
 
 import logging
 from pathlib import Path
@@ -30,7 +30,7 @@ def _subjects(folder: str, name: str, seed: int) -> list[Any]:
     datasets.disable_progress_bars()
     datasets.logging.set_verbosity_error()
     logging.getLogger("lm_eval").setLevel(logging.ERROR)
-    # Left to itself it would first read all of its thousands of definitions.
+    # By default it would first read all of its thousands of definitions.
     manager = tasks.TaskManager(include_path=Path(tasks.__file__).parent / folder, include_defaults=False)
     subjects = [subject for _, subject in sorted(manager.load(name)["tasks"].items())]
     for subject in subjects:

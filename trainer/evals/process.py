@@ -8,7 +8,7 @@ from typing import cast
 
 from trainer.engine import messages
 from trainer.engine.driver.process import ChildProcess
-from trainer.engine.messages import Command, Message, R, Refused
+from trainer.engine.messages import Command, ErrorReply, Message, R
 from trainer.errors import TrainerError
 from trainer.evals.commands import PredictToken, ScoreSequences
 
@@ -33,9 +33,9 @@ class EvalProcess:
             try:
                 output = await self._run_model(reply)
             except TrainerError as error:
-                output = Refused(str(error))
+                output = ErrorReply(str(error))
             reply = await self._exchange(output)
-        if isinstance(reply, Refused):
+        if isinstance(reply, ErrorReply):
             raise TrainerError(reply.error)
         return cast(R, reply)
 

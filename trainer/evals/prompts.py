@@ -1,4 +1,4 @@
-"""The prompts of `--prompt-task`. A witness names one by its position, so they are only ever added to."""
+"""The prompts of `--prompt-task`. Witnesses refer to them by index, so only ever append."""
 
 PROMPTS = (
     "The lighthouse keeper opened the last letter and",

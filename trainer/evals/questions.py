@@ -1,5 +1,6 @@
-"""What a task asks, and task files: JSON Lines of multiple choice."""
+"""A task's questions, and task files, which are JSON Lines of multiple-choice questions."""
 
+import io
 import json
 import random
 import re
@@ -10,7 +11,7 @@ from string import ascii_uppercase
 from typing import Any, TypeVar
 
 from trainer.errors import TrainerError
-from trainer.files import as_text
+from trainer.files import as_text, read_bytes
 
 T = TypeVar("T")
 
@@ -39,45 +40,35 @@ Question = MultipleChoice | OpenQuestion
 
 
 def draw(documents: Sequence[T], seed: int, limit: int | None) -> list[T]:
-    """Shuffled, because data sets are sorted by subject and a part must stand for the whole."""
+    """Shuffled, because data sets are sorted by subject and a subset must be representative."""
     return random.Random(seed).sample(documents, len(documents))[:limit]
 
 
 def read_task_file(path: Path) -> list[MultipleChoice]:
+    try:
+        lines = list(as_text(io.BytesIO(read_bytes(path, MAX_FILE_BYTES))))
+    except UnicodeDecodeError:
+        raise TrainerError(f"{str(path)!r} is not UTF-8 text: save it as UTF-8") from None
     questions = []
-    for number, line in enumerate(_text(path).split("\n"), 1):
-        if line := line.replace("\ufeff", "").strip():  # joined files have a mark at each joint
+    for number, line in enumerate(lines, 1):
+        if line.strip():
             try:
-                questions.append(_question(line))
-            except ValueError as fault:
-                raise TrainerError(f"{str(path)!r}, line {number}: {fault}") from None
+                questions.append(_question(line.strip()))
+            except ValueError as error:
+                raise TrainerError(f"{str(path)!r}, line {number}: {error}") from None
     if not questions:
         raise TrainerError(f"{str(path)!r} has no questions: write one on each line, like {_EXAMPLE}")
     return questions
 
 
-def _text(path: Path) -> str:
-    try:
-        if not path.is_file():  # it is read more than once, so a pipe will not do
-            raise TrainerError(f"there is no task file {str(path)!r}: check the path")
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise TrainerError(f"{str(path)!r} is over {MAX_FILE_BYTES >> 20} MiB: keep fewer questions")
-        with as_text(path.open("rb")) as file:
-            return file.read()
-    except OSError as error:
-        raise TrainerError(f"cannot read {str(path)!r} ({error.strerror}): check the path") from None
-    except UnicodeDecodeError:
-        raise TrainerError(f"{str(path)!r} is not UTF-8 text: save it as UTF-8") from None
-
-
 def _question(line: str) -> MultipleChoice:
     try:
-        entry = json.loads(line)
-    except (ValueError, RecursionError):
-        entry = None
-    if not isinstance(entry, dict):
+        fields = json.loads(line)
+    except (ValueError, RecursionError) as error:
+        cause = getattr(error, "msg", "too large or too deep")
+        raise ValueError(f"not JSON ({cause}); write each question on one line, like {_EXAMPLE}") from None
+    if not isinstance(fields, dict):
         raise ValueError(f"not a JSON object; write each question on one line, like {_EXAMPLE}")
-    fields = {key.strip().lower(): value for key, value in entry.items()}
     context, choices = fields.get("context"), fields.get("choices")
     if not isinstance(context, str):
         raise ValueError(f'no "context" text; a question looks like {_EXAMPLE}')

@@ -1,4 +1,4 @@
-"""Putting a question to a model, by upstream's rules. The command and the training client both come here."""
+"""Grading a model's answer by upstream's rules, for both the `evaluate` command and a training client."""
 
 import math
 import re
@@ -11,12 +11,12 @@ from trainer.errors import TrainerError
 from trainer.evals.questions import MultipleChoice, OpenQuestion, Question
 from trainer.evals.text import Tokenizer
 
-_LONGEST_ANSWER = 1024  # tokens
+_MAX_ANSWER_TOKENS = 1024  # tokens
 _NEXT_QUESTION = "Question:"
-_VERDICT = re.compile(r"answer is \(?([A-J])")
+_FINAL_ANSWER = re.compile(r"answer is \(?([A-J])")
 
 
-class Model(Protocol):
+class LanguageModel(Protocol):
     @property
     def seq_len(self) -> int:
         """The longest sequence that it reads."""
@@ -32,15 +32,15 @@ class Model(Protocol):
 
 
 @dataclass(frozen=True)
-class Marks:
+class Grade:
     right: dict[str, bool]  # by metric
     was_cut: bool  # the start of the context did not fit
 
 
-def mark(question: Question, metrics: Sequence[str], model: Model, tokenizer: Tokenizer) -> Marks:
+def mark(question: Question, metrics: Sequence[str], model: LanguageModel, tokenizer: Tokenizer) -> Grade:
     if isinstance(question, OpenQuestion):
-        return _mark_open(question, model, tokenizer)
-    return _mark_choice(question, metrics, model, tokenizer)
+        return _grade_open(question, model, tokenizer)
+    return _grade_choice(question, metrics, model, tokenizer)
 
 
 def until_the_end(tokens: Iterator[int], limit: int, tokenizer: Tokenizer) -> Iterator[int]:
@@ -51,12 +51,12 @@ def until_the_end(tokens: Iterator[int], limit: int, tokenizer: Tokenizer) -> It
             return
 
 
-def _mark_choice(
-    question: MultipleChoice, metrics: Sequence[str], model: Model, tokenizer: Tokenizer
-) -> Marks:
+def _grade_choice(
+    question: MultipleChoice, metrics: Sequence[str], model: LanguageModel, tokenizer: Tokenizer
+) -> Grade:
     choices, start = question.choices, 1 + len(tokenizer.encode(question.context))
     sequences = [[tokenizer.start, *tokenizer.encode(f"{question.context} {choice}")] for choice in choices]
-    # A choice that merges into the context's last token is judged by that token.
+    # A choice that merges into the context's last token is scored by that token.
     scores = _score_ends(model, sequences, [max(1, len(sequence) - start) for sequence in sequences])
     rankings = {
         "acc": scores,
@@ -67,10 +67,12 @@ def _mark_choice(
         priors = _score_ends(model, bare, [len(sequence) - 1 for sequence in bare])
         rankings["acc_uncond"] = [score - prior for score, prior in zip(scores, priors, strict=True)]
     right = {metric: rankings[metric].index(max(rankings[metric])) == question.answer for metric in metrics}
-    return Marks(right, max(map(len, sequences)) > model.seq_len)
+    return Grade(right, max(map(len, sequences)) > model.seq_len)
 
 
-def _score_ends(model: Model, sequences: Sequence[Sequence[int]], counts: Sequence[int]) -> list[float]:
+def _score_ends(
+    model: LanguageModel, sequences: Sequence[Sequence[int]], counts: Sequence[int]
+) -> list[float]:
     """The log-probability of each sequence's last `count` tokens, after as much of the rest as fits."""
     if max(counts) >= model.seq_len:
         raise TrainerError(
@@ -92,12 +94,12 @@ def _bare_answer(sequence: list[int], choice: str, tokenizer: Tokenizer) -> list
     return tokenizer.encode(wanted)  # the tokenizer does not give every character back
 
 
-def _mark_open(question: OpenQuestion, model: Model, tokenizer: Tokenizer) -> Marks:
-    prompt, written, text = [tokenizer.start, *tokenizer.encode(question.context)], [], ""
-    for token in until_the_end(model.tokens_after(prompt), _LONGEST_ANSWER, tokenizer):
-        written.append(token)
-        text, next_question, _ = tokenizer.decode(written).partition(_NEXT_QUESTION)
+def _grade_open(question: OpenQuestion, model: LanguageModel, tokenizer: Tokenizer) -> Grade:
+    prompt, generated, text = [tokenizer.start, *tokenizer.encode(question.context)], [], ""
+    for token in until_the_end(model.tokens_after(prompt), _MAX_ANSWER_TOKENS, tokenizer):
+        generated.append(token)
+        text, next_question, _ = tokenizer.decode(generated).partition(_NEXT_QUESTION)
         if next_question:
             break
-    is_right = _VERDICT.findall(text)[-1:] == [question.answer]
-    return Marks({"acc": is_right}, len(prompt) + len(written) - 1 > model.seq_len)
+    is_right = _FINAL_ANSWER.findall(text)[-1:] == [question.answer]
+    return Grade({"acc": is_right}, len(prompt) + len(generated) - 1 > model.seq_len)

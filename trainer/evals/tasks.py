@@ -51,7 +51,7 @@ NAMED = {
 
 
 def parse_tasks(text: str) -> tuple[Task, ...]:
-    """From names and paths between commas. Refuses all that can be refused without a download."""
+    """From names and paths between commas. Checks everything that needs no download."""
     tasks: dict[str, Task] = {}
     for entry in filter(None, (entry.strip(' "') for entry in text.split(","))):
         task = _task(entry)

@@ -25,15 +25,15 @@ class Tokenizer:
             if files.keys() & {"tokenizer.json", "tokenizer.model", "vocab.json"}:
                 self._backend = _backend(folder, files)
             self.ends = _ends(config, files, self._backend)
-        except Exception as error:  # noqa: BLE001 - a stranger's files can make the libraries raise anything
+        except Exception as error:  # noqa: BLE001 - untrusted files can make the libraries raise anything
             cause = " ".join(str(error).split())
             raise TrainerError(
                 f"cannot load the tokenizer in {str(folder)!r} ({cause!r:.120}): download it again"
             ) from None
         if self._backend is None and config.get("vocab_size") != _BYTE_VOCABULARY:
             raise TrainerError("the model has no tokenizer: put its tokenizer.json beside its config.json")
-        marked = self._backend and self._backend.token_to_id("<s>")
-        self.start: int = _UPSTREAM_START if marked is None else marked  # goes in front of a task's question
+        bos = self._backend and self._backend.token_to_id("<s>")
+        self.start: int = _UPSTREAM_START if bos is None else bos  # goes in front of a task's question
 
     @property
     def reads_bytes(self) -> bool:

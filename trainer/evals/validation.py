@@ -1,4 +1,4 @@
-"""The samples that a loss is measured on."""
+"""The samples for a validation loss."""
 
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from trainer.data.parquet import open_preprocessed, row_length
 def open_validation(folder: Path, vocab_size: int, seq_len: int) -> tuple[Samples, int]:
     """With the samples' length: `seq_len` for token files, and its own for Parquet.
 
-    Of a folder that `tokenize` wrote, this takes the held-out part.
+    Of a folder that `tokenize` wrote, this takes the validation split.
     """
     folder = folder / HELD_OUT if (folder / HELD_OUT).is_dir() else folder
     require_made_for(folder.absolute(), vocab_size)

@@ -11,7 +11,7 @@ from functools import cache
 from typing import cast
 
 from trainer.engine import messages
-from trainer.engine.messages import Command, Done, Message, R, Refused
+from trainer.engine.messages import Command, Done, ErrorReply, Message, R
 from trainer.errors import TrainerError
 from trainer.evals import commands
 from trainer.evals.questions import Question
@@ -35,7 +35,7 @@ class EvalWorker:
             try:
                 reply = self._handle(messages.read(self._incoming))
             except TrainerError as error:
-                reply = Refused(str(error))
+                reply = ErrorReply(str(error))
             messages.write(self._outgoing, reply)
 
     def score(self, sequences: Sequence[Sequence[int]], starts: Sequence[int]) -> list[float]:
@@ -67,7 +67,7 @@ class EvalWorker:
 
     def _call_client(self, command: Command[R]) -> R:
         messages.write(self._outgoing, command)
-        if isinstance(reply := messages.read(self._incoming), Refused):
+        if isinstance(reply := messages.read(self._incoming), ErrorReply):
             raise TrainerError(reply.error)
         return cast(R, reply)
 

@@ -22,14 +22,14 @@ from trainer.parallelism.estimate import amount
 from trainer.parallelism.machine import Device
 
 _TOKENS_AT_ONCE = 2048
-_SEQ_LEN_IF_UNSTATED = 2048
+_DEFAULT_SEQ_LEN = 2048
 _CACHE_NAMES = ("cache", "past_key_values")  # by transformers' version
-_COLDEST = 1e-6  # a temperature below this is 0, and dividing by it could overflow
+_MIN_TEMPERATURE = 1e-6  # a lower one counts as 0, since dividing by it could overflow
 
 
 class LocalModel:
     def __init__(self, folder: Path, device: Device | None = None, seq_len: int | None = None) -> None:
-        """On the CPU by default. It computes as training does: in bfloat16 where the device has it."""
+        """On the CPU by default. It computes as the engine does: in bfloat16 where the device has it."""
         self._device = torch.device(device.id if device else "cpu")
         dtype = torch.bfloat16 if device and device.has_bfloat16 else torch.float32
         config = read_config(folder)
@@ -41,7 +41,7 @@ class LocalModel:
                 "choose another --device"
             )
         stated = getattr(shapes.config.get_text_config(), "max_position_embeddings", None)
-        self.seq_len: int = seq_len or (stated if stated and stated > 1 else _SEQ_LEN_IF_UNSTATED)
+        self.seq_len: int = seq_len or (stated if stated and stated > 1 else _DEFAULT_SEQ_LEN)
         self.vocab_size: int = shapes.config.get_text_config().vocab_size
         check_length(shapes, self.seq_len)
         self._model: Any = empty_model(config, dtype)
@@ -73,7 +73,7 @@ class LocalModel:
         tokens, random = list(prompt), torch.Generator().manual_seed(seed)
         cache: dict[str, Any] = {}
         while True:
-            if len(tokens) > self.seq_len:  # the window slides, and what was cached has moved
+            if len(tokens) > self.seq_len:  # the window slides, so the cached positions are wrong
                 cache = {}
             unread = tokens[-1:] if cache else tokens[-self.seq_len :]
             with self._computing():
@@ -82,7 +82,7 @@ class LocalModel:
             cache = {name: value for name, value in output.items() if name in _CACHE_NAMES}
             if not logits.max().isfinite():
                 raise TrainerError("the model's output is not a number: its weights have diverged")
-            if temperature < _COLDEST:
+            if temperature < _MIN_TEMPERATURE:
                 tokens.append(int(logits.argmax()))
             else:
                 tokens.append(int(torch.multinomial((logits / temperature).softmax(-1), 1, generator=random)))

@@ -127,10 +127,10 @@ def test_the_most_peers_naming_the_same_coefficients(one_bit):
         stepped(weights, [*results, results[0]], settings)
 
 
-def test_order_threads_and_strips_change_no_bit(monkeypatch):
+def test_order_threads_and_tiles_change_no_bit(monkeypatch):
     weights, results, settings = problem((512, 576))
     expected, threads = stepped(weights, results, settings), torch.get_num_threads()
-    monkeypatch.setattr(tiles, "CPU_STRIP", 40_000)
+    monkeypatch.setattr(tiles, "CPU_TILE", 40_000)
     try:
         for count in (1, 3):
             torch.set_num_threads(count)

@@ -33,7 +33,7 @@ def test_top_k_is_exact_even_among_ties(length):
     [((192, 128), 64), ((200,), 64), ((3, 8, 10), 5), ((2, 3, 4, 4), 64), ((67, 58), 64), ((58, 67), 64)],
 )
 def test_matches_float64_over_several_steps(shape, chunk, k, device, monkeypatch):
-    monkeypatch.setattr(tiles, "CPU_STRIP", 100)
+    monkeypatch.setattr(tiles, "CPU_TILE", 100)
     chunking = Chunking.of(shape, DistroSettings(chunk, k))
     momentum, expected, sent = torch.zeros(shape, device=device), np.zeros(shape), None
     for gradient in [
@@ -56,7 +56,7 @@ def test_matches_float64_over_several_steps(shape, chunk, k, device, monkeypatch
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_lookahead_rounds_once_and_leaves_the_master(dtype, monkeypatch):
-    monkeypatch.setattr(tiles, "CPU_STRIP", 20)
+    monkeypatch.setattr(tiles, "CPU_TILE", 20)
     master, momentum = torch.randn(30, 7), torch.randint(-2, 3, (30, 7)).float()
     before, out = master.clone(), torch.empty(7, 30, dtype=dtype).T
     compress.look_ahead(master, momentum, 0.01, out)
@@ -65,7 +65,7 @@ def test_lookahead_rounds_once_and_leaves_the_master(dtype, monkeypatch):
 
 
 @needs_cuda
-def test_cuda_settles_ties_as_the_cpu_does():
+def test_cuda_breaks_ties_as_the_cpu_does():
     magnitudes = torch.randint(50, (100, 4096)).float()
     assert torch.equal(top_k(magnitudes.cuda(), 8).cpu(), top_k(magnitudes, 8))
 

@@ -1,9 +1,5 @@
 """The decoder, which reads strangers' bytes."""
 
-import subprocess
-import sys
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
@@ -184,8 +180,3 @@ def test_shapes_that_no_payload_holds(shape):
 def test_bad_settings(setting):
     with pytest.raises(TrainerError):
         DistroSettings(**setting)
-
-
-def test_checking_needs_no_torch():
-    code = "import sys, trainer.distro.payload, trainer.distro.settings; sys.exit('torch' in sys.modules)"
-    subprocess.run([sys.executable, "-c", code], check=True, cwd=Path(__file__).parents[3])

@@ -21,7 +21,7 @@ def result_of(gradient, chunking):
 
 @pytest.mark.parametrize("shape", [(48,), (32, 48), (35, 18), (3, 16, 32)])
 def test_support_is_the_signed_coefficient_of_a_unit_chunk(shape, monkeypatch):
-    monkeypatch.setattr(tiles, "CPU_STRIP", 16)
+    monkeypatch.setattr(tiles, "CPU_TILE", 16)
     chunking, gradient = Chunking.of(shape, DistroSettings(16, 4)), random(*shape)
     results = [result_of(random(*shape, seed=seed), chunking) for seed in (1, 2)]
     chunks = tiles.as_bands(gradient, chunking).transpose(1, 2).numpy()

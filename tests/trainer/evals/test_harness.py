@@ -72,8 +72,8 @@ def test_arc_gets_the_scores_of_a_direct_computation(tmp_path):
 
     (task,), folder = parse_tasks("arc_easy"), write_model(tmp_path / "model")
     model, tokenizer = LocalModel(folder), Tokenizer(folder)
-    marks = [mark(question, task.metrics, model, tokenizer).right for question in task.questions(0, None)]
-    scores = {metric: sum(one[metric] for one in marks) / len(marks) for metric in task.metrics}
+    grades = [mark(question, task.metrics, model, tokenizer).right for question in task.questions(0, None)]
+    scores = {metric: sum(one[metric] for one in grades) / len(grades) for metric in task.metrics}
     assert scores == Direct(folder).scores(asked)
     assert len(set(scores.values())) == 3  # so that no metric passes for another
 

@@ -23,14 +23,13 @@ def file(tmp_path):
         f"{LINE}\n{LINE}".encode(),
         f"\r\n{LINE}\r\n \r\n{LINE}\r\n".encode("utf-8-sig"),
         f"{LINE}\r{LINE}\r".encode("utf-16"),
-        f"{LINE}\n".encode("utf-8-sig") * 2,
-        f"{LINE}\n".replace('"context"', '"Context "').replace('fait"', 'fait "').encode() * 2,
+        f"{LINE}\n".replace('fait"', 'fait "').encode() * 2,
         f"{LINE}\n".replace('"beau"', '" beau"').replace(": 1}", ': 1.0, "id": 7}').encode() * 2,
         f"{LINE}\n".replace(": 1}", ': "b"}').encode() * 2,
         f"{LINE}\n".replace(": 1}", ': "très\u2028froid"}').encode() * 2,
         f"{LINE}\n".replace(": 1}", ': "1"}').encode() * 2,
     ],
-    ids=["plain", "windows", "wide", "joined", "spaces", "float", "letter", "text", "quoted"],
+    ids=["plain", "windows", "wide", "spaces", "float", "letter", "text", "quoted"],
 )
 def test_a_file_as_people_save_it_reads_as_the_clean_one(file, content):
     file.write_bytes(content)
@@ -50,7 +49,7 @@ def test_a_file_as_people_save_it_reads_as_the_clean_one(file, content):
         *(({"answer": answer}, "from 0 to 2") for answer in (3, -1, True, 0.5, "3", "D", "", None, [0])),
     ],
 )
-def test_a_faulty_question_is_refused_with_its_line(file, change, complaint):
+def test_an_invalid_question_is_refused_with_its_line(file, change, complaint):
     file.write_text(f"{LINE}\n\n{json.dumps(json.loads(LINE) | change)}\n", "utf-8")
     with pytest.raises(TrainerError, match=f"line 3: .*{complaint}"):
         read_task_file(file)
@@ -61,11 +60,12 @@ def test_a_faulty_question_is_refused_with_its_line(file, change, complaint):
     [
         (b"\n", "has no questions"),
         (f"[{LINE}]".encode(), "line 1: not a JSON object"),
-        (b"[" * 100_000, "line 1: not a JSON object"),
+        (b"[" * 100_000, "line 1: not JSON"),
+        (f"{LINE}\n".encode("utf-8-sig") * 2, "line 2: .*BOM"),
         (LINE.encode("cp1252", "ignore"), "not UTF-8"),
         (b" " * 200_001, "is over"),
     ],
-    ids=["empty", "array", "deep", "cp1252", "large"],
+    ids=["empty", "array", "deep", "joined", "cp1252", "large"],
 )
 def test_a_file_that_is_no_task_is_refused(file, monkeypatch, content, complaint):
     monkeypatch.setattr(questions, "MAX_FILE_BYTES", 200_000)
@@ -90,9 +90,9 @@ def test_what_cannot_be_scored_is_refused_at_once(file, tmp_path, monkeypatch):
         "piqa": "needs the `evals` extra",
         "gsm8k": "unknown task 'gsm8k'.* arc_easy",
         "x" * 5000: "unknown task",
-        "x" * 5000 + ".jsonl": "check the path",
-        "absent.jsonl": "no task file",
-        f"{tmp_path}/pipe.jsonl": "no task file",
+        "x" * 5000 + ".jsonl": "cannot read",
+        "absent.jsonl": "absent.jsonl.* missing",
+        f"{tmp_path}/pipe.jsonl": "pipe.jsonl.* not a file",
         f"{file},{namesake}": "both be shown as 'quiz'",
     }.items():
         with pytest.raises(TrainerError, match=complaint):

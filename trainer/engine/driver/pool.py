@@ -11,7 +11,7 @@ from trainer.engine import commands, messages
 from trainer.engine.driver.process import WORKER_MODULE, ChildProcess, worker_environment
 from trainer.engine.driver.rendezvous import Streams, accept_workers, join_cluster, listen
 from trainer.engine.errors import CallStopped, EngineCrashed, OutOfMemory
-from trainer.engine.messages import Command, Done, Message, R, Refused
+from trainer.engine.messages import Command, Done, ErrorReply, Message, R
 from trainer.errors import TrainerError
 from trainer.layout import Layout
 
@@ -135,9 +135,11 @@ class WorkerPool:
                 self._shut_down(f"training worker {rank} failed with {reply.error}")
             elif isinstance(reply, commands.AllocationFailed) and isinstance(by_worker[0], _NO_RETRY):
                 self._shut_down(_OUT_OF_MEMORY)
-            elif isinstance(reply, Refused | commands.AllocationFailed):
+            elif isinstance(reply, ErrorReply | commands.AllocationFailed):
                 error = (
-                    TrainerError(reply.error) if isinstance(reply, Refused) else OutOfMemory(_OUT_OF_MEMORY)
+                    TrainerError(reply.error)
+                    if isinstance(reply, ErrorReply)
+                    else OutOfMemory(_OUT_OF_MEMORY)
                 )
                 # The others may be waiting for this worker in a collective.
                 self._post([commands.Cancel(abort_collectives=True)] * len(by_worker))

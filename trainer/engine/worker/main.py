@@ -16,7 +16,7 @@ from queue import SimpleQueue
 from trainer.distro.payload import PayloadError
 from trainer.engine import messages
 from trainer.engine.commands import AllocationFailed, Cancel, WorkerFailed
-from trainer.engine.messages import Message, Refused
+from trainer.engine.messages import ErrorReply, Message
 from trainer.errors import TrainerError
 
 # Allocators outside torch's CUDA cache raise plain RuntimeErrors.
@@ -51,7 +51,7 @@ def reply_to(command: Message, handle: Callable[[Message], Message]) -> Message:
     try:
         return handle(command)
     except (TrainerError, PayloadError) as error:
-        return Refused(str(error))
+        return ErrorReply(str(error))
     except Exception as error:  # noqa: BLE001 - the parent reports it, and decides what follows
         traceback.print_exc()
         text = " ".join(str(error).split())

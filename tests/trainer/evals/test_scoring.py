@@ -34,12 +34,12 @@ def says(tokens):
         ("C", False),
         ("~" * 1024 + "the answer is C", False),
     ],
-    ids=["plain", "last", "changed", "next question", "ended", "no verdict", "too late"],
+    ids=["plain", "last", "changed", "next question", "ended", "no answer", "too late"],
 )
-def test_an_open_question_is_marked_by_its_last_verdict(model, text, is_right):
+def test_an_open_question_is_graded_by_its_last_answer(model, text, is_right):
     tokenizer = Tokenizer(model)
-    marks = mark(OpenQuestion("Why?", "C"), ["acc"], says(tokenizer.encode(text)), tokenizer)
-    assert marks.right == {"acc": is_right}
+    grade = mark(OpenQuestion("Why?", "C"), ["acc"], says(tokenizer.encode(text)), tokenizer)
+    assert grade.right == {"acc": is_right}
 
 
 def test_no_score_is_made_up(model):

@@ -1,4 +1,4 @@
-"""Many tensors in one strip, and the accelerator's way of working, which these tests run on the CPU."""
+"""Many tensors in one tile, and the accelerator's way of working, which these tests run on the CPU."""
 
 import numpy as np
 import pytest
@@ -67,7 +67,7 @@ def test_tensors_together_step_as_they_do_alone(accelerator, size, top_k, one_bi
 
     if accelerator:
         as_accelerator(monkeypatch)
-    monkeypatch.setattr(tiles, "ACCELERATOR_STRIP" if accelerator else "CPU_STRIP", size)
+    monkeypatch.setattr(tiles, "ACCELERATOR_TILE" if accelerator else "CPU_TILE", size)
     together, joint_momenta = ({name: t.to(device) for name, t in model(2, seed).items()} for seed in (0, 1))
     chosen = {}
     for number, gradients in enumerate(steps):
@@ -110,7 +110,7 @@ def test_an_accelerator_other_than_cuda_needs_neither_take_nor_topk(monkeypatch)
     assert not {"take", "topk"} & set(operations.names)
 
 
-def test_an_accelerator_settles_ties_as_the_host_does(monkeypatch):
+def test_an_accelerator_breaks_ties_as_the_host_does(monkeypatch):
     torch.manual_seed(0)
     magnitudes = torch.randint(50, (20, 4096)) * torch.logspace(-40, 36, 20)[:, None]
     expected = top_k(magnitudes, 8)
