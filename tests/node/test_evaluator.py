@@ -173,9 +173,7 @@ async def test_witnesses_carry_each_piece_of_a_sample_once(engine, model):
             trainer.metrics,
             [],
         )
-        assert (
-            metrics.metadata(1).prompt_results == metrics.metadata(2).prompt_results
-        )  # none landed yet
+        assert metrics.metadata(1).prompt_results == metrics.metadata(2).prompt_results  # none landed yet
         metrics.witnessed(1)
         while metrics.holds_text:
             carried.append(metrics.metadata(step := 3 + len(carried)))

@@ -184,7 +184,8 @@ def train(engine, batch, *, lr=1.0, lookahead_lr=0.0, follows_last_result=False)
 
 
 def set_micro_batch(engine, samples):
-    return engine.set_layout(replace(engine.layout, micro_batch=samples))
+    """Cheaper than `set_layout`, which forms the process groups and builds the model again."""
+    engine._pool.layout = replace(engine.layout, micro_batch=samples)
 
 
 async def saved(engine, folder):
@@ -221,7 +222,7 @@ def memory_limit(process, headroom):
 
 async def until_busy(processes):
     """Until each has spent longer on the CPU than it takes to start a step."""
-    marks = [(one, one.cpu_times().user + 0.5) for one in processes]
+    marks = [(one, one.cpu_times().user + 0.3) for one in processes]
     await until(lambda: all(one.cpu_times().user > mark for one, mark in marks))
 
 

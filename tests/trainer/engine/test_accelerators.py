@@ -80,12 +80,12 @@ async def test_one_full_gpu_halves_the_micro_batch(tmp_path, layout):
     folder, batch = write_llama(tmp_path, hidden=64, mlp=65536), random_batch(512, SEQ_LEN)
     async with Engine(layout, LOSSLESS, CLIP, SEQ_LEN) as engine:
         await engine.load(folder)
-        await reference.set_micro_batch(engine, 4)
+        reference.set_micro_batch(engine, 4)
         wanted = await train(engine, batch)
         free, _ = torch.cuda.mem_get_info(layout.devices[-1])
         ballast = torch.empty(free - (1 << 30), dtype=torch.uint8, device=layout.devices[-1])
         try:
-            await reference.set_micro_batch(engine, 256)  # over 2 GB of activations on any layout
+            reference.set_micro_batch(engine, 256)  # over 2 GB of activations on any layout
             found = await train(engine, batch)
         finally:
             del ballast

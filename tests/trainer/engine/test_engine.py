@@ -43,7 +43,7 @@ def llama(tmp_path_factory):
 async def engine(running, llama):
     await running.load(llama)
     await running.reset_momentum()
-    await reference.set_micro_batch(running, 3)
+    reference.set_micro_batch(running, 3)
     return running
 
 
@@ -58,7 +58,7 @@ def one_thread():
 async def test_pipelined_rounds_agree_with_a_plain_loop(engine, llama, tmp_path, one_thread):
     # Top-k and signs blow a last-bit difference up within a few rounds, so both sides do the same arithmetic:
     # one thread, one micro batch and no clipping.
-    await reference.set_micro_batch(engine, 8)
+    reference.set_micro_batch(engine, 8)
     data = LocalTokens(write_tokens(tmp_path / "data", text_tokens()), SEQ_LEN, 256)
     model = copy.deepcopy(reference.load(llama))  # aligned as fresh tensors are
     distro = Distro(model.named_parameters(), **vars(SETTINGS))
@@ -153,7 +153,9 @@ async def test_refusals_change_nothing(engine, tmp_path):
         "learning rate is nan": lambda: train(engine, BATCH, lr=float("nan")),
         "not samples of 32 tokens": lambda: train(engine, random_batch(2, 31)),
         "beyond the model's vocabulary": lambda: train(engine, Batch(np.full((1, SEQ_LEN), 256, np.int32))),
-        "do not make 32 tokens": lambda: train(engine, Batch(BATCH.input_ids, sequence_lengths=[[31]] * 4)),
+        "sequence_lengths .* 32 tokens": lambda: train(
+            engine, Batch(BATCH.input_ids, sequence_lengths=[[31]] * 4)
+        ),
         "has 33 tokens: give 1 to 32": lambda: engine.next_token(range(33)),
         "has 0 tokens": lambda: engine.next_token([]),
         "use the model's tokenizer": lambda: engine.score([[1, 2**40]], [1]),

@@ -20,7 +20,7 @@ from tests.trainer.engine import reference
 from tests.trainer.engine.reference import CLIP, LOSSLESS, SEQ_LEN, Expected, saved, train
 from trainer import Distro
 from trainer.data import IGNORED, Batch
-from trainer.engine import Engine, NonFinite, OutOfMemory
+from trainer.engine import Engine, EngineCrashed, NonFinite, OutOfMemory
 from trainer.errors import TrainerError
 from trainer.layout import Layout
 
@@ -41,6 +41,11 @@ LAYOUTS = {
 }
 
 
+def slow(*names):
+    """Layouts that only repeat the forms of parallelism in a test's default ones."""
+    return [pytest.param(name, marks=pytest.mark.slow) for name in names]
+
+
 def layout_of(name, micro_batch=2):
     options = LAYOUTS[name]
     count = options.get("replicas", 1) * options.get("shards", 1) * options.get("tensor", 1)
@@ -56,15 +61,19 @@ async def engine_for():
 
         async def prepare(name, folder, micro_batch=2):
             layout = layout_of(name, micro_batch)
-            if layout.workers not in engines:
+            if layout.workers not in engines or not all(
+                map(reference.alive, engines[layout.workers].processes)
+            ):
                 others = reference.workers()
                 engine = await stack.enter_async_context(Engine(layout, LOSSLESS, CLIP, SEQ_LEN, threads=1))
                 engine.processes = [one for one in reference.workers() if one not in others]
                 engines[layout.workers] = engine
             engine = engines[layout.workers]
-            await engine.set_layout(Layout(layout.devices, replicas=layout.workers))  # takes any model
+            # The old model may not take the tensor parallelism, so that comes after the load.
+            await engine.set_layout(layout if layout.tensor == 1 else Layout(layout.devices, layout.workers))
             await engine.load(folder)
-            await engine.set_layout(layout)
+            if layout.tensor > 1:
+                await engine.set_layout(layout)
             return engine
 
         yield prepare
@@ -96,7 +105,7 @@ def cases(llama):
 async def test_the_gradient_is_the_single_device_one(engine_for, llama, cases, name):
     engine = await engine_for(name, llama)
     for expected, micro_batch in cases:
-        await reference.set_micro_batch(engine, micro_batch)
+        reference.set_micro_batch(engine, micro_batch)
         await expected.check(engine)
 
 
@@ -141,7 +150,13 @@ async def assert_scores_as(model, engine):
     assert await engine.next_token(greedy[:-1]) == greedy[-1]
 
 
-@pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("single", "single-offload", "replicas", "shards", "tensor", "shards-tensor-offload"),
+        *slow("replicas-shards", "replicas-tensor", "shards-tensor", "four-shards"),
+    ],
+)
 async def test_scores_follow_the_weights_and_not_the_lookahead(engine_for, llama, cases, name):
     engine, model, expected = await engine_for(name, llama), reference.load(llama), cases[0][0]
     await assert_scores_as(model, engine)
@@ -155,7 +170,7 @@ async def test_scores_follow_the_weights_and_not_the_lookahead(engine_for, llama
     await assert_scores_as(reference.load(llama), engine)
 
 
-@pytest.mark.parametrize("name", ["single", "replicas", "shards", "shards-tensor-offload"])
+@pytest.mark.parametrize("name", ["single", "replicas", "shards-tensor-offload", *slow("shards")])
 async def test_idle_work_is_preempted_and_changes_no_bit(engine_for, llama, name):
     engine, batch = await engine_for(name, llama), random_batch(3, SEQ_LEN)
 
@@ -305,7 +320,7 @@ def wide(tmp_path_factory):
 
 
 @linux_only
-@pytest.mark.parametrize("name", ["single", "replicas", "shards", "tensor", "shards-tensor"])
+@pytest.mark.parametrize("name", ["single", "replicas", "shards-tensor", *slow("shards", "tensor")])
 async def test_running_out_of_memory_on_one_worker_halves_the_micro_batch(engine_for, wide, name):
     folder, expected = wide
     engine = await engine_for(name, folder, micro_batch=16)
@@ -359,7 +374,25 @@ async def test_a_sample_that_does_not_fit_is_checkpointed(engine_for, tmp_path):
 async def test_a_probe_reports_the_peak_of_the_attempt_that_fitted(engine_for, wide):
     engine = await engine_for("single", wide[0], micro_batch=16)
     await engine.probe(1)
-    with reference.memory_limit(engine.processes[0], 260 << 20):
+    with reference.memory_limit(engine.processes[0], 210 << 20):
         halved = await engine.probe(16)
     assert halved.micro_batch == engine.layout.micro_batch < 16
     assert halved.peak_bytes == pytest.approx((await engine.probe(16)).peak_bytes, abs=20 << 20)
+
+
+async def test_a_dead_worker_stops_the_rest(engine_for, llama):
+    engine = await engine_for("shards", llama)
+    first, second = engine.processes
+    listening = [one for worker in (first, second) for one in worker.net_connections()]
+    assert listening
+    assert all(one.laddr.ip.endswith("127.0.0.1") or one.laddr.ip == "::1" for one in listening)
+
+    step = asyncio.create_task(train(engine, random_batch(20_000, SEQ_LEN)))
+    await reference.until_busy([first, second])
+    first.suspend()  # as if stuck in a collective that never fails
+    second.kill()
+    with pytest.raises(EngineCrashed, match="worker 1 was killed"):
+        await step
+    assert not reference.alive(first)
+    with pytest.raises(EngineCrashed, match="worker 1 was killed"):
+        await engine.reset_momentum()

@@ -16,7 +16,7 @@ import torch
 
 from tests.tiny import random_batch, write_llama
 from tests.trainer.engine import reference
-from tests.trainer.engine.reference import CLIP, LOSSLESS, SEQ_LEN, Expected, alive, train, until
+from tests.trainer.engine.reference import CLIP, LOSSLESS, SEQ_LEN, Expected, alive, until
 from trainer import Distro
 from trainer.engine import Engine, EngineCrashed, join_cluster
 from trainer.engine.driver.process import worker_environment
@@ -25,7 +25,6 @@ from trainer.layout import Layout
 
 ROOT = Path(__file__).parents[3]
 DRIVE = ["-m", "tests.trainer.engine.drive"]
-ENDLESS = random_batch(20_000, SEQ_LEN)
 
 
 @contextmanager
@@ -43,32 +42,12 @@ def started(*arguments):
                 process.kill()
 
 
-async def test_a_dead_worker_stops_the_rest(tmp_path):
-    async with Engine(Layout(("cpu", "cpu"), shards=2), LOSSLESS, CLIP, SEQ_LEN, threads=1) as engine:
-        await engine.load(write_llama(tmp_path))
-        first, second = reference.workers()
-        listening = [one for worker in (first, second) for one in worker.net_connections()]
-        assert listening
-        assert all(one.laddr.ip.endswith("127.0.0.1") or one.laddr.ip == "::1" for one in listening)
-
-        step = asyncio.create_task(train(engine, ENDLESS))
-        await reference.until_busy([first, second])
-        first.suspend()  # as if stuck in a collective that never fails
-        second.kill()
-        with pytest.raises(EngineCrashed, match="worker 1 was killed"):
-            await step
-        assert not alive(first)
-        with pytest.raises(EngineCrashed, match="worker 1 was killed"):
-            await engine.reset_momentum()
-
-
 async def test_a_hung_worker_ends_the_engine_and_a_suspended_client_does_not(tmp_path):
     async with Engine(Layout(("cpu",)), LOSSLESS, CLIP, SEQ_LEN, threads=1) as engine:
-        await engine.load(write_llama(tmp_path))
         (worker,) = reference.workers()
         engine.set_timeout(2)
         worker.suspend()
-        call = asyncio.create_task(engine.reset_momentum())
+        call = asyncio.create_task(engine.load(write_llama(tmp_path)))  # it hangs in forming the groups
         await asyncio.sleep(0.1)
         time.sleep(2.5)  # noqa: ASYNC251 - to the loop, this is a suspension
         await asyncio.sleep(0.1)
