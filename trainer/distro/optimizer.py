@@ -123,17 +123,11 @@ class Distro:
             momentum.zero_()
 
     def _encode_tensors(self, gradients: Mapping[str, Tensor], lr: float) -> dict[str, Result]:
+        chunkings, decay, previous = self._schema.chunkings, self._settings.decay, self._last_result
         chosen: dict[str, compress.Coefficients] = {}
         for momenta in self._working_copies({name: self._momentum_of(name) for name in self._parameters}):
             own = {name: gradients[name] for name in momenta if name in gradients}
-            chosen |= compress.encode_all(
-                momenta,
-                own,
-                self._schema.chunkings,
-                lr=lr,
-                decay=self._settings.decay,
-                previous=self._last_result,
-            )
+            chosen |= compress.encode_all(momenta, own, chunkings, lr=lr, decay=decay, previous=previous)
         self._last_result = chosen
         return compress.to_host(chosen) if chosen else {}
 
@@ -144,11 +138,8 @@ class Distro:
         and back one at a time, to bound the memory.
         """
         device = self._compute_device
-        ready = {
-            n: t
-            for n, t in tensors.items()
-            if t.is_contiguous() and t.device.type == (device or t.device).type
-        }
+        on_device = {n: t for n, t in tensors.items() if device is None or t.device.type == device.type}
+        ready = {name: tensor for name, tensor in on_device.items() if tensor.is_contiguous()}
         if ready:
             yield ready
         for name, tensor in tensors.items():

@@ -67,7 +67,8 @@ def encode(message: Message) -> list[bytes]:
 
     def to_json(value: Any) -> Any:
         if isinstance(value, np.ndarray):
-            return to_json(value.tobytes()), value.dtype.str, value.shape
+            blobs.append(value.tobytes())
+            return len(blobs) - 1, value.dtype.str, value.shape
         if isinstance(value, bytes):
             blobs.append(value)
             return len(blobs) - 1

@@ -1,4 +1,4 @@
-"""A worker's part of the model that runs the forward and backward passes, in bfloat16 where it can.
+"""A worker's part of the compute copy: the model that runs forward and backward, in bfloat16 where it can.
 
 Its weights are overwritten from the master weights before every step, so after a failure it is just rebuilt.
 """

@@ -24,11 +24,12 @@ class DistroShard(Distro):
 
     def __init__(self, shapes: Shapes, settings: DistroSettings, groups: ProcessGroups) -> None:
         self.owners = _assign_owners(shapes, groups.size)
-        devices = {
-            name: groups.state_device if self.owners[name] == groups.rank else "meta" for name in shapes
-        }
-        super().__init__({n: torch.empty(shapes[n], device=devices[n]) for n in shapes}, **vars(settings))
-        self.master = self._parameters = {n: t for n, t in self._parameters.items() if devices[n] != "meta"}
+        owned = [name for name in shapes if self.owners[name] == groups.rank]
+        self.master = {name: torch.empty(shapes[name], device=groups.state_device) for name in owned}
+        # Meta tensors give the payloads' schema the other workers' shapes, and take no memory.
+        placeholders = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
+        super().__init__(placeholders | self.master, **vars(settings))
+        self._parameters = self.master
         self._compute_device = groups.device
 
     def move_to(self, device: torch.device) -> None:
