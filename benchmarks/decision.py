@@ -3,7 +3,7 @@
 python -m benchmarks.decision
 
 The update is the costliest: it opens a round, so the client draws the committee and the batches, counts
-32 witnesses' votes on 256 results, and looks for someone to accuse. As in a run, the decoder has seen the
+32 witnesses' votes on 256 results, and looks for an absent client. As in a run, the decoder has seen the
 lists' entries in earlier updates.
 """
 
@@ -85,7 +85,7 @@ def follow_until(height):
                 epoch.did_apply(duty)
         for client, claim in zip(CLIENTS, CLAIMS[past % 2], strict=True):
             result = Announcement(client.signer, epoch.id, past, Kind.RESULT, None, claim)
-            epoch.hear(result)
+            epoch.announced(result)
             epoch.received(result, 0)
     return epoch
 

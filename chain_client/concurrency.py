@@ -1,8 +1,8 @@
-"""Small asyncio tools: waiting for a condition, and running work that something else may end."""
+"""Small asyncio tools: waiting for a condition, background tasks, backoff and threads."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Executor, Future
 from contextlib import asynccontextmanager, suppress
 from threading import Thread
 from typing import Any, TypeVar
@@ -11,14 +11,19 @@ T = TypeVar("T")
 
 
 class Signal:
-    """Wakes everything that waits for some state to change."""
+    """Wakes everything that waits for some state to change. It also fires whenever a source does."""
 
-    def __init__(self) -> None:
+    def __init__(self, *sources: "Signal") -> None:
         self._event = asyncio.Event()
+        self._dependents: list[Signal] = []
+        for source in sources:
+            source._dependents.append(self)
 
     def notify(self) -> None:
         self._event.set()
         self._event = asyncio.Event()
+        for dependent in self._dependents:
+            dependent.notify()
 
     async def wait(self) -> None:
         await self._event.wait()
@@ -37,12 +42,12 @@ class Tasks:
 
     def __init__(self, group: asyncio.TaskGroup) -> None:
         self._group = group
-        self.running: set[asyncio.Task[Any]] = set()
+        self.running: dict[asyncio.Task[Any], None] = {}  # ordered, so that a simulation replays
 
     def start(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         task = self._group.create_task(work)
-        self.running.add(task)
-        task.add_done_callback(self.running.discard)
+        self.running[task] = None
+        task.add_done_callback(self.running.pop)
         return task
 
 
@@ -70,6 +75,11 @@ async def unless(work: Coroutine[Any, Any, T], interruption: Coroutine[Any, Any,
     return None if working.cancelled() else working.result()
 
 
+def now() -> float:
+    """Monotonic seconds, from the event loop, so that a simulation controls them."""
+    return asyncio.get_running_loop().time()
+
+
 def backoff(first: float, longest: float, factor: float = 2.0) -> Iterator[float]:
     """The seconds to wait after each failure in a row."""
     while True:
@@ -77,16 +87,21 @@ def backoff(first: float, longest: float, factor: float = 2.0) -> Iterator[float
         first = min(factor * first, longest)
 
 
+class _DaemonThreads(Executor):
+    def submit(self, function: Callable[..., T], /, *arguments: Any, **keywords: Any) -> Future[T]:
+        outcome: Future[T] = Future()
+        outcome.set_running_or_notify_cancel()
+
+        def run() -> None:
+            try:
+                outcome.set_result(function(*arguments, **keywords))
+            except BaseException as error:  # noqa: BLE001 - raised again in the caller
+                outcome.set_exception(error)
+
+        Thread(target=run, daemon=True).start()
+        return outcome
+
+
 async def in_daemon_thread(function: Callable[..., T], *arguments: Any) -> T:
     """As `asyncio.to_thread`, for long work such as a download, which must not hold up an exit."""
-    outcome: Future[T] = Future()
-    outcome.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            outcome.set_result(function(*arguments))
-        except BaseException as error:  # noqa: BLE001 - raised again in the caller
-            outcome.set_exception(error)
-
-    Thread(target=run, daemon=True).start()
-    return await asyncio.wrap_future(outcome)
+    return await asyncio.get_running_loop().run_in_executor(_DaemonThreads(), function, *arguments)

@@ -1,1 +1,1 @@
-"""The running client: it feeds events to the protocol and carries out what that decides."""
+"""The running client. Start reading at `main`, then `node`, `epoch_loop` and `epoch_runner`."""

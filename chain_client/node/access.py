@@ -1,4 +1,4 @@
-"""On-chain strings are a stranger's. This decides when one may name a local folder or a private host."""
+"""Which local folders and private hosts a run may name. On-chain strings are untrusted."""
 
 import os
 import re

@@ -1,163 +1,170 @@
-"""The client's epochs, one after another: have the right weights for each, work it, and keep the result."""
+"""The client's epochs, one after another: load the starting weights, run the epoch, save a checkpoint."""
 
 from collections import deque
-from contextlib import suppress
-from pathlib import Path
 
-from solders.keypair import Keypair
-
-from chain_client.concurrency import in_daemon_thread, unless
-from chain_client.errors import UserError
+from chain_client.concurrency import Signal, Tasks, unless
 from chain_client.node import events
-from chain_client.node.access import AccessPolicy
-from chain_client.node.checkpoint import model_source
-from chain_client.node.checkpoint.manager import CheckpointManager, StartingWeights
+from chain_client.node.checkpoint.manager import CheckpointManager
 from chain_client.node.epoch_runner import EpochRunner
+from chain_client.node.onchain.transactions import TxSubmitter
+from chain_client.node.onchain.witness_metrics import WitnessMetrics
+from chain_client.node.ports import StartingWeights, Trainer
 from chain_client.node.status import RunStateCache
-from chain_client.node.training import dataset, run_config
-from chain_client.node.training.trainer import LocalTrainer
+from chain_client.node.training import run_config
+from chain_client.node.training.audit import Auditor
 from chain_client.protocol.checkpoint_choice import EpochBoundary
+from chain_client.protocol.epoch import RETAINED_ROUNDS, Epoch
 from chain_client.protocol.lr_schedule import is_cold_start
-from chain_client.protocol.state import NodeIdentity, RunState
+from chain_client.protocol.state import InstanceState, NodeIdentity, RunState
+from chain_client.swarm.exchange import Exchange
+from chain_client.swarm.peers import Peers
 from trainer.engine import EngineCrashed
-from trainer.errors import TrainerError
-from trainer.models.folder import CONFIG
-from trainer.parallelism import ModelShape, NoPlan
 
-_CRASHES_IN_A_ROW = 3
+MAX_CRASHES = 3  # of the workers, with no whole epoch in between
 
 
 class EpochLoop:
     def __init__(
         self,
         me: NodeIdentity,
-        view: RunStateCache,
-        custody: CheckpointManager,
-        bench: LocalTrainer,
+        latest: RunStateCache,
+        checkpoints: CheckpointManager,
+        trainer: Trainer,
+        peers: Peers,
+        submitter: TxSubmitter,
+        auditor: Auditor,
+        metrics: WitnessMetrics,
         report: events.Report,
     ) -> None:
-        self._me, self._view, self._custody, self._bench, self._report = me, view, custody, bench, report
-        self.shifts: deque[EpochRunner] = deque()  # those that we have yet to conclude, oldest first
-        self._prepared: tuple[object, StartingWeights] | None = None
-        self._has_loaded = False
+        self._me, self._latest, self._checkpoints, self._trainer = me, latest, checkpoints, trainer
+        self._peers, self._submitter, self._auditor = peers, submitter, auditor
+        self._metrics, self._report = metrics, report
+        self.runners: deque[EpochRunner] = deque()  # of the epochs that we have yet to save, oldest first
+        self.exchanges: deque[Exchange] = deque(maxlen=2)  # a slower peer may still be in the epoch before
+        self.changed = Signal(latest.changed)
+        self._loaded: tuple[object, StartingWeights] | None = None  # with the requirements that they meet
+        self._has_observed = self._has_ever_loaded = False
         self._crashes = 0
+
+    def observe(self, state: InstanceState, tasks: Tasks) -> None:
+        """Pass an account update to each epoch's runner, and start one in `tasks` for a new epoch of ours."""
+        run_state, current = state.coordinator.run_state, state.coordinator.epoch_state
+        for runner in self.runners:
+            runner.observe(state)
+        is_new = all(exchange.epoch_id != current.start_timestamp for exchange in self.exchanges)
+        if run_state.in_epoch and is_new and any(client.id == self._me for client in current.clients):
+            epoch = Epoch(self._me.signer, state, restarted=run_state.in_round and not self._has_observed)
+            runner = EpochRunner(
+                epoch, self._peers, self._trainer, self._submitter, self._metrics, self._report
+            )
+            self.runners.append(runner)
+            self.exchanges.append(runner.exchange)
+            tasks.start(runner.run())
+            tasks.start(self._auditor.follow(epoch, runner.exchange, runner.changed))
+        if len(self.exchanges) > 1 and current.current_round.height >= RETAINED_ROUNDS:
+            self.exchanges.popleft()
+        self._has_observed = True
+
+    async def run(self) -> None:
+        """Returns when the run has finished, and our last epoch is saved."""
+        while self.runners or not self._latest.is_finished:
+            runner, requirements = self.runners[0] if self.runners else None, self._requirements()
+            weights = self._loaded[1] if self._loaded and self._loaded[0] == requirements else None
+            try:
+                if runner and (runner.weights or runner.epoch.over):
+                    await self._finish_epoch(runner)
+                elif runner and weights:
+                    await self._begin_epoch(runner, weights)
+                elif weights or not self._can_load():
+                    await self.changed.wait()
+                else:
+                    await self._load(requirements)
+            except EngineCrashed as crash:
+                await self._recover(crash)
 
     def is_busy(self) -> bool:
         """Whether ending the current phase now would waste our work, or announce a pause before we saved."""
-        if self._view.state.coordinator.run_state is RunState.Cooldown:
-            return bool(self.shifts)
-        return any(shift.is_busy for shift in self.shifts if not shift.epoch.over)
+        if self._latest.state.coordinator.run_state is RunState.Cooldown:
+            return bool(self.runners)
+        return any(runner.is_busy for runner in self.runners if not runner.epoch.over)
 
-    def is_willing(self) -> bool:
-        """Whether to join. We load first where we can, but peers give their weights only to the roster."""
-        if self._custody.lost or any(shift.failure for shift in self.shifts):
+    def is_saving(self) -> bool:
+        return any(runner.weights and runner.epoch.over for runner in self.runners)
+
+    def wants_to_join(self) -> bool:
+        """We load first where we can, but peers give their checkpoints only to clients that have joined."""
+        if self._checkpoints.lost or any(runner.failure for runner in self.runners):
             return False
-        return self._has_loaded or not self._can_prepare()
+        return self._has_ever_loaded or not self._can_load()
 
     def next_vote_epoch(self) -> int:
-        return self.shifts[0].epoch.number if self.shifts else EpochBoundary.of(self._view.state).epochs_done
+        """The first epoch whose checkpoint we may still save and vote for."""
+        if self.runners:
+            return self.runners[0].epoch.number
+        return EpochBoundary.of(self._latest.state).epochs_done
 
-    async def plan_ahead(self, policy: AccessPolicy) -> None:
-        """Refuse a run that this machine cannot train, and start the workers."""
-        state = self._view.state
-        if state.coordinator.run_state is RunState.Finished:
-            return
-        if own := await in_daemon_thread(self._own_config):
-            await self._bench.arrange(state, own)
-            return
-        llm, has_trained = state.coordinator.llm, EpochBoundary.of(state).epochs_done > 0
-        try:
-            config = await in_daemon_thread(model_source.model_config, llm, policy)
-            await in_daemon_thread(ModelShape.from_config, config)
-        except (UserError, TrainerError) as error:
-            # Any member can overwrite the chain's checkpoint, and the model will come from peers anyway.
-            if not has_trained:
-                raise
-            await in_daemon_thread(dataset.require_data, llm, policy, Keypair())
-            self._report(events.Trouble(f"planning waits for the members' copy of the model: {error}"))
-            return
-        try:
-            await self._bench.arrange(state, config)
-        except NoPlan as refusal:
-            if not has_trained:
-                raise
-            # This too may be a member's doing, but joining only to fail would cost the whole epoch a client.
-            raise NoPlan(
-                f"the model that the chain names does not suit this machine: {refusal}. If the run trains "
-                "another, ask its owner to set the checkpoint right"
-            ) from None
-
-    async def work(self) -> None:
-        """Returns when the run has finished, and our last epoch is saved."""
-        view = self._view
-        while self.shifts or view.state.coordinator.run_state is not RunState.Finished:
-            shift, need = self.shifts[0] if self.shifts else None, self._need()
-            weights = self._prepared[1] if self._prepared and self._prepared[0] == need else None
-            if shift and (shift.weights or shift.epoch.over):
-                await self._conclude(shift)
-            elif shift and weights:
-                await self._begin(shift, weights)
-            elif weights or not self._can_prepare():
-                await view.changed.wait()
-            else:
-                await self._prepare(need)
-
-    def _own_config(self) -> Path | None:
-        if folder := self._custody.newest_folder:
-            with suppress(TrainerError):  # a damaged snapshot is fetched again
-                ModelShape.from_config(folder / CONFIG)
-                return folder / CONFIG
-        return None
-
-    def _need(self) -> object:
-        """Everything that decides what the engine must hold."""
-        coordinator = self._view.state.coordinator
-        llm, finished = coordinator.llm, coordinator.run_state is RunState.Finished
+    def _requirements(self) -> object:
+        """Everything that decides what the trainer must hold."""
+        coordinator = self._latest.state.coordinator
+        llm = coordinator.llm
         settings = llm.optimizer, llm.max_seq_len, llm.data_location, coordinator.config
-        return self._custody.need(self._view.state), settings, finished
+        return self._checkpoints.choice_key(), settings, self._latest.is_finished
 
-    def _can_prepare(self) -> bool:
-        state = self._view.state
+    def _can_load(self) -> bool:
+        state = self._latest.state
         if state.coordinator.run_state.in_epoch:
-            return bool(self.shifts)
-        is_on_roster = self._view.roster.get(self._me.signer) == self._me.p2p_identity
+            return bool(self.runners)
+        is_on_roster = self._latest.roster.get(self._me.signer) == self._me.p2p_identity
         return is_on_roster or EpochBoundary.of(state).epochs_done == 0
 
-    async def _prepare(self, need: object) -> None:
+    async def _load(self, requirements: object) -> None:
         async def load() -> None:
-            weights = await self._custody.starting_weights(self._view.state)
-            await self._bench.load(self._view.state, weights)
-            self._prepared, self._has_loaded = (need, weights), True
-            self._view.changed.notify()
+            weights = await self._checkpoints.starting_weights()
+            await self._trainer.load(self._latest.state, weights)
+            self._loaded, self._has_ever_loaded = (requirements, weights), True
+            self.changed.notify()
 
-        run_config.require_trainable(self._view.state)
-        self._prepared = None
-        await unless(load(), self._view.changed.until(lambda: self._need() != need))
+        run_config.require_trainable(self._latest.state)
+        self._loaded = None
+        await unless(load(), self.changed.until(lambda: self._requirements() != requirements))
 
-    async def _begin(self, shift: EpochRunner, weights: StartingWeights) -> None:
-        await self._bench.load(self._view.state, weights)  # plans again if our share has changed
-        if is_cold_start(shift.epoch.coordinator):
-            await self._bench.engine.reset_momentum()
-        if not shift.epoch.over:
-            shift.begin(weights)
+    async def _begin_epoch(self, runner: EpochRunner, weights: StartingWeights) -> None:
+        await self._trainer.load(self._latest.state, weights)  # plans again if our share has changed
+        if is_cold_start(runner.epoch.coordinator):
+            await self._trainer.reset_momentum()
+        if not runner.epoch.over:
+            runner.begin(weights)
 
-    async def _conclude(self, shift: EpochRunner) -> None:
-        await shift.changed.until(lambda: shift.ended)
-        epoch, failure, bench = shift.epoch, shift.failure, self._bench
-        if shift.weights and epoch.has_weights and epoch.height >= 0:
-            bench.saved_as(await self._custody.save(epoch, shift.weights.origin, bench.engine.save))
-            if any(later.epoch.height >= 0 for later in self.shifts if later is not shift):
-                self._report(
-                    events.Trouble(
-                        "the next epoch began while we were still saving; use a faster disk for "
-                        "--checkpoint-dir, or ask the run's owner for a longer cooldown_time"
-                    )
+    async def _finish_epoch(self, runner: EpochRunner) -> None:
+        await runner.changed.until(lambda: runner.ended)
+        epoch, failure = runner.epoch, runner.failure
+        if runner.weights and epoch.has_weights and epoch.height >= 0:
+            try:
+                await self._save(epoch, runner.weights)
+            except EngineCrashed as crash:
+                failure = crash
+        self.runners.popleft()
+        self._loaded = None
+        self.changed.notify()
+        if failure is None:
+            self._crashes = 0
+        elif isinstance(failure, EngineCrashed) or epoch.step + 1 < epoch.coordinator.config.total_steps:
+            raise failure  # any other failure no longer matters after the last step
+
+    async def _save(self, epoch: Epoch, start: StartingWeights) -> None:
+        self._trainer.saved_as(await self._checkpoints.save(epoch, start.origin, self._trainer.save))
+        if any(later.epoch.height >= 0 for later in self.runners if later.epoch is not epoch):
+            self._report(
+                events.Trouble(
+                    "the next epoch began while we were still saving; use a faster disk for "
+                    "--checkpoint-dir, or ask the run's owner for a longer cooldown_time"
                 )
-        self._crashes = self._crashes + 1 if failure else 0
-        if isinstance(failure, EngineCrashed) and self._crashes < _CRASHES_IN_A_ROW:
-            await bench.close()
-        elif failure and epoch.step + 1 < epoch.coordinator.config.total_steps:
-            raise failure
-        self.shifts.popleft()
-        self._prepared = None
-        self._view.changed.notify()
+            )
+
+    async def _recover(self, crash: EngineCrashed) -> None:
+        self._crashes += 1
+        if self._crashes >= MAX_CRASHES:
+            raise crash
+        self._report(events.Trouble(f"restarting the workers: {crash}"))
+        self._loaded = None
+        await self._trainer.close()

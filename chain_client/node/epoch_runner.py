@@ -1,29 +1,32 @@
-"""Working through one epoch: a task for each duty, for as long as that duty is due."""
+"""Running one epoch: a task for each duty, for as long as that duty is due.
+
+This is the only writer of `Epoch`. Account updates, announcements and finished work all reach it from here.
+"""
 
 import asyncio
 import random
-import time
 
 from solders.pubkey import Pubkey
 
-from chain_client.concurrency import Signal, Tasks, background
+from chain_client.concurrency import Signal, Tasks, background, now
 from chain_client.node import events
-from chain_client.node.checkpoint.manager import StartingWeights
 from chain_client.node.onchain.transactions import TxSubmitter
 from chain_client.node.onchain.witness_metrics import WitnessMetrics
-from chain_client.node.training.trainer import LocalTrainer
-from chain_client.node.validation import ResultValidator
+from chain_client.node.ports import StartingWeights, Trainer
+from chain_client.node.validation import ResultValidator, ValidResult
 from chain_client.protocol import duties
-from chain_client.protocol.announcements import Announcement, Kind
+from chain_client.protocol.announcements import Announcement, Kind, ResultClaim
 from chain_client.protocol.bloom import random_keys
 from chain_client.protocol.epoch import Epoch
-from chain_client.protocol.state import ClientState, InstanceState, Witness
+from chain_client.protocol.state import ClientState, InstanceState, NodeIdentity, Witness
 from chain_client.swarm.exchange import Exchange
-from chain_client.swarm.peers import Peers
+from chain_client.swarm.peers import Peers, peer_backoff
+from trainer.distro.payload import PayloadError
 from trainer.engine import EngineCrashed, NonFinite
 from trainer.errors import TrainerError
 
 CATCH_UP_SECONDS = 20.0  # how long to wait, once the epoch is over, for a result that we still lack
+_PEERS_QUERIED = 3  # at a time, about a missing result
 
 
 class EpochRunner:
@@ -31,96 +34,110 @@ class EpochRunner:
         self,
         epoch: Epoch,
         peers: Peers,
-        bench: LocalTrainer,
-        postman: TxSubmitter,
-        meter: WitnessMetrics,
+        trainer: Trainer,
+        submitter: TxSubmitter,
+        metrics: WitnessMetrics,
         report: events.Report,
     ) -> None:
         self.epoch = epoch
-        self.changed = Signal()
-        self.exchange = Exchange(epoch, peers, self.changed, meter.downloaded)
-        self._intake = ResultValidator(epoch, self.exchange, bench, report)
-        self.weights: StartingWeights | None = None  # those that it started from
+        self.changed = Signal()  # after each new fact
+        self.exchange = Exchange(epoch.id, epoch.members, peers, metrics.downloaded)
+        self.weights: StartingWeights | None = None
         self.failure: TrainerError | None = None
         self.ended = False
-        self._bench, self._postman, self._meter, self._report = bench, postman, meter, report
+        self._validator = ResultValidator(epoch, trainer)
+        self._trainer, self._submitter, self._metrics, self._report = trainer, submitter, metrics, report
         self._tasks: dict[duties.Duty, asyncio.Task[None]] = {}
         self._group: Tasks | None = None
         self._last_witnessed = 0
         self._dropped: set[bytes] = set()
-        self._random = random.Random()
+        self._random = random.Random(random.random())  # from the global generator, which a simulation seeds
 
     @property
     def is_busy(self) -> bool:
         """Whether ending the current phase now would waste our own work."""
         if self.epoch.height < 0:
             return self.weights is None
-        precious = duties.Train | duties.Apply | duties.SendWitness
-        return any(isinstance(duty, precious) and not task.done() for duty, task in self._tasks.items())
+        costly = duties.Train | duties.Apply | duties.SendWitness
+        return any(isinstance(duty, costly) and not task.done() for duty, task in self._tasks.items())
 
     def observe(self, state: InstanceState) -> None:
         epoch, height = self.epoch, self.epoch.height
         epoch.observe(state)
         if epoch.height > height:
-            self._meter.begin_round(epoch.height)
-            self.exchange.forget_old_rounds()
-            self._intake.forget_old_rounds()
-            if self.weights:
-                self._bench.prefetch(epoch)
-        for ledger in epoch.rounds.values():
-            if ledger.has_witness(epoch.me):
-                self._witnessed(ledger.step)
-        listed = (*epoch.coordinator.epoch_state.clients, *epoch.coordinator.epoch_state.exited_clients)
-        for wallet in {c.id.signer for c in listed if c.state is ClientState.Dropped} - self._dropped:
-            self._dropped.add(wallet)
-            self._report(events.Dropped(epoch.step, str(Pubkey(wallet)), is_us=wallet == epoch.me))
+            self._begin_round()
+        for round in epoch.rounds.values():
+            if round.has_witness(epoch.me):
+                self._witnessed(round.step)
+        for client in (*epoch.coordinator.epoch_state.clients, *epoch.coordinator.epoch_state.exited_clients):
+            if client.state is ClientState.Dropped and (wallet := client.id.signer) not in self._dropped:
+                self._dropped.add(wallet)
+                self._report(events.Dropped(epoch.step, str(Pubkey(wallet)), is_us=wallet == epoch.me))
         self._reconcile()  # at once: a witness names no round, so a late one would describe the wrong round
         self.changed.notify()
 
     def begin(self, weights: StartingWeights) -> None:
+        """The trainer now holds the epoch's starting weights."""
         self.weights = weights
         self.epoch.loaded(weights.hash)
         self.changed.notify()
 
     async def run(self) -> None:
         """Returns when the epoch is over and its last step is applied, or cannot be."""
-        epoch = self.epoch
-        others = [member for member in epoch.members.values() if member.signer != epoch.me]
-        async with background(
-            *map(self.exchange.listen, others), self._warn_when_out_of_step()
-        ) as self._group:
+        others = [member for member in self.epoch.members.values() if member.signer != self.epoch.me]
+        async with background(*map(self._listen_to, others), self._warn_when_out_of_sync()) as self._group:
             try:
                 self._group.start(self._keep_reconciling())
-                await self.changed.until(lambda: epoch.over)
+                await self.changed.until(lambda: self.epoch.over)
                 await self._finish_applying()
             finally:
                 self._group = None
         self.ended = True
         self.changed.notify()
 
+    def _begin_round(self) -> None:
+        self._metrics.begin_round(self.epoch.height)
+        self.exchange.forget_before(min(self.epoch.rounds))
+        self._validator.forget_old_rounds()
+        for batch in self.epoch.upcoming_batches() if self.weights else ():
+            self._trainer.prefetch(batch)
+
+    async def _listen_to(self, member: NodeIdentity) -> None:
+        position = 0
+        while True:
+            for announcement in await self.exchange.poll(member, position):
+                # Its sender may have seen the round begin before we did.
+                while announcement.kind is not Kind.READY and announcement.height > self.epoch.height:
+                    await self.changed.wait()
+                self._record(announcement)
+                position = announcement.position + 1
+
+    async def _finish_applying(self) -> None:
+        epoch = self.epoch
+        while not await self.changed.until(
+            lambda: epoch.caught_up or epoch.desync_reason or not epoch.has_weights, CATCH_UP_SECONDS
+        ):
+            if not any(isinstance(duty, duties.Apply) for duty in self._tasks):
+                self._report(events.Trouble(f"no peer sent the results of round {epoch.applied}"))
+                return
+
+    async def _warn_when_out_of_sync(self) -> None:
+        await self.changed.until(lambda: self.epoch.desync_reason)
+        self._report(events.Trouble(f"out of sync until the next epoch: {self.epoch.desync_reason}"))
+
+    # Duties
+
     async def _keep_reconciling(self) -> None:
         while True:
             self._reconcile()
             await self.changed.wait()
 
-    async def _finish_applying(self) -> None:
-        epoch = self.epoch
-        while not await self.changed.until(
-            lambda: epoch.caught_up or epoch.out_of_step or not epoch.has_weights, CATCH_UP_SECONDS
-        ):
-            if not any(isinstance(duty, duties.Apply) for duty in self._tasks):
-                self._report(events.Trouble(f"nobody sent the results of round {epoch.applied}"))
-                return
-
-    async def _warn_when_out_of_step(self) -> None:
-        await self.changed.until(lambda: self.epoch.out_of_step)
-        self._report(events.Trouble(f"out of step until the next epoch: {self.epoch.out_of_step}"))
-
     def _reconcile(self) -> None:
+        """Start a task for each duty that has become due, and cancel those of duties that no longer are."""
         if self._group is None:
             return
         due = dict.fromkeys(self.epoch.due())
-        for duty in self._tasks.keys() - due.keys():
+        for duty in [duty for duty in self._tasks if duty not in due]:
             self._tasks.pop(duty).cancel()
         for duty in due:
             if duty not in self._tasks:  # a finished task stays listed, so that nothing is done twice
@@ -130,31 +147,31 @@ class EpochRunner:
         try:
             match duty:
                 case duties.Announce():
-                    self.exchange.announce(duty.height, duty.kind)
+                    self._announce(duty.height, duty.kind)
                 case duties.Train():
                     await self._train(duty)
                 case duties.Fetch():
                     await self._fetch(duty.announcement)
                 case duties.QueryMissingResults():
-                    await self.exchange.ask_around(duty.height)
+                    await self._query_missing_results(duty.height)
                 case duties.Apply():
                     await self._apply(duty)
                 case duties.SendWarmupWitness():
-                    await self._postman.warmup_witness(self._witness())
+                    await self._submitter.warmup_witness(self._witness())
                 case duties.SendWitness():
                     step = self.epoch.step
-                    if await self._postman.witness(self._witness(), self._meter.metadata(step)):
+                    if await self._submitter.witness(self._witness(), self._metrics.metadata(step)):
                         self._witnessed(step)
                 case duties.SendHealthCheck():
-                    await self._postman.accuse(duty)
+                    await self._submitter.health_check(duty)
         except EngineCrashed as crash:
             self.failure = crash
-            self.epoch.fall_out(str(crash))
+            self.epoch.mark_desynced(str(crash))
         self.changed.notify()
 
     async def _train(self, duty: duties.Train) -> None:
         try:
-            trained = await self._bench.train(duty)
+            step = await self._trainer.train(duty)
         except EngineCrashed:
             raise
         except TrainerError as error:
@@ -162,42 +179,76 @@ class EpochRunner:
             if self.failure is None:
                 self._report(events.Trouble(f"step {duty.step} was not trained: {error}"))
             self.failure = self.failure if isinstance(error, NonFinite) else error
-            trained = None
-        if trained is None:
-            self.exchange.announce(duty.height, Kind.ABSTAIN)
+            step = None
+        if step is None:
+            self._announce(duty.height, Kind.ABSTAIN)
             return
-        await self._intake.publish(duty.height, trained.payload)
-        self._meter.trained(trained.loss, trained.seconds)
-        self._meter.held_result(trained.tokens)
-        timing = trained.seconds, trained.compute_seconds
+        result = await self._validator.parse(step.payload)
+        self._keep(self._announce(duty.height, Kind.RESULT, result.claim), result)
+        self._metrics.trained(step.loss, step.seconds)
+        self._metrics.held_result(step.tokens)
         self._report(
             events.Trained(
-                duty.step,
-                *duty.batch,
-                trained.loss,
-                trained.tokens,
-                *timing,
-                trained.micro_batch,
-                len(trained.payload),
-                duty.rate,
+                step=duty.step,
+                first_sample=duty.batch.first,
+                last_sample=duty.batch.last,
+                loss=step.loss,
+                tokens=step.tokens,
+                seconds=step.seconds,
+                compute_seconds=step.compute_seconds,
+                micro_batch=step.micro_batch,
+                payload_bytes=len(step.payload),
+                learning_rate=duty.rate,
             )
         )
 
     async def _fetch(self, announcement: Announcement) -> None:
-        ledger, began = self.epoch.rounds.get(announcement.height), time.monotonic()
-        if ledger and announcement.result and await self._intake.fetch(announcement):
-            tokens = ledger.batches[announcement.sender].size * self.epoch.coordinator.llm.max_seq_len
-            self._meter.held_result(tokens)
-            wallet, size = str(Pubkey(announcement.sender)), announcement.result.size
-            self._report(events.Received(ledger.step, wallet, tokens, size, time.monotonic() - began))
+        round, began = self.epoch.rounds[announcement.height], now()
+        try:
+            self._validator.check_size(announcement)
+            result = await self._validator.validate(announcement, await self.exchange.download(announcement))
+        except PayloadError as error:
+            self.epoch.refused(announcement)
+            self._report_refused(announcement, str(error))
+            return
+        if same := await self._validator.find_duplicate(announcement, result):
+            self._report_refused(
+                self.epoch.mark_duplicate(same, announcement), "it is a copy of another result"
+            )
+        self._keep(announcement, result)
+        tokens = round.batches[announcement.sender].size * self.epoch.coordinator.llm.max_seq_len
+        self._metrics.held_result(tokens)
+        wallet = str(Pubkey(announcement.sender))
+        self._report(events.Received(round.step, wallet, tokens, len(result.payload), now() - began))
+
+    async def _query_missing_results(self, height: int) -> None:
+        async def query(peer: bytes) -> None:
+            for announcement in await self.exchange.results_held_by(peer, height):
+                self._record(announcement)
+
+        for pause in peer_backoff():
+            await asyncio.sleep(pause)  # the usual cause is a download that is about to end
+            await asyncio.gather(*map(query, self.exchange.shuffled_peers()[:_PEERS_QUERIED]))
 
     async def _apply(self, duty: duties.Apply) -> None:
-        began = time.monotonic()
-        await self._bench.apply([self.exchange.payload(result) for result in duty.results], duty.rate)
+        began = now()
+        await self._trainer.apply([self.exchange.payloads[result] for result in duty.results], duty.rate)
         self.epoch.did_apply(duty)
-        self._report(
-            events.Applied(duty.step - 2, len(duty.results), duty.untrained, time.monotonic() - began)
-        )
+        self._report(events.Applied(duty.step - 2, len(duty.results), duty.untrained, now() - began))
+
+    def _announce(self, height: int, kind: Kind, claim: ResultClaim | None = None) -> Announcement:
+        announcement = self.exchange.announce(self.epoch.announcement(height, kind, claim))
+        self._record(announcement)
+        return announcement
+
+    def _record(self, announcement: Announcement) -> None:
+        self.epoch.announced(announcement)
+        self.changed.notify()
+
+    def _keep(self, announcement: Announcement, result: ValidResult) -> None:
+        self._validator.remember(announcement, result)
+        self.exchange.payloads[announcement] = result.payload
+        self.epoch.received(announcement, result.header.trainer_nonce)
 
     def _witness(self) -> Witness:
         return self.epoch.witness(random_keys(self._random), random_keys(self._random))
@@ -205,5 +256,9 @@ class EpochRunner:
     def _witnessed(self, step: int) -> None:
         if step > self._last_witnessed:
             self._last_witnessed = step
-            self._meter.witnessed(step)
+            self._metrics.witnessed(step)
             self._report(events.Witnessed(step))
+
+    def _report_refused(self, announcement: Announcement, reason: str) -> None:
+        step = self.epoch.step - (self.epoch.height - announcement.height)
+        self._report(events.Refused(step, str(Pubkey(announcement.sender)), reason))

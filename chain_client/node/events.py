@@ -15,7 +15,7 @@ class Started:
 
 @dataclass(frozen=True)
 class Described:
-    """The run's own words, as the chain holds them."""
+    """The run's metadata, as the chain holds it."""
 
     name: str
     description: str
@@ -220,7 +220,7 @@ class Notice:
 
 @dataclass(frozen=True)
 class Trouble:
-    """Something is wrong, and the node goes on."""
+    """A warning: something is wrong, and the node continues."""
 
     message: str
 

@@ -1,4 +1,4 @@
-"""What the operator chose."""
+"""The client's settings, from its command line."""
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path

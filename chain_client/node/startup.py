@@ -1,4 +1,4 @@
-"""What can be known to stop a client, found out before it downloads or spends anything."""
+"""Start-up checks: whether this wallet can join the run, before anything is downloaded or spent."""
 
 import fcntl
 from collections.abc import Iterator
@@ -20,13 +20,14 @@ from chain_client.protocol.liveness import roster_is_full
 from chain_client.protocol.state import InstanceState, RunState
 from chain_client.swarm.addresses import local_folder
 
-_OPENING_TRANSACTIONS = 20  # a join and a few rounds: with less, the wallet would be dropped at once
+_MIN_TRANSACTIONS = 20  # a join and a few rounds: with less, the wallet would be dropped at once
 
 
 @dataclass(frozen=True)
 class JoinContext:
     run: Run
     state: InstanceState
+    wallet: Pubkey
     owner: Pubkey
     authorization: Pubkey
     balance: int
@@ -45,7 +46,7 @@ async def check_can_join(
             raise UserError(f"run {run_id!r} has finished, and {wallet} took no part; choose another run")
         # All that is left is to fetch the model, which takes no transaction.
         return JoinContext(
-            run, state, await owner_of(run), Pubkey.default(), await connection.balance(wallet)
+            run, state, wallet, await owner_of(run), Pubkey.default(), await connection.balance(wallet)
         )
 
     balance = await require_opening_funds(connection, wallet, await sender.fee([run.tick(wallet)]))
@@ -56,12 +57,12 @@ async def check_can_join(
         run_config.require_our_version(state)
     run_config.require_trainable(state)
     require_place(state, wallet)
-    return JoinContext(run, state, await owner_of(run), authorization, balance)
+    return JoinContext(run, state, wallet, await owner_of(run), authorization, balance)
 
 
 async def require_opening_funds(connection: Connection, wallet: Pubkey, fee: int) -> int:
     """Returns the balance. `fee` is for one transaction."""
-    return await require_funds(connection, wallet, _OPENING_TRANSACTIONS * fee, "training")
+    return await require_funds(connection, wallet, _MIN_TRANSACTIONS * fee, "training")
 
 
 def require_place(state: InstanceState, wallet: Pubkey) -> None:
@@ -87,9 +88,12 @@ async def _once_started(run: Run) -> InstanceState:
 
 @contextmanager
 def instance_lock(run: Pubkey, wallet: Pubkey) -> Iterator[None]:
-    """On this machine. The system lifts the lock however the process ends."""
-    path = local_folder() / f"{run}-{wallet}.lock"
-    with path.open("w") as file:
+    """Two clients with one wallet would publish conflicting results, and delete each other's saves.
+
+    The system releases the lock however the process ends. The file stays: removing it would let one client
+    lock the removed file while another locks a new one.
+    """
+    with (local_folder() / f"{run}-{wallet}.lock").open("w") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -97,7 +101,4 @@ def instance_lock(run: Pubkey, wallet: Pubkey) -> Iterator[None]:
                 f"another client on this machine is in this run with the wallet {wallet}; stop it, or "
                 "give this one its own wallet with `chain-client keygen` and -w"
             ) from None
-        try:
-            yield
-        finally:
-            path.unlink(missing_ok=True)
+        yield

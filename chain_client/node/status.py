@@ -1,17 +1,20 @@
-"""The run as the node last saw it."""
+"""The run's state as the node last saw it, and the events that report changes in it."""
 
-from collections.abc import Collection
+import asyncio
 
 from solders.pubkey import Pubkey
 
-from chain_client.chain.clock import ChainClock
 from chain_client.concurrency import Signal
 from chain_client.node import events
+from chain_client.node.ports import Clock
 from chain_client.protocol.assignment import batch_size
 from chain_client.protocol.committee import Selection
 from chain_client.protocol.liveness import phase_deadline
 from chain_client.protocol.model import describe_checkpoint
-from chain_client.protocol.state import InstanceState
+from chain_client.protocol.state import InstanceState, RunState
+from chain_client.swarm.peers import Peers
+
+_PEER_CHECK_SECONDS = 1.0
 
 
 class RunStateCache:
@@ -23,28 +26,34 @@ class RunStateCache:
         self.state = state
         # Peer keys by wallet, in roster order.
         self.roster = {client.id.signer: client.id.p2p_identity for client in state.clients_state.clients}
+        self.is_finished = state.coordinator.run_state is RunState.Finished
         self.changed.notify()
 
 
 class StatusReporter:
-    def __init__(self, me: bytes, clock: ChainClock, report: events.Report) -> None:
-        self._me, self._clock, self._report = me, clock, report
-        self._told: dict[type, events.Event] = {}
+    def __init__(self, me: bytes, latest: RunStateCache, clock: Clock, report: events.Report) -> None:
+        self._me, self._latest, self._clock, self._report = me, latest, clock, report
+        self._reported: dict[type, events.Event] = {}
 
-    def observe(self, state: InstanceState, connected: Collection[bytes]) -> None:
-        """`connected` holds peer keys."""
+    def report_changes(self) -> None:
+        state = self._latest.state
         checkpoint = describe_checkpoint(state.coordinator.llm.checkpoint)
-        self._tell(events.Described(state.metadata.name, state.metadata.description, checkpoint))
-        self._tell(self._phase(state))
-        roster = state.clients_state
-        if mine := roster.find(self._me):
-            self._tell(events.Earned(mine.earned, mine.slashed))
-        wallets = (str(Pubkey(c.id.signer)) for c in roster.clients if c.id.p2p_identity in connected)
-        self._tell(events.PeersChanged(tuple(wallets)))
+        self._report_if_new(events.Described(state.metadata.name, state.metadata.description, checkpoint))
+        self._report_if_new(self._phase(state))
+        if mine := state.clients_state.find(self._me):
+            self._report_if_new(events.Earned(mine.earned, mine.slashed))
 
-    def _tell(self, event: events.Event) -> None:
-        if self._told.get(type(event)) != event:
-            self._told[type(event)] = event
+    async def watch_peers(self, peers: Peers) -> None:
+        """On a timer, since peers also come and go while the account stands still."""
+        while True:
+            connected = peers.connected
+            wallets = (str(Pubkey(wallet)) for wallet, key in self._latest.roster.items() if key in connected)
+            self._report_if_new(events.PeersChanged(tuple(wallets)))
+            await asyncio.sleep(_PEER_CHECK_SECONDS)
+
+    def _report_if_new(self, event: events.Event) -> None:
+        if self._reported.get(type(event)) != event:
+            self._reported[type(event)] = event
             self._report(event)
 
     def _phase(self, state: InstanceState) -> events.PhaseChanged:

@@ -8,9 +8,9 @@ from hashlib import sha256
 
 
 class Kind(IntEnum):
-    """In the order in which a member says them within a round."""
+    """In the order in which a member announces them within a round."""
 
-    READY = 0  # the model is loaded; said once, in Warmup
+    READY = 0  # the model is loaded; announced once, in Warmup
     RESULT = 1  # here is my batch's result
     ABSTAIN = 2  # my batch will have no result, so do not wait for one
     FINISHED = 3  # I have done my part and hold the previous round's results
@@ -26,19 +26,19 @@ class ResultClaim:
 @dataclass(frozen=True)
 class Announcement:
     sender: bytes  # the wallet, since the chain lets two wallets register one peer key
-    epoch: int  # the epoch's start timestamp: its number repeats after a pause in Warmup
+    epoch_id: int  # the epoch's start timestamp, since its number repeats after a pause in Warmup
     height: int
     kind: Kind
-    lineage: bytes | None  # of the sender's weights in this round, if it has them
+    state_hash: bytes | None  # of the sender's weights in this round, if it has them
     result: ResultClaim | None = None
     signature: bytes = field(default=b"", compare=False)
 
     @property
     def position(self) -> int:
-        """Rises with each thing that a member says in an epoch, through restarts too."""
+        """Orders a member's announcements in an epoch, across its restarts too."""
         return self.height * len(Kind) + self.kind
 
 
-def extend_state_hash(lineage: bytes, step: int, rate: float, commitments: Iterable[bytes]) -> bytes:
+def extend_state_hash(state_hash: bytes, step: int, rate: float, commitments: Iterable[bytes]) -> bytes:
     """The running hash of an epoch's starting weights and of every step applied to them."""
-    return sha256(lineage + struct.pack("<If", step, rate) + b"".join(sorted(commitments))).digest()
+    return sha256(state_hash + struct.pack("<If", step, rate) + b"".join(sorted(commitments))).digest()

@@ -12,8 +12,8 @@ from typing import NamedTuple
 ROUNDS = 10  # audited rounds in one verdict
 
 # Chosen on the demo's model. benchmarks/audit.py measures them.
-_PASS_MARK = 0.25
-_SHARE_OF_OWN = 0.5  # early in training honest work scores less, and the mark falls with our own score
+_PASS_SCORE = 0.25
+_SHARE_OF_OWN = 0.5  # early in training honest work scores less, and the threshold falls with our own score
 _LEAST_OWN = 0.1  # below this the audit cannot recognise even our own work
 
 
@@ -41,7 +41,7 @@ class PeerScores:
     rounds: list[Scores] = field(default_factory=list)
 
     def add(self, scores: Scores) -> AuditResult | None:
-        """Every `ROUNDS` rounds there is a finding, and the evidence starts afresh."""
+        """Every `ROUNDS` rounds there is a verdict, and the evidence starts afresh."""
         self.rounds.append(scores)
         if len(self.rounds) < ROUNDS:
             return None
@@ -50,12 +50,12 @@ class PeerScores:
         return AuditResult(_judge(means), means)
 
 
-def margin(ayes: int, noes: int) -> float:
+def margin(agree: int, disagree: int) -> float:
     """The score of a result whose coefficients voted so."""
-    return (ayes - noes) / max(1, ayes + noes)
+    return (agree - disagree) / max(1, agree + disagree)
 
 
 def _judge(means: Scores) -> Verdict:
     if means.own < _LEAST_OWN:
         return Verdict.INCONCLUSIVE
-    return Verdict.SUSPECT if means.peer < min(_PASS_MARK, _SHARE_OF_OWN * means.own) else Verdict.PASSED
+    return Verdict.SUSPECT if means.peer < min(_PASS_SCORE, _SHARE_OF_OWN * means.own) else Verdict.PASSED

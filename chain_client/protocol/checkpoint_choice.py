@@ -1,7 +1,7 @@
-"""Which weights the next epoch starts from.
+"""Which checkpoint the next epoch starts from.
 
-The model is the newest snapshot, as elected by the members of the epoch that made it. The chain's checkpoint
-is the untrained model, or else an upload on one member's word, so it is the last resort.
+It is the newest one, as elected by the members of the epoch that made it. The location that the chain names
+holds the untrained model, or else an upload that only one member vouches for, so it is the last resort.
 """
 
 from collections import Counter
@@ -18,24 +18,24 @@ class CheckpointId:
     epoch: int
     step: int  # the epoch's last
     rounds_missed: int  # whose results should have been applied, and could not be had
-    origin: bytes  # the checkpoint that this line of training began from
+    origin: bytes  # identifies the location of the model that this training began from
     weights_hash: bytes
 
 
 @dataclass(frozen=True)
 class Vote:
     voter: bytes
-    snapshot: CheckpointId
+    checkpoint: CheckpointId
     signature: bytes = field(default=b"", compare=False)
 
 
-def origin_of(checkpoint: CheckpointLocation) -> bytes:
+def origin_of(location: CheckpointLocation) -> bytes:
     """The same for Hub and P2P, which the chain swaps by itself."""
     place: tuple[str | None, ...] = ()
-    if isinstance(checkpoint, HubRepo):
-        place = ("hub", checkpoint.repo_id, checkpoint.revision)
-    elif isinstance(checkpoint, GcsRepo):
-        place = ("gcs", checkpoint.bucket, checkpoint.prefix)
+    if isinstance(location, HubRepo):
+        place = ("hub", location.repo_id, location.revision)
+    elif isinstance(location, GcsRepo):
+        place = ("gcs", location.bucket, location.prefix)
     return sha256("\0".join(part or "" for part in place).encode()).digest()
 
 
@@ -67,13 +67,15 @@ class EpochBoundary:
             ),
         )
 
-    def could_follow(self, snapshot: CheckpointId) -> bool:
-        """A snapshot is from a later step only if the owner has rewound the run, which takes a pause."""
-        return snapshot.epoch < self.epochs_done and (snapshot.step <= self.steps_done or self.after_pause)
+    def could_follow(self, checkpoint: CheckpointId) -> bool:
+        """A checkpoint is from a later step only if the owner has rewound the run, which takes a pause."""
+        return checkpoint.epoch < self.epochs_done and (
+            checkpoint.step <= self.steps_done or self.after_pause
+        )
 
-    def loses_training(self, snapshot: CheckpointId | None) -> bool:
-        """Whether an epoch since `snapshot`, or since the run began, can have applied a step."""
-        return self.has_trained_since(*((snapshot.epoch + 1, snapshot.step) if snapshot else (0, 0)))
+    def loses_training(self, checkpoint: CheckpointId | None) -> bool:
+        """Whether an epoch since `checkpoint`, or since the run began, can have applied a step."""
+        return self.has_trained_since(*((checkpoint.epoch + 1, checkpoint.step) if checkpoint else (0, 0)))
 
     def has_trained_since(self, epochs_done: int, steps_done: int) -> bool:
         """Each epoch uses at least one step, and applies nothing until its third."""
@@ -81,17 +83,17 @@ class EpochBoundary:
         return epochs > 0 and steps >= epochs + 2
 
     def newer(self, leader: CheckpointId | None, upload: CheckpointId) -> CheckpointId | None:
-        """An upload stands in only for epochs of which nobody in reach has a snapshot."""
+        """An upload is used only for epochs of which no reachable peer has a checkpoint."""
         is_possible = upload.epoch < self.epochs_done and upload.step <= self.steps_done
         return upload if is_possible and (leader is None or upload.epoch > leader.epoch) else leader
 
-    def discards(self, snapshot: CheckpointId, reported: Collection[bytes]) -> bool:
+    def discards(self, checkpoint: CheckpointId, reported: Collection[bytes]) -> bool:
         """Whether the owner has rewound the run or changed its model, which takes a pause.
 
-        `reported` are checkpoints known to have been set by a client, as any member may, not by the owner.
+        `reported` are origins known to have been set by a member, as any may, and not by the owner.
         """
-        changed = self.after_pause and self.origin != snapshot.origin and self.origin not in reported
-        return changed or snapshot.step > self.steps_done
+        changed = self.after_pause and self.origin != checkpoint.origin and self.origin not in reported
+        return changed or checkpoint.step > self.steps_done
 
 
 @dataclass(frozen=True)
@@ -105,16 +107,16 @@ def tally(
 ) -> Tally:
     """Most votes win. A tie goes to fewer rounds missed, and then to the lowest index.
 
-    The last epoch's members decide. If none of them has a snapshot of it, the whole roster does.
+    The last epoch's members decide. If none of them has a checkpoint of it, the whole roster does.
     """
-    cast = {vote.voter: vote.snapshot for vote in votes if boundary.could_follow(vote.snapshot)}
+    cast = {vote.voter: vote.checkpoint for vote in votes if boundary.could_follow(vote.checkpoint)}
     last_epoch = boundary.epochs_done - 1
     by_members = any(member in cast and cast[member].epoch == last_epoch for member in boundary.members)
     voters = boundary.members if by_members else roster
     newest = max((cast[voter].epoch for voter in voters if voter in cast), default=None)
     counts = Counter(cast[voter] for voter in voters if voter in cast and cast[voter].epoch == newest)
     # Counter keeps the order of first votes, and the sort is stable, so the lowest index wins what is left.
-    ranked = sorted(counts, key=lambda snapshot: (-counts[snapshot], snapshot.rounds_missed))
+    ranked = sorted(counts, key=lambda checkpoint: (-counts[checkpoint], checkpoint.rounds_missed))
     undecided = sum(v in awaited and not (v in cast and cast[v].epoch == last_epoch) for v in voters)
     if not ranked:
         return Tally(None, undecided == 0)

@@ -9,12 +9,16 @@ from chain_client.protocol.state import NodeIdentity
 
 @dataclass(frozen=True)
 class Announce:
+    """Tell the other members that we are ready, abstain, or have finished the round."""
+
     height: int
     kind: Kind
 
 
 @dataclass(frozen=True)
 class Train:
+    """Train our batch of the current round, and announce the result."""
+
     height: int
     step: int
     batch: BatchId
@@ -39,6 +43,8 @@ class QueryMissingResults:
 
 @dataclass(frozen=True)
 class Apply:
+    """Take an optimizer step with the results that the witnesses elected."""
+
     height: int  # of the round that made the results
     step: int  # two later than theirs
     rate: float
@@ -57,6 +63,8 @@ class SendWitness:
 
 @dataclass(frozen=True)
 class SendHealthCheck:
+    """Ask the chain to drop a client that has stopped sending results."""
+
     height: int
     client: NodeIdentity
     index: int

@@ -4,8 +4,8 @@ During the round at height h a client applies the results of h - 2, trains its b
 results of h - 1 and h, and, if elected, witnesses those of h - 1.
 
 Duties depend on the facts alone and not on their order, so a skipped chain state needs no special case.
-Results are applied round by round with no gap. A client that cannot do so, or whose lineage is outvoted,
-is out of step: it publishes no result for the rest of the epoch.
+Results are applied round by round with no gap. A client that cannot do so, or whose state hash is outvoted,
+is out of sync: it publishes no result for the rest of the epoch.
 """
 
 from collections.abc import Iterator
@@ -13,6 +13,7 @@ from dataclasses import replace
 
 from chain_client.protocol import duties
 from chain_client.protocol.announcements import Announcement, Kind, ResultClaim, extend_state_hash
+from chain_client.protocol.assignment import BatchId, batch_size
 from chain_client.protocol.bloom import Bloom
 from chain_client.protocol.committee import quorum
 from chain_client.protocol.health import next_health_check
@@ -27,7 +28,7 @@ RETAINED_ROUNDS = 8  # how far a client may fall behind and still catch up
 
 class Epoch:
     def __init__(self, me: bytes, state: InstanceState, *, restarted: bool = False) -> None:
-        """`restarted` says that an earlier process may have spoken for us in the round now under way."""
+        """`restarted` says that an earlier process of ours may have announced in the current round."""
         self.me = me
         self.coordinator = coordinator = state.coordinator
         self.id = coordinator.epoch_state.start_timestamp
@@ -37,17 +38,17 @@ class Epoch:
         self.height = -1  # in Warmup
         self.over = False
         self.applied = 0  # rounds whose results are in the weights
-        self.out_of_step: str | None = None
+        self.desync_reason: str | None = None
 
-        self._opening = coordinator  # the owner may change the settings before we have applied the last step
+        self._initial = coordinator  # the owner may change the settings before we have applied the last step
         self._first_height = coordinator.epoch_state.current_round.height + 1 if restarted else 0
         self._loaded_at: int | None = None
-        self._is_at_dead_end = False  # out of step for want of a result, and so is everyone else
-        self._lineages: dict[int, bytes] = {}
+        self._is_result_lost = False  # out of sync because nobody has a result, so everyone else is too
+        self._state_hashes: dict[int, bytes] = {}
         self._ready: dict[bytes, bytes] = {}
         self.observe(state)
 
-    # Facts
+    # Facts, which only `EpochRunner` gives
 
     def observe(self, state: InstanceState) -> None:
         coordinator, epoch = state.coordinator, state.coordinator.epoch_state
@@ -55,109 +56,111 @@ class Epoch:
             return
         if epoch.start_timestamp != self.id:
             self.over = True
-            if epoch.start_step != self._opening.epoch_state.start_step + self.height + 1:
-                self.fall_out("the epoch's last rounds passed unseen")
+            if epoch.start_step != self._initial.epoch_state.start_step + self.height + 1:
+                self.mark_desynced("the epoch's last rounds were missed")
             return
         self.coordinator = coordinator
         self.over = not coordinator.run_state.in_epoch
         if epoch.current_round.clients_len == 0:  # no round has begun
             return
         latest = epoch.current_round.height
-        settings = replace(coordinator, config=self._opening.config, model=self._opening.model)
+        settings = replace(coordinator, config=self._initial.config, model=self._initial.model)
         for height in range(max(self.height, latest - RETAINED_ROUNDS, 0), latest + 1):
-            if round := epoch.round_at(height):
+            if stored := epoch.round_at(height):
                 if height not in self.rounds:
                     self.rounds[height] = RoundState.open(
-                        replace(state, coordinator=settings), round, self.me
+                        replace(state, coordinator=settings), stored, self.me
                     )
-                self.rounds[height].witnesses = round.witnesses
+                self.rounds[height].witnesses = stored.witnesses
             elif height >= self.applied:
-                self.fall_out(f"round {height} has left the chain's memory")
+                self.mark_desynced(f"fell too far behind, and the chain no longer holds round {height}")
         self.height = latest
         if self.applied <= latest - RETAINED_ROUNDS:
             self._give_up_applying()
-        self.rounds = {h: ledger for h, ledger in self.rounds.items() if h > latest - RETAINED_ROUNDS}
-        self._lineages = {h: mine for h, mine in self._lineages.items() if h > latest - RETAINED_ROUNDS}
+        self.rounds = {h: round for h, round in self.rounds.items() if h > latest - RETAINED_ROUNDS}
+        self._state_hashes = {
+            h: mine for h, mine in self._state_hashes.items() if h > latest - RETAINED_ROUNDS
+        }
 
     def loaded(self, weights_hash: bytes) -> None:
         """The epoch's starting weights are in the engine, and results can be checked."""
         self._loaded_at = self.height
-        self._lineages |= {0: weights_hash, 1: weights_hash}
-        self._compare_lineage(0)
+        self._state_hashes |= {0: weights_hash, 1: weights_hash}
+        self._compare_state_hash(0)
 
-    def hear(self, announcement: Announcement) -> None:
+    def announced(self, announcement: Announcement) -> None:
         """Take in a member's announcement, our own too. The caller has checked its signature."""
-        if announcement.epoch != self.id or announcement.sender not in self.members:
+        if announcement.epoch_id != self.id or announcement.sender not in self.members:
             return
-        if announcement.kind is Kind.READY and announcement.lineage:
-            self._ready.setdefault(announcement.sender, announcement.lineage)
-        elif ledger := self.rounds.get(announcement.height):
-            ledger.record(announcement)
-        self._compare_lineage(announcement.height)
+        if announcement.kind is Kind.READY and announcement.state_hash:
+            self._ready.setdefault(announcement.sender, announcement.state_hash)
+        elif round := self.rounds.get(announcement.height):
+            round.record(announcement)
+        self._compare_state_hash(announcement.height)
 
     def received(self, announcement: Announcement, trainer_nonce: int) -> None:
         """An announced result is here and has passed every check."""
-        if ledger := self.rounds.get(announcement.height):
-            ledger.hold(announcement, trainer_nonce)
+        if round := self.rounds.get(announcement.height):
+            round.hold(announcement, trainer_nonce)
 
     def refused(self, announcement: Announcement) -> None:
         """An announced result is the one that its author signed, and is malformed."""
-        if ledger := self.rounds.get(announcement.height):
-            ledger.refuse(announcement)
+        if round := self.rounds.get(announcement.height):
+            round.refuse(announcement)
 
-    def found_twins(self, one: Announcement, other: Announcement) -> Announcement:
+    def mark_duplicate(self, one: Announcement, other: Announcement) -> Announcement:
         """Two results for different data have the same content. Returns the copy.
 
         Nobody can announce a result before knowing it, so that is the one that we heard of last.
         """
 
         def order_heard(result: Announcement) -> tuple[int, int]:
-            ledger = self.rounds.get(result.height)
-            return result.height, list(ledger.candidates).index(result.sender) if ledger else 0
+            round = self.rounds.get(result.height)
+            return result.height, list(round.candidates).index(result.sender) if round else 0
 
         copy = max(one, other, key=order_heard)
-        if ledger := self.rounds.get(copy.height):
-            ledger.copies.add(copy)
+        if round := self.rounds.get(copy.height):
+            round.duplicates.add(copy)
         return copy
 
     def did_apply(self, duty: duties.Apply) -> None:
-        if self.out_of_step:
+        if self.desync_reason:
             return
         commitments = [result.result.commitment for result in duty.results if result.result]
-        before = self._lineages[duty.height + 1]
-        self._lineages[duty.height + 2] = extend_state_hash(before, duty.step, duty.rate, commitments)
+        before = self._state_hashes[duty.height + 1]
+        self._state_hashes[duty.height + 2] = extend_state_hash(before, duty.step, duty.rate, commitments)
         self.applied = duty.height + 1
-        self._compare_lineage(duty.height + 2)
+        self._compare_state_hash(duty.height + 2)
 
-    def fall_out(self, reason: str) -> None:
-        self.out_of_step = self.out_of_step or reason
-        self._is_at_dead_end = False
+    def mark_desynced(self, reason: str) -> None:
+        self.desync_reason = self.desync_reason or reason
+        self._is_result_lost = False
 
     def _give_up_applying(self) -> None:
-        """If a result died with its holders, nobody can go on, and our weights are still the newest."""
-        lacks_result = self._is_at_dead_end or (
+        """If every holder of a result has died, nobody can continue, and our weights are still the newest."""
+        lacks_result = self._is_result_lost or (
             self._can_apply and isinstance(self._apply(), duties.QueryMissingResults)
         )
         # Only one who had the result can have trained two rounds on, and be witnessed a round after that.
-        later = [ledger for height, ledger in self.rounds.items() if height >= self.applied + 3]
+        later = [round for height, round in self.rounds.items() if height >= self.applied + 3]
         others_went_on = any(any(w.broadcast_bloom.bits) for r in later for w in r.timely_witnesses)
-        self.fall_out(f"the results of round {self.applied} could not be applied in time")
-        self._is_at_dead_end = lacks_result and not others_went_on
+        self.mark_desynced(f"the results of round {self.applied} could not be applied in time")
+        self._is_result_lost = lacks_result and not others_went_on
 
-    def _compare_lineage(self, height: int) -> None:
-        mine, ledger = self._lineages.get(height), self.rounds.get(height)
-        claims = (self._ready if height == 0 else {}) | (ledger.lineages if ledger else {})
-        voters = ledger.members if ledger else self.members.values()
-        # Those who have yet to speak are counted as agreeing, so that the verdict is certain.
+    def _compare_state_hash(self, height: int) -> None:
+        mine, round = self._state_hashes.get(height), self.rounds.get(height)
+        claims = (self._ready if height == 0 else {}) | (round.state_hashes if round else {})
+        voters = round.members if round else self.members.values()
+        # Members that have yet to announce count as agreeing, so that a later claim cannot reverse this.
         if mine and plurality(claims.get(member.signer, mine) for member in voters) not in (mine, None):
-            self.fall_out(f"the other members hold different weights in round {height}")
+            self.mark_desynced(f"the other members hold different weights in round {height}")
 
-    # What follows from them
+    # What follows from the facts
 
     @property
     def step(self) -> int:
         """The step of the latest round."""
-        return self._opening.epoch_state.start_step + self.height
+        return self._initial.epoch_state.start_step + self.height
 
     @property
     def rounds_missed(self) -> int:
@@ -166,11 +169,11 @@ class Epoch:
     @property
     def has_weights(self) -> bool:
         """Whether the engine holds weights that are worth saving."""
-        return self._can_apply or self._is_at_dead_end
+        return self._can_apply or self._is_result_lost
 
     @property
     def _can_apply(self) -> bool:
-        return self._loaded_at is not None and not self.out_of_step
+        return self._loaded_at is not None and not self.desync_reason
 
     @property
     def caught_up(self) -> bool:
@@ -184,10 +187,20 @@ class Epoch:
         if self.height < 0:
             yield from self._warm_up()
         else:
-            yield from self._take_part(self.rounds[self.height], self.rounds.get(self.height - 1))
+            yield from self._round_duties(self.rounds[self.height], self.rounds.get(self.height - 1))
+
+    def upcoming_batches(self) -> Iterator[BatchId]:
+        """Our batch of the current round. A lone member also knows its next one, whatever the seed."""
+        round = self.rounds[self.height]
+        if batch := round.batches.get(self.me):
+            yield batch
+            if len(round.members) == 1:
+                first = batch.last + 1
+                size = batch_size(self.coordinator.config, first * self.coordinator.llm.max_seq_len)
+                yield BatchId(first, first + size - 1)
 
     def announcement(self, height: int, kind: Kind, result: ResultClaim | None = None) -> Announcement:
-        return Announcement(self.me, self.id, height, kind, self._lineages.get(height), result)
+        return Announcement(self.me, self.id, height, kind, self._state_hashes.get(height), result)
 
     def witness(self, participant_keys: tuple[int, ...], broadcast_keys: tuple[int, ...]) -> Witness:
         """This round's proof, with the filters and root of the round before."""
@@ -213,63 +226,60 @@ class Epoch:
         applying = self._can_apply and not self.caught_up
         if applying:
             yield self._apply()
-        for height, ledger in self.rounds.items():
+        for height, round in self.rounds.items():
             to_apply = applying and self.applied <= height < self.height - 1
             if to_apply or (height >= self.height - 1 and not self.over):
-                yield from map(duties.Fetch, ledger.wanted())
+                yield from map(duties.Fetch, round.wanted())
 
     def _apply(self) -> duties.Duty:
-        ledger, witnesses = self.rounds[self.applied], self.rounds[self.applied + 1].timely_witnesses
-        winners = ledger.judge(witnesses, quorum(self._opening.config.witness_nodes, len(witnesses)))
+        round, witnesses = self.rounds[self.applied], self.rounds[self.applied + 1].timely_witnesses
+        winners = round.elect_results(witnesses, quorum(self._initial.config.witness_nodes, len(witnesses)))
         if winners is None:
-            return duties.QueryMissingResults(ledger.height)
-        llm = self._opening.llm
+            return duties.QueryMissingResults(round.height)
+        llm = self._initial.llm
         if isinstance(llm.checkpoint, P2PCheckpoint | P2PGcsCheckpoint):
             # A newcomer's first results come from an empty momentum.
-            winners = [result for result in winners if ledger.held[result] >= llm.cold_start_warmup_steps]
+            winners = [result for result in winners if round.held[result] >= llm.cold_start_warmup_steps]
         authors = {result.sender for result in winners}
-        untrained = tuple(batch for author, batch in ledger.batches.items() if author not in authors)
-        step = ledger.step + 2
-        return duties.Apply(
-            ledger.height, step, learning_rate(self._opening, step), tuple(winners), untrained
-        )
+        untrained = tuple(batch for author, batch in round.batches.items() if author not in authors)
+        step = round.step + 2
+        return duties.Apply(round.height, step, learning_rate(self._initial, step), tuple(winners), untrained)
 
-    def _take_part(self, now: RoundState, before: RoundState | None) -> Iterator[duties.Duty]:
+    def _round_duties(self, now: RoundState, before: RoundState | None) -> Iterator[duties.Duty]:
         clients = self.coordinator.epoch_state.clients
         healthy = [client.id.signer for client in clients if client.state is ClientState.Healthy]
-        collected = before is None or not any(map(before.awaits, healthy))
+        collected = before is None or not any(map(before.awaits, healthy))  # the previous round's results
 
         if before and before.awaits(self.me):
             yield duties.Announce(before.height, Kind.ABSTAIN)
         elif now.awaits(self.me):
-            if self.out_of_step or now.height < self._first_height or self.me not in healthy:
+            if self.desync_reason or now.height < self._first_height or self.me not in healthy:
                 yield duties.Announce(now.height, Kind.ABSTAIN)
             elif self.caught_up:
                 yield self._train(now, before)
-        elif self.me not in now.finished and (self.out_of_step or (collected and self.caught_up)):
+        elif self.me not in now.finished and (self.desync_reason or (collected and self.caught_up)):
             yield duties.Announce(now.height, Kind.FINISHED)
 
         if self._loaded_at is None:
             return
-        # A witness that has not had its chance to collect a round would make its members look absent.
-        followed = max(now.height - 1, 0) >= self._first_height and (
-            collected or self._loaded_at < now.height
+        is_round_done = self.coordinator.run_state is RunState.RoundWitness or (
+            collected and now.finished.issuperset(healthy)
         )
-        all_done = collected and now.finished.issuperset(healthy)
-        # If nobody can train, empty rounds would use up the run's steps. One with no witness ends the epoch.
-        is_futile = before and not before.delivered and self.me in before.abstained & now.abstained
-        if (
-            now.elected
-            and followed
-            and not is_futile
-            and (all_done or self.coordinator.run_state is RunState.RoundWitness)
-            and not now.has_witness(self.me)
-        ):
+        if is_round_done and self._may_witness(now, before, collected or self._loaded_at < now.height):
             yield duties.SendWitness(now.height)
-        if accusation := next_health_check(self.coordinator, self.rounds, self.me):
-            yield accusation
+        if health_check := next_health_check(self.coordinator, self.rounds, self.me):
+            yield health_check
+
+    def _may_witness(self, now: RoundState, before: RoundState | None, could_collect: bool) -> bool:
+        if not now.is_witness or now.has_witness(self.me):
+            return False
+        # A witness that has had no chance to collect a round would make its members look absent.
+        if not could_collect or max(now.height - 1, 0) < self._first_height:
+            return False
+        # If nobody can train, empty rounds would use up the run's steps. One with no witness ends the epoch.
+        return not (before and not before.delivered and self.me in before.abstained & now.abstained)
 
     def _train(self, now: RoundState, before: RoundState | None) -> duties.Train:
-        rates = learning_rate(self._opening, now.step), learning_rate(self._opening, now.step - 1)
+        rates = learning_rate(self._initial, now.step), learning_rate(self._initial, now.step - 1)
         follows = before is not None and before.height >= self._first_height and self.me in before.delivered
         return duties.Train(now.height, now.step, now.batches[self.me], *rates, follows)

@@ -1,4 +1,4 @@
-"""Keeping a run moving and keeping a place in it: when to tick, and when to join."""
+"""When to tick the coordinator, and when to join the next epoch."""
 
 import math
 
@@ -74,8 +74,8 @@ def roster_is_full(state: InstanceState, me: bytes) -> bool:
 def expected_share(state: InstanceState, me: bytes) -> int:
     """The most samples that a round would give us, with the clients that the run has or must wait for."""
     coordinator, epoch = state.coordinator, state.coordinator.epoch_state
-    company = {me, *(client.id.signer for client in state.clients_state.pending)}
-    company |= {client.id.signer for client in epoch.clients}
+    clients = {me, *(client.id.signer for client in state.clients_state.pending)}
+    clients |= {client.id.signer for client in epoch.clients}
     data_index = max(coordinator.progress.epoch_start_data_index, epoch.current_round.data_index)
     samples = batch_size(coordinator.config, data_index * coordinator.llm.max_seq_len)
-    return math.ceil(samples / max(len(company), coordinator.config.init_min_clients))
+    return math.ceil(samples / max(len(clients), coordinator.config.init_min_clients))

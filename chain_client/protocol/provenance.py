@@ -1,5 +1,9 @@
-"""What the chain forgets, and a client that follows it knows: who was in an epoch, and who set the model."""
+"""What the account does not record: who was in the last epoch, and who last set the run's checkpoint.
 
+A checkpoint that the owner sets means a fresh start. One that a member sets only reports an upload.
+"""
+
+from collections.abc import Collection
 from dataclasses import replace
 
 from chain_client.protocol.checkpoint_choice import CheckpointId, EpochBoundary, origin_of
@@ -7,56 +11,89 @@ from chain_client.protocol.model import GcsCheckpoint, HubCheckpoint, P2PCheckpo
 from chain_client.protocol.state import InstanceState, RunState
 
 
+class FreshStart:
+    """The owner has changed the model or the step, so training starts from what the chain names."""
+
+
 class CheckpointProvenance:
     def __init__(self, state: InstanceState) -> None:
-        self.latest = state
-        self.reported: set[bytes] = set()  # checkpoints that are known not to be a new model of the owner's
+        self._latest = state
+        self._reported: set[bytes] = set()  # origins that are known not to be a new model of the owner's
         self.choices = 0  # counts the changes of checkpoint that may call for other weights
-        self.fresh_start: EpochBoundary | None = None  # where the owner last discarded the training
+        self._fresh_start: EpochBoundary | None = None  # where the owner last discarded the training
         self._members: dict[int, tuple[bytes, ...]] = {}
         self.observe(state)
 
     def observe(self, state: InstanceState) -> None:
-        before, self.latest = self.latest, state
+        before, self._latest = self._latest, state
         if (boundary := EpochBoundary.of(state)).members:
             self._members = {boundary.epochs_done: boundary.members}
         old, new = before.coordinator.llm.checkpoint, state.coordinator.llm.checkpoint
         # Only a member can set the checkpoint between one resume and the next, or make it a P2P one.
         if old != new and not _ran_throughout(before, state) and not (_is_p2p(before) and _is_p2p(state)):
-            self.reported, self.choices = set(), self.choices + 1
+            self._reported, self.choices = set(), self.choices + 1
         elif origin_of(old) != boundary.origin:
-            self.reported = {boundary.origin}
+            self._reported = {boundary.origin}
             self.choices += not boundary.epochs_done
         if _is_p2p(state):
-            self.reported = {boundary.origin}
+            self._reported = {boundary.origin}
 
     def boundary(self, state: InstanceState) -> EpochBoundary:
         boundary = EpochBoundary.of(state)
         return replace(boundary, members=self._members.get(boundary.epochs_done, ()))
 
-    def has_discarded(self, snapshot: CheckpointId | None) -> bool:
+    def _has_discarded(self, checkpoint: CheckpointId | None) -> bool:
         """Whether the owner's latest fresh start came after it."""
-        return self.fresh_start is not None and (
-            not snapshot or snapshot.epoch < self.fresh_start.epochs_done
+        return self._fresh_start is not None and (
+            not checkpoint or checkpoint.epoch < self._fresh_start.epochs_done
         )
 
-    def unsaved_start(self, boundary: EpochBoundary, leader: CheckpointId | None) -> EpochBoundary | None:
-        """The owner's fresh start, if epochs have followed it and none of them has left a snapshot."""
-        start = self.fresh_start
+    def _unsaved_start(self, boundary: EpochBoundary, leader: CheckpointId | None) -> EpochBoundary | None:
+        """The owner's fresh start, if epochs have followed it and none of them has left a checkpoint."""
+        start = self._fresh_start
         stands = start and start.epochs_done < boundary.epochs_done and start.origin == boundary.origin
-        return start if stands and self.has_discarded(leader) else None
+        return start if stands and self._has_discarded(leader) else None
+
+    def may_start_afresh(self, boundary: EpochBoundary, leader: CheckpointId | None) -> bool:
+        """Whether the owner may have replaced `leader`. If so, `choose` needs the chain's upload."""
+        if start := self._unsaved_start(boundary, leader):
+            return not boundary.has_trained_since(start.epochs_done, start.steps_done)
+        return leader is not None and boundary.discards(leader, self._reported)
+
+    def choose(
+        self,
+        boundary: EpochBoundary,
+        leader: CheckpointId | None,
+        upload: CheckpointId | None,
+        unavailable: Collection[CheckpointId],
+    ) -> CheckpointId | FreshStart | None:
+        """What to continue from, given the elected checkpoint and the upload that the chain names."""
+        if self._unsaved_start(boundary, leader):
+            return FreshStart() if self.may_start_afresh(boundary, leader) else None
+        if leader and boundary.discards(leader, self._reported):
+            # Unless the new checkpoint is only an upload of this same training.
+            if upload and upload not in unavailable:
+                leader = boundary.newer(leader, upload) or leader
+            if upload and upload.origin == leader.origin:
+                self._reported.add(boundary.origin)
+            if boundary.discards(leader, self._reported):
+                self._fresh_start = boundary
+                return FreshStart()
+        if leader and self._has_discarded(leader):  # the owner has reverted the change
+            self._fresh_start = None
+        return leader
 
     def why_unreportable(
         self,
         state: InstanceState,
         wallet: bytes,
-        snapshot: CheckpointId,
+        checkpoint: CheckpointId,
         place: HubCheckpoint | GcsCheckpoint,
     ) -> str | None:
-        """What speaks against telling the chain, now, where `snapshot` was uploaded."""
+        """Why the chain should not be told, now, where `checkpoint` was uploaded. None if it should."""
         coordinator, boundary = state.coordinator, EpochBoundary.of(state)
         stored = coordinator.llm.checkpoint
-        if self.has_discarded(snapshot) or boundary.discards(snapshot, self.reported):
+        if self._has_discarded(checkpoint) or boundary.discards(checkpoint, self._reported):
             return "the owner has changed the model or the step"  # and a late report would undo that
         if not _is_p2p(state):
             if not isinstance(stored, type(place)):  # the program would take the fee and ignore the report

@@ -1,4 +1,4 @@
-"""What one client knows of one round: who owed what, who said what, and which results it holds."""
+"""What one client knows of one round: the assigned batches, the announcements, and the results it holds."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ from chain_client.protocol.witness import elect, health_score, is_late, particip
 
 
 def members_at(state: InstanceState, height: int) -> tuple[NodeIdentity, ...]:
-    """The epoch list as it stood in a round, before later sweeps shifted its indices.
+    """The epoch list as it stood in a round, before clients that left since then shifted its indices.
 
     The chain does not record the old positions, but the list was in roster order, which never changes.
     """
@@ -31,32 +31,35 @@ class RoundState:
     members: tuple[NodeIdentity, ...]
     batches: dict[bytes, BatchId]  # by wallet, in sample order
     selection: Selection
-    elected: bool  # whether we are one of its witnesses
+    is_witness: bool  # whether we are one of its witnesses
     witnesses: tuple[Witness, ...] = ()  # they attest the round before
 
     candidates: dict[bytes, dict[bytes, Announcement]] = field(default_factory=dict)  # by wallet, commitment
     held: dict[Announcement, int] = field(default_factory=dict)  # checked results, with their trainer nonces
     refused: set[Announcement] = field(default_factory=set)
-    copies: set[Announcement] = field(default_factory=set)  # held, in case they are elected, but not attested
+    duplicates: set[Announcement] = field(
+        default_factory=set
+    )  # held, in case they are elected, but not attested
     delivered: set[bytes] = field(default_factory=set)
     abstained: set[bytes] = field(default_factory=set)
     finished: set[bytes] = field(default_factory=set)
-    lineages: dict[bytes, bytes | None] = field(default_factory=dict)  # None from one without weights
+    state_hashes: dict[bytes, bytes | None] = field(default_factory=dict)  # None from one without weights
     verdicts: dict[bytes, bytes | None] = field(default_factory=dict)  # the commitment that counts, if any
+    _scores: dict[int, dict[bytes, int]] = field(default_factory=dict)  # by the number of witnesses
 
     @classmethod
-    def open(cls, state: InstanceState, round: Round, me: bytes) -> "RoundState":
+    def open(cls, state: InstanceState, stored: Round, me: bytes) -> "RoundState":
         coordinator, epoch = state.coordinator, state.coordinator.epoch_state
-        step, members = epoch.start_step + round.height, members_at(state, round.height)
+        step, members = epoch.start_step + stored.height, members_at(state, stored.height)
         draining = epoch.last_step != 0 and step >= epoch.last_step - 2
-        batches = {} if draining else {members[i].signer: b for i, b in assign(coordinator, round).items()}
-        selection = Selection.of(coordinator.config, round)
-        elected = any(m.signer == me and selection.witness_proof(i).witness for i, m in enumerate(members))
-        return cls(round.height, step, members, batches, selection, elected)
+        batches = {} if draining else {members[i].signer: b for i, b in assign(coordinator, stored).items()}
+        selection = Selection.of(coordinator.config, stored)
+        is_witness = any(m.signer == me and selection.witness_proof(i).witness for i, m in enumerate(members))
+        return cls(stored.height, step, members, batches, selection, is_witness)
 
     def record(self, announcement: Announcement) -> None:
         sender, claim = announcement.sender, announcement.result
-        self.lineages[sender] = self.lineages.get(sender) or announcement.lineage
+        self.state_hashes[sender] = self.state_hashes.get(sender) or announcement.state_hash
         if announcement.kind is Kind.FINISHED:
             self.finished.add(sender)
         elif announcement.kind is Kind.ABSTAIN:
@@ -89,6 +92,14 @@ class RoundState:
         indices = (witness.proof.index for witness in self.witnesses)
         return any(index < len(self.members) and self.members[index].signer == member for index in indices)
 
+    def health_scores(self, witnesses: Sequence[Witness]) -> dict[bytes, int]:
+        """For each author of a batch, how many of the next round's witnesses list it as a participant."""
+        if len(witnesses) not in self._scores:  # a round's witnesses are only ever added to
+            keys = [participant_key(author) for author in self.batches]
+            masks = holders([witness.participant_bloom for witness in witnesses], keys)
+            self._scores = {len(witnesses): dict(zip(self.batches, map(int.bit_count, masks), strict=True))}
+        return self._scores[len(witnesses)]
+
     def awaits(self, member: bytes) -> bool:
         return member in self.batches and member not in self.delivered and member not in self.abstained
 
@@ -107,12 +118,12 @@ class RoundState:
         first: dict[bytes, bytes] = {}
         for result in self.held:
             assert result.result
-            if result not in self.copies:
+            if result not in self.duplicates:
                 first.setdefault(result.sender, result.result.commitment)
         idle = self.finished - self.batches.keys()  # with no batch, they would look absent
         return [participant_key(signer) for signer in (*first, *sorted(idle))], sorted(first.values())
 
-    def judge(self, witnesses: Sequence[Witness], quorum: int) -> list[Announcement] | None:
+    def elect_results(self, witnesses: Sequence[Witness], quorum: int) -> list[Announcement] | None:
         """The results that count, by the next round's final witnesses. None while we lack one of them."""
         undecided = self.batches.keys() - self.verdicts.keys()
         commitments = [commitment for author in undecided for commitment in self.candidates.get(author, ())]
@@ -120,13 +131,13 @@ class RoundState:
             zip(commitments, holders([w.broadcast_bloom for w in witnesses], commitments), strict=True)
         )
         for author in undecided:
-            self._judge_batch(author, witnesses, held_by, quorum)
+            self._elect_result(author, witnesses, held_by, quorum)
         if len(self.verdicts) < len(self.batches):
             return None
         winners = [self.candidates[a][commitment] for a in self.batches if (commitment := self.verdicts[a])]
         return winners if all(winner in self.held for winner in winners) else None
 
-    def _judge_batch(
+    def _elect_result(
         self, author: bytes, witnesses: Sequence[Witness], held_by: Mapping[bytes, int], quorum: int
     ) -> None:
         known = sorted(self.candidates.get(author, ()))  # by hash, so that arrival order cannot matter
@@ -136,7 +147,7 @@ class RoundState:
         if len(silent) < quorum or health_score(silent, author) < quorum:
             winner = elect([held_by[commitment] for commitment in known], quorum)
             self.verdicts[author] = None if winner is None else known[winner]
-        elif len(known) > MAX_WITNESSES:  # the author's decoys have left no room for the one that counts
+        elif len(known) > MAX_WITNESSES:  # the author's other results leave no room for the elected one
             first, *rest = self.candidates[author]
             kept = (first, *(commitment for commitment in rest if held_by[commitment]))
             self.candidates[author] = {commitment: self.candidates[author][commitment] for commitment in kept}

@@ -26,10 +26,10 @@ def unsupported_settings(
         found.append(("model.LLM.max_seq_len", "must be at least 2, or there is no token to predict"))
     if checkpoint and isinstance(llm.checkpoint, DummyCheckpoint | EphemeralCheckpoint):
         found.append(("model.LLM.checkpoint", f"{llm.checkpoint.variant} holds no model: use Hub or Gcs"))
-    return found + _schedule_objections(llm) + _optimizer_objections(llm)
+    return found + _schedule_problems(llm) + _optimizer_problems(llm)
 
 
-def _schedule_objections(llm: LLM) -> list[tuple[str, str]]:
+def _schedule_problems(llm: LLM) -> list[tuple[str, str]]:
     schedule = llm.lr_schedule
     table = f"model.LLM.lr_schedule.{schedule.variant}"
     found = [
@@ -46,7 +46,7 @@ def _schedule_objections(llm: LLM) -> list[tuple[str, str]]:
     return found
 
 
-def _optimizer_objections(llm: LLM) -> list[tuple[str, str]]:
+def _optimizer_problems(llm: LLM) -> list[tuple[str, str]]:
     optimizer = llm.optimizer
     if not isinstance(optimizer, DistroOptimizer):
         return [("model.LLM.optimizer", f"{optimizer.variant} shares nothing between clients: use Distro")]

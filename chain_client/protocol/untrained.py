@@ -24,16 +24,16 @@ def untrained_batches(state: InstanceState) -> list[UntrainedBatch]:
         return []
     found, newest = [], epoch.current_round.height
     for height in range(newest - STORED_ROUNDS + 1, newest - 1):
-        round, following = epoch.round_at(height), epoch.round_at(height + 1)
-        if round is None or following is None:
+        stored, following = epoch.round_at(height), epoch.round_at(height + 1)
+        if stored is None or following is None:
             continue
-        ledger = RoundState.open(state, round, me=b"")
-        timely = (w for w in following.witnesses if not is_late(w.broadcast_bloom, ledger.step + 1))
+        round = RoundState.open(state, stored, me=b"")
+        timely = (w for w in following.witnesses if not is_late(w.broadcast_bloom, round.step + 1))
         filters = [witness.participant_bloom for witness in timely]
         needed = quorum(coordinator.config.witness_nodes, len(filters))
         found += [
-            UntrainedBatch(ledger.step, samples, owner)
-            for owner, samples in ledger.batches.items()
+            UntrainedBatch(round.step, samples, owner)
+            for owner, samples in round.batches.items()
             if health_score(filters, owner) < needed
         ]
     return found

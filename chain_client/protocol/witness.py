@@ -1,4 +1,4 @@
-"""What a round's witnesses say: who took part, and which result counts for a batch."""
+"""What a witness holds, and what a round's witnesses decide: who took part, and which results count."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence

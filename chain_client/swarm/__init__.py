@@ -1,1 +1,1 @@
-"""Peers: finding them, and trading signed results and snapshots with them."""
+"""Peers: finding them, and exchanging signed results and checkpoints with them."""

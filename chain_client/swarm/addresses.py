@@ -15,7 +15,7 @@ from chain_client.errors import UserError
 from chain_client.swarm.messages import ADDRESSES, MAX_ADDRESSES, AddressRecord, MessageSigner
 from chain_client.swarm.transport import PeerError
 
-_RECORD_LIMIT = 1024
+_MAX_RECORD_BYTES = 1024
 
 
 def parse_peer(text: str) -> tuple[bytes, str]:
@@ -49,14 +49,14 @@ def local_folder() -> Path:
 
 class AddressBook:
     def __init__(
-        self, notary: MessageSigner, run: bytes, given: Mapping[bytes, str], folder: Path | None
+        self, signer: MessageSigner, run: bytes, given: Mapping[bytes, str], folder: Path | None
     ) -> None:
-        self._notary, self._run, self._given, self._folder = notary, run, given, folder
+        self._signer, self._run, self._given, self._folder = signer, run, given, folder
         self.records: dict[bytes, AddressRecord] = {}
 
     @contextmanager
     def publishing(self, peer: bytes, addresses: Sequence[str]) -> Iterator[AddressRecord]:
-        record = self._notary.sign(AddressRecord(peer, time.time_ns(), tuple(addresses[:MAX_ADDRESSES])))
+        record = self._signer.sign(AddressRecord(peer, time.time_ns(), tuple(addresses[:MAX_ADDRESSES])))
         self.records[peer] = record
         if self._folder is None:
             yield record
@@ -74,13 +74,13 @@ class AddressBook:
     def learn(self, record: AddressRecord) -> None:
         known = self.records.get(record.peer)
         is_newer = known is None or known.issued < record.issued
-        if is_newer and all(map(_is_numeric, record.addresses)) and self._notary.verify(record, record.peer):
+        if is_newer and all(map(_is_numeric, record.addresses)) and self._signer.verify(record, record.peer):
             self.records[record.peer] = record
 
     def find(self, peer: bytes) -> list[str]:
         if self._folder:
             with suppress(OSError, PeerError), (self._folder / self._file_name(peer)).open("rb") as file:
-                for record in ADDRESSES.decode(file.read(_RECORD_LIMIT)):
+                for record in ADDRESSES.decode(file.read(_MAX_RECORD_BYTES)):
                     self.learn(record)
         given = [self._given[peer]] if peer in self._given else []
         return [*given, *(self.records[peer].addresses if peer in self.records else ())]

@@ -1,90 +1,97 @@
-"""One epoch's trade in announcements and results.
+"""One epoch's announcements and results: storing them, serving them, and getting other members'.
 
-Everything is pulled. A member keeps what it has said and what it holds, and the others ask for what they
+Everything is pulled. A member keeps what it has announced and what it holds, and the others ask for what they
 lack, so a message is never too early, and a lost one is simply asked for again.
 """
 
 import asyncio
 import itertools
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from hashlib import sha256
 
 from chain_client.concurrency import Signal, background
-from chain_client.protocol.announcements import Announcement, Kind, ResultClaim
-from chain_client.protocol.epoch import Epoch
+from chain_client.protocol.announcements import Announcement, Kind
 from chain_client.protocol.state import NodeIdentity
 from chain_client.swarm.messages import ANNOUNCEMENTS, GetPayload, GetResults, PollAnnouncements
-from chain_client.swarm.peers import Peers, retry_pauses
+from chain_client.swarm.peers import Peers, peer_backoff
 from chain_client.swarm.transport import PeerError
 
-NEWS_WAIT_SECONDS = 8.0  # under the transport's patience with a silent stream
+POLL_SECONDS = 8.0  # under the transport's timeout for a silent stream
+_MAX_POLL_REPLY = 16 * 1024
 _EXPECTED_RATE = 1 << 20  # bytes a second
-_NEWS_LIMIT = 16 * 1024
 
 
 class Exchange:
-    """Feeds `epoch` with what the members say. `changed` tells, and is told, when the epoch learns more."""
+    """`members` are by wallet. `on_download` is given the size of each payload that arrives."""
 
     def __init__(
-        self, epoch: Epoch, peers: Peers, changed: Signal, on_download: Callable[[int], None]
+        self,
+        epoch_id: int,
+        members: Mapping[bytes, NodeIdentity],
+        peers: Peers,
+        on_download: Callable[[int], None],
     ) -> None:
-        self._epoch, self._peers, self._changed, self._on_download = epoch, peers, changed, on_download
-        self.epoch_id = epoch.id
-        self._said: list[Announcement] = []
-        self._spoke = Signal()
-        self._payloads: dict[Announcement, bytes] = {}
+        self.epoch_id, self._members, self._peers, self._on_download = epoch_id, members, peers, on_download
+        self._ours: list[Announcement] = []
+        self._announced = Signal()
+        self.payloads: dict[Announcement, bytes] = {}  # validated results, for us and for whoever asks
 
-    def announce(self, height: int, kind: Kind) -> None:
-        self._say(self._epoch.announcement(height, kind))
+    # Serving
 
-    def publish(self, height: int, payload: bytes, commitment: bytes, trainer_nonce: int) -> Announcement:
-        claim = ResultClaim(commitment, sha256(payload).digest(), len(payload))
-        announcement = self._say(self._epoch.announcement(height, Kind.RESULT, claim))
-        self.keep(announcement, payload, trainer_nonce)
-        return announcement
+    def announce(self, announcement: Announcement) -> Announcement:
+        """Returns it signed."""
+        self._ours.append(self._peers.signer.sign(announcement))
+        self._announced.notify()
+        return self._ours[-1]
 
-    def keep(self, announcement: Announcement, payload: bytes, trainer_nonce: int) -> None:
-        """Hold a checked result, for ourselves and for whoever asks."""
-        self._payloads[announcement] = payload
-        self._epoch.received(announcement, trainer_nonce)
-        self._changed.notify()
+    def forget_before(self, height: int) -> None:
+        self._ours = [announcement for announcement in self._ours if announcement.height >= height]
+        self.payloads = {result: data for result, data in self.payloads.items() if result.height >= height}
 
-    def payload(self, announcement: Announcement) -> bytes:
-        return self._payloads[announcement]
+    async def answer(self, request: PollAnnouncements | GetResults) -> bytes:
+        if isinstance(request, GetResults):
+            return ANNOUNCEMENTS.encode(tuple(a for a in self.payloads if a.height == request.height))
 
-    def forget_old_rounds(self) -> None:
-        oldest = min(self._epoch.rounds, default=0)
-        self._said = [announcement for announcement in self._said if announcement.height >= oldest]
-        self._payloads = {result: data for result, data in self._payloads.items() if result.height >= oldest}
+        def unseen() -> tuple[Announcement, ...]:
+            return tuple(ours for ours in self._ours if ours.position >= request.position)
 
-    async def listen(self, member: NodeIdentity) -> None:
-        """Hear what one member says, until cancelled."""
-        position, pauses = 0, retry_pauses()
+        await self._announced.until(unseen, POLL_SECONDS)
+        return ANNOUNCEMENTS.encode(unseen())
+
+    def find_payload(self, digest: bytes) -> bytes | None:
+        return next(
+            (data for a, data in self.payloads.items() if a.result and a.result.digest == digest), None
+        )
+
+    # Asking. What these return has a valid signature, or the digest that its author signed.
+
+    async def poll(self, member: NodeIdentity, position: int) -> list[Announcement]:
+        """The member's next announcements, from `position` on and in order. Waits for at least one."""
+        found: list[Announcement] = []
+        request, pauses = PollAnnouncements(self.epoch_id, position), peer_backoff()
         while True:
-            asked_from = position
             with suppress(PeerError):
-                reply = await self._peers.ask(
-                    member.p2p_identity, PollAnnouncements(self._epoch.id, position), _NEWS_LIMIT
-                )
+                reply = await self._peers.ask(member.p2p_identity, request, _MAX_POLL_REPLY)
                 for announcement in ANNOUNCEMENTS.decode(reply):
                     if announcement.sender == member.signer and announcement.position >= position:
-                        await self._hear_in_its_round(announcement)
+                        found.append(self._verified(announcement))
                         position = announcement.position + 1
-                pauses = retry_pauses()
-            if position == asked_from:
-                await asyncio.sleep(next(pauses))
+                pauses = peer_backoff()
+            if found:
+                return found
+            await asyncio.sleep(next(pauses))
 
     async def download(self, announcement: Announcement) -> bytes:
-        """The bytes that the author signed for, from it or else from anyone. Tries until cancelled."""
-        claim, author = announcement.result, self._epoch.members[announcement.sender].p2p_identity
+        """An announced payload, from its author or else from any member. Tries until cancelled."""
+        claim, author = announcement.result, self._members[announcement.sender].p2p_identity
         assert claim
-        others = [peer for peer in self._others() if peer != author]
+        others = [peer for peer in self.shuffled_peers() if peer != author]
 
-        async def first_from(sources: list[bytes], head_start: float) -> bytes:
-            await asyncio.sleep(head_start)
-            in_turn, pauses = itertools.cycle(sources), retry_pauses()
+        async def first_from(sources: list[bytes], delay: float) -> bytes:
+            await asyncio.sleep(delay)
+            in_turn, pauses = itertools.cycle(sources), peer_backoff()
             while True:
                 with suppress(PeerError):
                     payload = await self._peers.ask(next(in_turn), GetPayload(claim.digest), claim.size)
@@ -100,59 +107,23 @@ class Exchange:
             done, _ = await asyncio.wait(racing, return_when=asyncio.FIRST_COMPLETED)
         return done.pop().result()
 
-    async def ask_around(self, height: int) -> None:
-        """Learn of results whose authors we did not hear. Asks until cancelled."""
-        for pause in retry_pauses():
-            await asyncio.sleep(pause)  # the usual cause is a download that is about to end
-            await asyncio.gather(*(self._ask_for_results(peer, height) for peer in self._others()[:3]))
+    async def results_held_by(self, peer: bytes, height: int) -> list[Announcement]:
+        """Empty if the peer does not answer, or forges one."""
+        try:
+            reply = await self._peers.ask(peer, GetResults(self.epoch_id, height))
+            return [
+                self._verified(result) for result in ANNOUNCEMENTS.decode(reply) if result.height == height
+            ]
+        except PeerError:
+            return []
 
-    async def answer(self, request: PollAnnouncements | GetResults) -> bytes:
-        if isinstance(request, GetResults):
-            return ANNOUNCEMENTS.encode(tuple(a for a in self._payloads if a.height == request.height))
+    def shuffled_peers(self) -> list[bytes]:
+        keys = [m.p2p_identity for m in self._members.values() if m.p2p_identity != self._peers.key]
+        return random.sample(keys, len(keys))
 
-        def news() -> tuple[Announcement, ...]:
-            return tuple(said for said in self._said if said.position >= request.position)
-
-        await self._spoke.until(news, NEWS_WAIT_SECONDS)
-        return ANNOUNCEMENTS.encode(news())
-
-    def find_payload(self, digest: bytes) -> bytes | None:
-        return next(
-            (data for a, data in self._payloads.items() if a.result and a.result.digest == digest), None
-        )
-
-    def _say(self, announcement: Announcement) -> Announcement:
-        signed = self._peers.notary.sign(announcement)
-        self._said.append(signed)
-        self._epoch.hear(signed)
-        self._spoke.notify()
-        self._changed.notify()
-        return signed
-
-    async def _hear_in_its_round(self, announcement: Announcement) -> None:
-        if announcement.kind is not Kind.READY:  # its sender may have seen the round begin before we did
-            await self._changed.until(lambda: self._epoch.height >= announcement.height)
-        self._hear(announcement)
-
-    def _hear(self, announcement: Announcement) -> None:
-        sender = self._epoch.members.get(announcement.sender)
+    def _verified(self, announcement: Announcement) -> Announcement:
+        sender = self._members.get(announcement.sender)
         well_formed = (announcement.kind is Kind.RESULT) == (announcement.result is not None)
-        if not sender or not well_formed or not self._peers.notary.verify(announcement, sender.p2p_identity):
+        if not sender or not well_formed or not self._peers.signer.verify(announcement, sender.p2p_identity):
             raise PeerError("sent a forged announcement")
-        self._epoch.hear(announcement)
-        self._changed.notify()
-
-    async def _ask_for_results(self, peer: bytes, height: int) -> None:
-        with suppress(PeerError):
-            for announcement in ANNOUNCEMENTS.decode(
-                await self._peers.ask(peer, GetResults(self._epoch.id, height))
-            ):
-                if announcement.height == height:
-                    self._hear(announcement)
-
-    def _others(self) -> list[bytes]:
-        others = [
-            member.p2p_identity for member in self._epoch.members.values() if member.signer != self._epoch.me
-        ]
-        random.shuffle(others)
-        return others
+        return announcement

@@ -18,7 +18,7 @@ from chain_client.swarm.transport import PeerError
 
 PIECE_SIZE = 4 << 20
 MAX_LIST_SIZE = 16 << 20  # of the list of hashes: enough for 1 TB of weights
-_STRIKES = 3
+_MAX_FAILURES = 3  # in a row, after which a source is no longer asked
 _SAFE_NAME = re.compile(r"\w[\w.-]{0,99}\.(safetensors|json|txt|model|jinja)", re.ASCII)
 
 
@@ -82,10 +82,10 @@ async def fetch_files(
     concurrency: int,
     progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> bool:
-    """Fill `folder`, keeping the good pieces that it has. False if the sources gave out first."""
+    """Fill `folder`, keeping the good pieces that it has. False if every source failed first."""
     wanted = weights_hash(files)
     missing = deque(await asyncio.to_thread(_missing_pieces, folder, files))
-    in_turn, strikes = deque(sources), dict.fromkeys(sources, 0)
+    in_turn, failures = deque(sources), dict.fromkeys(sources, 0)
     total = sum(file.size for file in files)
     done = total - sum(min(PIECE_SIZE, files[number].size - piece * PIECE_SIZE) for number, piece in missing)
 
@@ -97,12 +97,12 @@ async def fetch_files(
             try:
                 data = await peers.ask(source, GetPiece(wanted, number, piece), PIECE_SIZE)
                 await asyncio.to_thread(_write_piece, folder, files[number], piece, data)
-                strikes[source], done = 0, done + len(data)
+                failures[source], done = 0, done + len(data)
                 progress(done, total)
             except PeerError:
                 missing.append((number, piece))
-                strikes[source] += 1
-                if strikes[source] >= _STRIKES and source in in_turn:
+                failures[source] += 1
+                if failures[source] >= _MAX_FAILURES and source in in_turn:
                     in_turn.remove(source)
 
     async with background() as tasks:

@@ -1,4 +1,4 @@
-"""Two mends to iroh's generated binding.
+"""Two patches to iroh's generated binding.
 
 The names are private to the binding, so its version is pinned, and tests notice if they change.
 """
@@ -33,14 +33,14 @@ def _free_in_a_thread() -> None:
 
     So a garbage collection that starts in such a wake-up would stop the whole process for good.
     """
-    doomed = SimpleQueue[tuple[_Finalizer, object]]()  # the one queue that a finalizer may use
+    to_free = SimpleQueue[tuple[_Finalizer, object]]()  # the one queue that a finalizer may use
 
     def defer(free: _Finalizer) -> _Finalizer:
-        return lambda wrapper: doomed.put((free, wrapper))
+        return lambda wrapper: to_free.put((free, wrapper))
 
     def keep_freeing() -> None:
         while True:
-            free, wrapper = doomed.get()
+            free, wrapper = to_free.get()
             free(wrapper)  # Python finalizes an object only once, even one that is revived like this
             del wrapper
 

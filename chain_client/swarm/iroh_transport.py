@@ -4,7 +4,6 @@ import asyncio
 from collections import defaultdict
 from collections.abc import AsyncIterator, Coroutine, Sequence
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
 from typing import Any
 
 import iroh
@@ -12,7 +11,7 @@ import iroh
 from chain_client.errors import UserError
 from chain_client.protocol.version import CLIENT_VERSION
 from chain_client.swarm.iroh_patches import patch_binding
-from chain_client.swarm.transport import PeerError, PeerUnreachable, Service
+from chain_client.swarm.transport import Binding, PeerError, PeerUnreachable, Service
 
 ALPN = CLIENT_VERSION.encode()
 CONNECT_SECONDS = 5.0
@@ -26,18 +25,12 @@ _SIMULTANEOUS_SECONDS = 2.0  # two connections this close in time are both sides
 _FAILURES = (iroh.IrohError, TimeoutError)
 
 
-@dataclass(frozen=True)
-class Binding:
-    ipv4: str  # HOST:PORT
-    ipv6: str
-    relays: bool
-    lookup: bool  # publish and resolve addresses through n0's public service
-
-
 class IrohTransport:
     def __init__(self, endpoint: iroh.Endpoint, service: Service) -> None:
         self._endpoint, self._service = endpoint, service
-        self._connections: dict[bytes, dict[iroh.Connection, float]] = {}  # oldest first, with their birth
+        self._connections: dict[
+            bytes, dict[iroh.Connection, float]
+        ] = {}  # oldest first, with their start time
         self._dialling: defaultdict[bytes, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._listeners: set[asyncio.Task[None]] = set()
         self._answers: set[asyncio.Task[None]] = set()
@@ -67,7 +60,7 @@ class IrohTransport:
             async with asyncio.timeout(CONNECT_SECONDS):
                 connection = await self._connect(peer, addresses)
         except _FAILURES as error:
-            raise PeerUnreachable("is out of reach") from error
+            raise PeerUnreachable("is unreachable") from error
         heard = connection.stats().udp_rx_datagrams
         try:
             async with asyncio.timeout(STALL_SECONDS):
@@ -92,17 +85,17 @@ class IrohTransport:
     async def _accept(self) -> None:
         while incoming := await self._endpoint.accept_next():
             if len(self._handshakes) < _HANDSHAKES:
-                _spawn(self._handshakes, self._greet(incoming))
+                _spawn(self._handshakes, self._handshake(incoming))
             else:
                 with suppress(*_FAILURES):
                     await incoming.refuse()
 
-    async def _greet(self, incoming: iroh.Incoming) -> None:
+    async def _handshake(self, incoming: iroh.Incoming) -> None:
         with suppress(*_FAILURES):
             async with asyncio.timeout(CONNECT_SECONDS):
                 connection = await (await incoming.accept()).connect()
             peer = connection.remote_id().to_bytes()
-            if self._service.admits(peer):
+            if self._service.allows(peer):
                 self._adopt(peer, connection)
             else:
                 connection.close(1, b"not on the roster")
@@ -112,8 +105,8 @@ class IrohTransport:
         connection.set_max_concurrent_uni_streams(0)
         now, known = asyncio.get_running_loop().time(), self._connections.setdefault(peer, {})
         # A peer that dials again has restarted or lost us, and requests on its old connection would hang.
-        for place, (older, born) in enumerate(reversed(known.items())):
-            if place > 0 or now - born > _SIMULTANEOUS_SECONDS:
+        for place, (older, began) in enumerate(reversed(known.items())):
+            if place > 0 or now - began > _SIMULTANEOUS_SECONDS:
                 older.close(0, b"replaced")
         known[connection] = now
         _spawn(self._listeners, self._listen(peer, connection))
@@ -136,7 +129,7 @@ class IrohTransport:
         reply = stream.send()
         try:
             request = await _read(stream.recv(), self._service.request_limit)
-            if not self._service.admits(peer):
+            if not self._service.allows(peer):
                 raise PeerError("has left the roster")
             await _write(reply, await self._service.answer(peer, request))
             async with asyncio.timeout(STALL_SECONDS):

@@ -32,7 +32,7 @@ class AddressRecord:
 class PollAnnouncements:
     """Your own announcements from `position` on. The reply waits a while for one."""
 
-    epoch: int
+    epoch_id: int
     position: int
 
 
@@ -40,7 +40,7 @@ class PollAnnouncements:
 class GetResults:
     """The announcements of every result of this round that you hold."""
 
-    epoch: int
+    epoch_id: int
     height: int
 
 
@@ -51,7 +51,7 @@ class GetPayload:
 
 @dataclass(frozen=True)
 class CheckpointStatus:
-    """Where a client stands on snapshots. It is both a request and its reply."""
+    """The checkpoint that a client holds, and the votes that it knows. Both a request and its reply."""
 
     next_vote_epoch: int  # the sender will cast no more votes for earlier epochs
     holds: CheckpointId | None
@@ -124,17 +124,17 @@ _SIGNATURE = Bytes(64)
 _ANNOUNCEMENT = _record(
     Announcement,
     sender=_KEY,
-    epoch=Int64ul,
+    epoch_id=Int64ul,
     height=Int32ul,
     kind=c.Mapping(Int8ul, {kind: kind.value for kind in Kind}),
-    lineage=_optional(_HASH),
+    state_hash=_optional(_HASH),
     result=_optional(_record(ResultClaim, commitment=_HASH, digest=_HASH, size=Int64ul)),
     signature=_SIGNATURE,
 )
-_SNAPSHOT = _record(
+_CHECKPOINT_ID = _record(
     CheckpointId, epoch=Int16ul, step=Int32ul, rounds_missed=Int32ul, origin=_HASH, weights_hash=_HASH
 )
-_VOTE = _record(Vote, voter=_KEY, snapshot=_SNAPSHOT, signature=_SIGNATURE)
+_VOTE = _record(Vote, voter=_KEY, checkpoint=_CHECKPOINT_ID, signature=_SIGNATURE)
 _ADDRESS_RECORD = _record(
     AddressRecord,
     peer=_KEY,
@@ -142,19 +142,26 @@ _ADDRESS_RECORD = _record(
     addresses=_many(c.PascalString(c.OneOf(Int8ul, range(64)), "ascii"), MAX_ADDRESSES),
     signature=_SIGNATURE,
 )
-_HOLDINGS = _record(
-    CheckpointStatus, next_vote_epoch=Int32ul, holds=_optional(_SNAPSHOT), votes=_many(_VOTE, MAX_CLIENTS)
+_CHECKPOINT_STATUS = _record(
+    CheckpointStatus,
+    next_vote_epoch=Int32ul,
+    holds=_optional(_CHECKPOINT_ID),
+    votes=_many(_VOTE, MAX_CLIENTS),
 )
 _REQUESTS: dict[type, Field] = {  # in tag order
-    PollAnnouncements: _record(PollAnnouncements, epoch=Int64ul, position=Int64ul),
-    GetResults: _record(GetResults, epoch=Int64ul, height=Int32ul),
+    PollAnnouncements: _record(PollAnnouncements, epoch_id=Int64ul, position=Int64ul),
+    GetResults: _record(GetResults, epoch_id=Int64ul, height=Int32ul),
     GetPayload: _record(GetPayload, digest=_HASH),
-    CheckpointStatus: _HOLDINGS,
+    CheckpointStatus: _CHECKPOINT_STATUS,
     GetFileList: _record(GetFileList, weights_hash=_HASH),
     GetPiece: _record(GetPiece, weights_hash=_HASH, file=Int32ul, piece=Int32ul),
     GetAddresses: _record(GetAddresses, mine=_ADDRESS_RECORD),
 }
-_SIGNED: dict[type, Field] = {Announcement: _ANNOUNCEMENT, Vote: _VOTE, AddressRecord: _ADDRESS_RECORD}
+_SIGNED: dict[type, tuple[str, Field]] = {  # the label is signed, so it is part of the protocol
+    Announcement: ("Announcement", _ANNOUNCEMENT),
+    Vote: ("Vote", _VOTE),
+    AddressRecord: ("AddressRecord", _ADDRESS_RECORD),
+}
 
 REQUEST: Codec[Request] = Codec(
     c.ExprAdapter(
@@ -164,7 +171,7 @@ REQUEST: Codec[Request] = Codec(
     )
 )
 ANNOUNCEMENTS: Codec[tuple[Announcement, ...]] = Codec(_many(_ANNOUNCEMENT, 2 * MAX_CLIENTS))
-CHECKPOINT_STATUS: Codec[CheckpointStatus] = Codec(_HOLDINGS)
+CHECKPOINT_STATUS: Codec[CheckpointStatus] = Codec(_CHECKPOINT_STATUS)
 ADDRESSES: Codec[tuple[AddressRecord, ...]] = Codec(_many(_ADDRESS_RECORD, MAX_CLIENTS + 1))
 
 
@@ -181,5 +188,6 @@ class MessageSigner:
         return Signature.from_bytes(message.signature).verify(Pubkey(peer_key), self._text(message))
 
     def _text(self, message: Signed) -> bytes:
-        body = _SIGNED[type(message)].build(replace(message, signature=bytes(64)))
-        return f"{CLIENT_VERSION} {type(message).__name__} ".encode() + self._run + body
+        label, layout = _SIGNED[type(message)]
+        body = layout.build(replace(message, signature=bytes(64)))
+        return f"{CLIENT_VERSION} {label} ".encode() + self._run + body

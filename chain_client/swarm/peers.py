@@ -1,15 +1,16 @@
 """Typed requests to the other clients of a run."""
 
 import random
-import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from solders.keypair import Keypair
 
+from chain_client.concurrency import backoff, now
 from chain_client.swarm.addresses import AddressBook, local_folder
-from chain_client.swarm.iroh_transport import Binding, IrohTransport
+from chain_client.swarm.iroh_transport import IrohTransport
 from chain_client.swarm.messages import (
     ADDRESSES,
     MAX_MESSAGE,
@@ -19,7 +20,14 @@ from chain_client.swarm.messages import (
     MessageSigner,
     Request,
 )
-from chain_client.swarm.transport import PeerError, PeerUnreachable, Service, Transport
+from chain_client.swarm.transport import (
+    Binding,
+    OpenTransport,
+    PeerError,
+    PeerUnreachable,
+    Service,
+    Transport,
+)
 
 _SECONDS_BETWEEN_ADDRESS_REQUESTS = 1.0
 
@@ -33,42 +41,50 @@ class PeerConfig:
     given: Mapping[bytes, str] = field(default_factory=dict)  # addresses by peer key
 
 
-def retry_pauses(longest: float = 2.0) -> Iterator[float]:
-    pause = 0.02
-    while True:
-        yield pause
-        pause = min(2 * pause, longest)
+class RequestHandler(Protocol):
+    def allows(self, peer: bytes, /) -> bool:
+        """Whether this peer key is served."""
+
+    async def answer(self, peer: bytes, request: Request, /) -> bytes:
+        """Raises `PeerError` to refuse."""
+
+
+class ServeNobody:
+    """For a program that only makes requests."""
+
+    def allows(self, peer: bytes) -> bool:
+        return False
+
+    async def answer(self, peer: bytes, request: Request) -> bytes:
+        raise PeerError("asked a program that serves nothing")
+
+
+def peer_backoff(longest: float = 2.0) -> Iterator[float]:
+    return backoff(0.02, longest)
 
 
 class Peers:
-    """`admits` says which peer keys are served, and `answer` replies to their requests."""
-
     def __init__(
         self,
         identity: Keypair,
         run: bytes,
-        network: PeerConfig,
-        admits: Callable[[bytes], bool],
-        answer: Callable[[bytes, Request], Awaitable[bytes]],
+        config: PeerConfig,
+        open_transport: OpenTransport = IrohTransport.open,
     ) -> None:
         self.key = bytes(identity.pubkey())
-        self.notary = MessageSigner(identity, run)
-        self._seed, self._binding, self._admits, self._answer = (
-            bytes(identity)[:32],
-            network.binding,
-            admits,
-            answer,
-        )
-        folder = local_folder() if network.use_local_folder else None
-        self._book = AddressBook(self.notary, run, network.given, folder)
+        self.signer = MessageSigner(identity, run)
+        self._seed, self._binding, self._open_transport = bytes(identity)[:32], config.binding, open_transport
+        folder = local_folder() if config.use_local_folder else None
+        self._book = AddressBook(self.signer, run, config.given, folder)
         self._addresses_asked = 0.0
-        self._transport: Transport
 
     @asynccontextmanager
-    async def listening(self) -> AsyncIterator[AddressRecord]:
-        service = Service(self._admits, self._serve, MAX_MESSAGE)
-        async with IrohTransport.open(self._seed, self._binding, service) as self._transport:
-            with self._book.publishing(self.key, self._transport.addresses) as record:
+    async def listening(self, handler: RequestHandler) -> AsyncIterator[AddressRecord]:
+        """Requests can be made, and are served, inside this block."""
+        self._handler, service = handler, Service(handler.allows, self._serve, MAX_MESSAGE)
+        async with self._open_transport(self._seed, self._binding, service) as transport:
+            self._transport: Transport = transport
+            with self._book.publishing(self.key, transport.addresses) as record:
                 yield record
 
     @property
@@ -83,11 +99,11 @@ class Peers:
             return await self._request(peer, request, reply_limit)
         except PeerError:
             if peer not in self._transport.connected:
-                await self._trade_addresses()
+                await self._exchange_addresses()
             raise
 
     async def can_reach(self, peer: bytes) -> bool:
-        """True even if it then turns us away, as it does any key that is not on the roster."""
+        """True even if it then refuses us, as it does any key that is not on the roster."""
         try:
             await self._request(peer, GetAddresses(self._book.records[self.key]), MAX_MESSAGE)
         except PeerError as error:
@@ -98,11 +114,11 @@ class Peers:
         addresses = [] if peer in self._transport.connected else self._book.find(peer)
         return await self._transport.request(peer, addresses, REQUEST.encode(request), reply_limit)
 
-    async def _trade_addresses(self) -> None:
-        connected, now = self._transport.connected, time.monotonic()
-        if not connected or now - self._addresses_asked < _SECONDS_BETWEEN_ADDRESS_REQUESTS:
+    async def _exchange_addresses(self) -> None:
+        connected = self._transport.connected
+        if not connected or now() - self._addresses_asked < _SECONDS_BETWEEN_ADDRESS_REQUESTS:
             return
-        self._addresses_asked = now
+        self._addresses_asked = now()
         with suppress(PeerError):
             request = GetAddresses(self._book.records[self.key])
             for record in ADDRESSES.decode(
@@ -113,10 +129,10 @@ class Peers:
     async def _serve(self, peer: bytes, message: bytes) -> bytes:
         request = REQUEST.decode(message)
         if not isinstance(request, GetAddresses):
-            return await self._answer(peer, request)
+            return await self._handler.answer(peer, request)
         self._learn(request.mine)
-        return ADDRESSES.encode(tuple(r for r in self._book.records.values() if self._admits(r.peer)))
+        return ADDRESSES.encode(tuple(r for r in self._book.records.values() if self._handler.allows(r.peer)))
 
     def _learn(self, record: AddressRecord) -> None:
-        if self._admits(record.peer):
+        if self._handler.allows(record.peer):
             self._book.learn(record)

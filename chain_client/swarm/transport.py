@@ -1,12 +1,13 @@
 """All that the swarm needs from a network: authenticated requests between keys."""
 
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Protocol
 
 
 class PeerError(Exception):
-    """A peer is out of reach, lacks what we asked for, or broke the protocol. It is never our fault."""
+    """A peer is unreachable, lacks what we asked for, or broke the protocol."""
 
 
 class PeerUnreachable(PeerError):
@@ -15,11 +16,19 @@ class PeerUnreachable(PeerError):
 
 @dataclass(frozen=True)
 class Service:
-    """What a transport offers to callers."""
+    """How a transport answers incoming requests."""
 
-    admits: Callable[[bytes], bool]  # by key
+    allows: Callable[[bytes], bool]  # by key
     answer: Callable[[bytes, bytes], Awaitable[bytes]]  # from the caller's key and request
     request_limit: int
+
+
+@dataclass(frozen=True)
+class Binding:
+    ipv4: str  # HOST:PORT
+    ipv6: str
+    relays: bool
+    lookup: bool  # publish and resolve addresses through n0's public service
 
 
 class Transport(Protocol):
@@ -33,3 +42,8 @@ class Transport(Protocol):
 
     async def request(self, peer: bytes, addresses: Sequence[str], message: bytes, reply_limit: int) -> bytes:
         """Raises `PeerError` unless `peer` answers in time, with at most `reply_limit` bytes."""
+
+
+OpenTransport = Callable[
+    [bytes, Binding, Service], AbstractAsyncContextManager[Transport]
+]  # from a key's seed

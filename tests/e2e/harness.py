@@ -23,6 +23,7 @@ from chain_client.protocol.state import RunState
 
 COMMAND = [sys.executable, "-m", "chain_client"]
 SPEED = 20
+REPO = "member/uploads"  # on the stand-in hub
 PATIENCE = 240  # real seconds, for a loaded machine
 ENDLESS = 3000  # steps
 # In chain seconds. A round takes at least one, so 70 steps always span two epochs.
@@ -40,6 +41,12 @@ def wait_until(condition, what="a condition"):
 
 def contents(folder):
     return {file.name: file.read_bytes() for file in folder.iterdir()}
+
+
+def as_uploaded(folder):
+    return {
+        name.replace("manifest.json", "chain-client.json"): data for name, data in contents(folder).items()
+    }
 
 
 class Client:

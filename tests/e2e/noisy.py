@@ -12,14 +12,14 @@ from trainer.distro.payload import Result
 honest_train = LocalTrainer.train
 
 
-async def train(bench, duty):
-    trained = await honest_train(bench, duty)
+async def train(trainer, duty):
+    trained = await honest_train(trainer, duty)
     random, results = np.random.default_rng(duty.step), {}
-    for name, chunking in bench.schema.chunkings.items():
+    for name, chunking in trainer.schema.chunkings.items():
         indices = random.random((chunking.count, chunking.size)).argsort()[:, : chunking.kept]
         results[name] = Result(indices, random.normal(size=indices.shape))
     await asyncio.sleep(3 * trained.seconds)
-    return replace(trained, payload=bench.schema.write(results, step=duty.step, batch=duty.batch))
+    return replace(trained, payload=trainer.schema.write(results, step=duty.step, batch=duty.batch))
 
 
 if __name__ == "__main__":

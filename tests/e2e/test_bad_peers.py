@@ -86,16 +86,16 @@ class Rogue:
         self.payloads[claim.digest] = payload
         announcement = Announcement(me, self.epoch.id, height, Kind.RESULT, None, claim)
         if self.vice == "forged":
-            signed = self.peers.notary.sign(replace(announcement, sender=self.victim))
+            signed = self.peers.signer.sign(replace(announcement, sender=self.victim))
             return messages.ANNOUNCEMENTS.encode((signed, replace(signed, sender=me)))
-        return messages.ANNOUNCEMENTS.encode((self.peers.notary.sign(announcement),))
+        return messages.ANNOUNCEMENTS.encode((self.peers.signer.sign(announcement),))
 
-    async def payload(self, ledger, asker):
+    async def payload(self, round, asker):
         schema = PayloadSchema(
             self.shapes, DistroSettings(16, 4 if self.vice == "misshapen" else 8, one_bit=False)
         )
         random = np.random.default_rng(
-            [ledger.step, *self.vice.encode(), *(asker if self.vice == "two-faced" else ())]
+            [round.step, *self.vice.encode(), *(asker if self.vice == "two-faced" else ())]
         )
         results = {
             name: Result(
@@ -103,13 +103,13 @@ class Rogue:
             )
             for name, c in schema.chunkings.items()
         }
-        batch = ledger.batches[bytes(self.wallet.pubkey())]
-        payload = schema.write(results, step=ledger.step - (self.vice == "replayed"), batch=batch)
+        batch = round.batches[bytes(self.wallet.pubkey())]
+        payload = schema.write(results, step=round.step - (self.vice == "replayed"), batch=batch)
         if self.vice == "copied":
-            stolen = await self.steal(ledger.height)
+            stolen = await self.steal(round.height)
             header = schema.check(stolen)
             content = stolen.removeprefix(write_header(header.step, header.trainer_nonce, header.batch))
-            payload = write_header(ledger.step, 0, batch) + content
+            payload = write_header(round.step, 0, batch) + content
         spoilt = {
             "truncated": payload[:-9],
             "non-finite": payload.replace(

@@ -10,6 +10,7 @@ import pytest
 
 from chain_client.cli.demo.assets import SAMPLES_PER_CLIENT, SEQ_LEN
 from tests.e2e.harness import COMMAND, PATIENCE, PATIENT
+from tests.e2e.proxy import Proxy
 from tests.web import Answer, Site
 
 SAMPLE_BYTES = 2 * SEQ_LEN
@@ -23,17 +24,24 @@ def create_run(stage, location, clients, steps, times=PATIENT):
     stage.command("create-run", "--config-path", stage.run_file, "--open", "--start")
 
 
-def test_two_clients_train_on_a_web_servers_files_and_outlast_an_outage(stage):
+def test_two_clients_outlast_an_outage_of_the_datas_web_server_and_the_death_of_an_rpc(stage):
     steps, lost = 12, 5
-    with Site() as site:
+    with Site() as site, Proxy(stage.network.rpc_url, dies_at_witness=4) as proxy:
         files = f'url_template = "{site.url}/{{}}.ds", start_index = 1, n_left_pad_zeros = 2, num_files = 1'
         settings = 'token_size_in_bytes = "TwoBytes", shuffle = "DontShuffle"'
         create_run(stage, f"Http = {{ {settings}, location.NumberedFiles = {{ {files} }} }}", 2, steps)
         site.add("01.ds", (stage.folder / "data/text.ds").read_bytes())
         failing = (lost - 1) * 2 * SAMPLES_PER_CLIENT * SAMPLE_BYTES  # the first batch of that step
         site.meddle = lambda request, _: request.span.start == failing and Answer(503, {})
-        clients = [stage.client().start() for _ in range(2)]
+        fallback = "--ws-rpc", proxy.ws_url, "--rpc-2", stage.network.rpc_url
+        clients = [stage.client().start(*fallback, rpc=proxy.url), stage.client().start()]
         stage.finish(*clients)
+        assert proxy.dead
+
+    # The RPC died with a witness in flight, which landed once.
+    assert any(proxy.url in event["message"] for event in clients[0].events("Trouble"))
+    witnessed = [report.metadata.step for report in stage.witnesses() if report.signer == clients[0].key]
+    assert sorted(witnessed) == list(range(1, steps + 1))
 
     trained = sorted((e for client in clients for e in client.events("Trained")), key=lambda e: e["step"])
     troubles = [event["message"] for client in clients for event in client.events("Trouble")]

@@ -20,7 +20,7 @@ def test_every_base_unit_is_accounted_for(stage):
     def pool(name, *arguments):
         return command("pool", name, "--pool", 0, *arguments)
 
-    def holdings(mint, owners):
+    def status(mint, owners):
         """Of every owner that has any. They must add up to all that was ever minted."""
 
         async def read(connection):
@@ -43,7 +43,7 @@ def test_every_base_unit_is_accounted_for(stage):
     pool("deposit", "--amount", "60", "--yes", "-w", "ada.json")
     pool("deposit", "--amount", "30", "--yes", "-w", "bo.json")
     unspent = {"ada": 40 * MILLION, "bo": 70 * MILLION}
-    assert holdings(cash, owners) == unspent | {"pool": 90 * MILLION}
+    assert status(cash, owners) == unspent | {"pool": 90 * MILLION}
 
     # Its authority funds a run. The rate is odd, so two clients cannot share all of it.
     pool("extract", "--amount", "80")
@@ -54,7 +54,7 @@ def test_every_base_unit_is_accounted_for(stage):
     command("set-paused", "--resume")
     owners["run"] = stage.on_chain(lambda connection: Run.find(connection, stage.run_id)).main_authority
     unspent |= {"pool": 10 * MILLION, "owner": 5 * MILLION}
-    assert holdings(cash, owners) == unspent | {"run": 75 * MILLION}
+    assert status(cash, owners) == unspent | {"run": 75 * MILLION}
 
     # Two clients train and claim: one by the command, and one from Python.
     first, second = clients = [stage.client().start() for _ in range(2)]
@@ -76,5 +76,5 @@ def test_every_base_unit_is_accounted_for(stage):
     assert [pool("claim", "-w", f"{name}.json")["base_units"] for name in ("ada", "bo")] == [666, 333]
 
     owners |= {"first": first.key, "second": second.key}
-    assert holdings(cash, owners) == unspent | {"run": 75 * MILLION - 2 * pay, "first": pay, "second": pay}
-    assert holdings(reward, owners) == {"ada": 666, "bo": 333, "pool": 1}
+    assert status(cash, owners) == unspent | {"run": 75 * MILLION - 2 * pay, "first": pay, "second": pay}
+    assert status(reward, owners) == {"ada": 666, "bo": 333, "pool": 1}

@@ -38,6 +38,7 @@ def test_clients_with_different_layouts_end_with_the_same_bytes(stage):
     assert "2 replicas" in plans[2] or "2 shards" in plans[2]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="needs prlimit")
 def test_running_out_of_memory_in_mid_round_loses_neither_the_batch_nor_the_place(stage, monkeypatch):
     monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "65536")  # so that freed tensors leave the heap

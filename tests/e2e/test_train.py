@@ -117,7 +117,10 @@ def is_gone(process):
     return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, *[signal.SIGKILL] * (sys.platform == "linux")])
+@pytest.mark.parametrize(
+    "number",
+    [signal.SIGINT, *[pytest.param(signal.SIGKILL, marks=pytest.mark.slow)] * (sys.platform == "linux")],
+)
 def test_a_stopped_demo_leaves_no_process(number, tmp_path):
     with psutil.Popen([*COMMAND, "demo", "--out", tmp_path], stderr=subprocess.PIPE, text=True) as demo:
         try:

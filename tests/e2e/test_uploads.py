@@ -1,76 +1,14 @@
 """Clients upload to stand-ins of the hub and of Google Cloud Storage, and others go on from there."""
 
-import json
 import re
 import threading
-from pathlib import Path
 
 import pytest
 
-from chain_client.protocol.model import P2PCheckpoint, P2PGcsCheckpoint, location_of
-from chain_client.protocol.state import RunState
-from tests.e2e.harness import ENDLESS, contents
+from chain_client.protocol.model import P2PGcsCheckpoint, location_of
+from tests.e2e.harness import ENDLESS, REPO, contents
 from tests.standins.gcs import Gcs
-from tests.standins.hub import READ_TOKEN, TOKEN, Hub
-from tests.standins.server import CUT, DAMAGE
-
-REPO = "member/uploads"
-
-
-@pytest.fixture
-def hub(monkeypatch, tmp_path):
-    monkeypatch.setenv("HF_TOKEN", TOKEN)
-    with Hub() as server:
-        server.commit(REPO, {})
-        yield server.use(monkeypatch, tmp_path / "hub")
-
-
-def as_uploaded(folder):
-    return {
-        name.replace("manifest.json", "chain-client.json"): data for name, data in contents(folder).items()
-    }
-
-
-def test_a_run_whose_clients_all_left_goes_on_from_an_upload(stage, hub, monkeypatch):
-    stage.create_run(clients=2, steps=ENDLESS, round_witness_time=8)
-    hub.fail("PUT /lfs", DAMAGE)
-    first, other = stage.client().start("--hub-repo", REPO, "--keep-steps", 1), stage.client().start()
-    reported = first.wait_for("Uploaded", lambda event: event["signature"])
-    assert any("failed" in event["message"] for event in first.events("Trouble"))
-    for client in (first, other):
-        client.wait_for("Applied", lambda event: event["step"] > reported["step"])
-        assert len(client.loaded()) == 1
-
-    other.kill()
-    waiting = stage.wait_for(
-        lambda state: (
-            state.coordinator.run_state is RunState.WaitingForMembers
-            and len(state.clients_state.pending) == 1
-        ),
-        "the run to be short of a client",
-    )
-    step = waiting.coordinator.progress.step - 1
-    assert first.wait_for("Uploaded", step=step)["signature"]
-    first.kill()
-    assert stage.state().coordinator.llm.checkpoint == P2PCheckpoint(REPO, hub.repository(REPO).head)
-
-    hub.fail("GET .*safetensors", CUT)
-    second = stage.client().start("--hub-repo", REPO)
-    final = stage.wind_up(second)
-    assert second.loaded() == [first.saved()[step]]
-    assert stage.state().coordinator.llm.checkpoint == P2PCheckpoint(REPO, hub.repository(REPO).head)
-    assert hub.repository(REPO).files == as_uploaded(final)
-
-    fetched = json.loads(stage.command("fetch", "--out", "fetched", "--json").stdout)
-    assert contents(stage.folder / fetched["folder"]) == contents(final)
-    cached = json.loads(stage.command("predownload", "--model", "--json").stdout)
-    assert contents(Path(cached["model"])) == as_uploaded(final)
-    for client in (first, second):
-        assert "Secret" not in client.log.read_text() + client.errors.read_text()
-
-    monkeypatch.setenv("HF_TOKEN", READ_TOKEN)
-    (line,) = second.start("--hub-repo", REPO).finish(1).errors.read_text().splitlines()
-    assert "write access" in line
+from tests.standins.server import CUT
 
 
 @pytest.mark.slow

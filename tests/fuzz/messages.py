@@ -25,16 +25,16 @@ FILES = (
 def seeds():
     wallet, digest = b"w" * 32, b"d" * 32
     result = Announcement(wallet, 1_700_000_000, 3, Kind.RESULT, b"l" * 32, ResultClaim(b"c" * 32, digest, 9))
-    snapshot = CheckpointId(2, 30, 8, b"o" * 32, digest)
-    holdings = m.CheckpointStatus(3, snapshot, (NOTARY.sign(Vote(wallet, snapshot)),) * 2)
+    checkpoint = CheckpointId(2, 30, 8, b"o" * 32, digest)
+    status = m.CheckpointStatus(3, checkpoint, (NOTARY.sign(Vote(wallet, checkpoint)),) * 2)
     address = NOTARY.sign(m.AddressRecord(bytes(KEY.pubkey()), 5, ("127.0.0.1:9", "[::1]:9")))
-    requests = [m.PollAnnouncements(1, 2), m.GetResults(1, 2), m.GetPayload(digest), holdings]
+    requests = [m.PollAnnouncements(1, 2), m.GetResults(1, 2), m.GetPayload(digest), status]
     requests += [m.GetFileList(digest), m.GetPiece(digest, 1, 2), m.GetAddresses(address)]
     announcements = tuple(map(NOTARY.sign, [result, Announcement(wallet, 1, 0, Kind.ABSTAIN, None)]))
     samples = [
         requests,
         [announcements, ()],
-        [holdings, m.CheckpointStatus(0, None, ())],
+        [status, m.CheckpointStatus(0, None, ())],
         [(address, address)],
     ]
     for choice, (codec, values) in enumerate(zip(CODECS, samples, strict=True)):

@@ -15,6 +15,11 @@ from tests.protocol.test_epoch import Swarm
 from trainer.errors import TrainerError
 
 
+class Payloads(dict):
+    def __missing__(self, result):
+        return result.sender, result.height
+
+
 class Scene:
     def __init__(self, percent):
         self.changed, self.events, self.asked = Signal(), [], []
@@ -35,7 +40,7 @@ class Scene:
     async def epoch_of(self, clients):
         self.swarm = Swarm(states.warmup(clients))
         self.epoch = self.swarm.epochs[0]
-        exchange = SimpleNamespace(payload=lambda result: (result.sender, result.height))
+        exchange = SimpleNamespace(payloads=Payloads())
         async with background(self.auditor.follow(self.epoch, exchange, self.changed)):
             yield self
 

@@ -4,8 +4,8 @@ from chain_client.protocol.audit import ROUNDS, PeerScores, Scores, Verdict, mar
 
 
 def findings(*rounds):
-    dossier = PeerScores()
-    return [dossier.add(Scores(*scores)) for scores in rounds]
+    peer = PeerScores()
+    return [peer.add(Scores(*scores)) for scores in rounds]
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from hashlib import sha256
 import pytest
 
 from chain_client.protocol import duties, model
+from chain_client.protocol import round as round_module
 from chain_client.protocol.announcements import Kind, ResultClaim
 from chain_client.protocol.bloom import Bloom
 from chain_client.protocol.committee import Selection
@@ -49,7 +50,7 @@ class Swarm:
     def say(self, number, announcement):
         for listener, epoch in enumerate(self.epochs):
             if (number, listener) not in self.cut:
-                epoch.hear(announcement)
+                epoch.announced(announcement)
 
     def work(self):
         while pending := [
@@ -100,7 +101,7 @@ def test_warmup_is_witnessed_once_everyone_is_ready():
         assert not due(first, duties.SendWarmupWitness)
         epoch.loaded(WEIGHTS)
         assert list(epoch.due()) == [duties.Announce(0, Kind.READY)]
-        first.hear(epoch.announcement(0, Kind.READY))
+        first.announced(epoch.announcement(0, Kind.READY))
     assert list(first.due()) == [duties.SendWarmupWitness()]
     witness = first.witness(KEYS, KEYS)
     assert (witness.proof.position, witness.proof.witness, witness.participant_bloom) == (0, 0, Bloom())
@@ -162,7 +163,7 @@ def test_a_missed_result_that_the_witnesses_hold_is_sought_and_never_skipped():
     assert len(swarm.did(2, duties.Train)) == 2
 
     for result in swarm.epochs[1].rounds[0].held:
-        swarm.epochs[2].hear(result)
+        swarm.epochs[2].announced(result)
     swarm.work()
     assert swarm.applied(2) == [[0, 1, 2]]
 
@@ -182,7 +183,7 @@ def test_between_two_results_for_one_batch_arrival_order_does_not_matter(order):
     epoch = Epoch(wallet(0), state)
     epoch.loaded(WEIGHTS)
     for number in order:
-        epoch.hear(rivals[number])
+        epoch.announced(rivals[number])
         epoch.received(rivals[number], 0)
     blank = epoch.witness(KEYS, KEYS)
     split = [
@@ -197,15 +198,15 @@ def test_decoys_cannot_crowd_out_the_result_that_the_witnesses_hold():
     swarm.cut = {(0, 2)}
     victim = swarm.play(3).epochs[2]
     for number in range(100):
-        victim.hear(swarm.epochs[0].announcement(0, Kind.RESULT, claim("decoy", number)))
+        victim.announced(swarm.epochs[0].announcement(0, Kind.RESULT, claim("decoy", number)))
     assert duties.QueryMissingResults(0) in victim.due()
     for result in swarm.epochs[1].rounds[0].held:
-        victim.hear(result)
+        victim.announced(result)
     swarm.work()
     assert swarm.applied(2) == [[0, 1, 2]]
 
 
-def test_a_dead_client_is_accused_from_height_two_one_at_a_time():
+def test_a_dead_client_is_reported_from_height_two_one_at_a_time():
     swarm = Swarm(states.warmup(4))
     swarm.dead = {1, 2}
     assert swarm.play(2).did(0, duties.SendHealthCheck) == []
@@ -230,6 +231,17 @@ def test_after_a_sweep_the_proof_has_the_new_index_and_the_old_shuffle():
     assert [member.signer for member in members_at(swarm.state, 3)] == [wallet(n) for n in (1, 2, 3)]
 
 
+def test_a_client_that_is_out_of_sync_reads_each_rounds_filters_once(monkeypatch):
+    swarm, reads = Swarm(states.warmup(4)), []
+    epoch = swarm.epochs[0]
+    epoch.mark_desynced("its workers crashed")
+    swarm.play(3)
+    before = list(epoch.due())
+    monkeypatch.setattr(Bloom, "__contains__", lambda *asked: reads.append(asked))
+    monkeypatch.setattr(round_module, "holders", lambda *asked: reads.append(asked))
+    assert list(epoch.due()) == before and not reads
+
+
 def test_a_client_that_was_late_once_is_spared():
     swarm = Swarm(states.warmup(3))
     swarm.cut = {(0, 1), (0, 2)}
@@ -239,7 +251,7 @@ def test_a_client_that_was_late_once_is_spared():
     assert swarm.did(1, duties.SendHealthCheck) == []
 
 
-def test_a_client_without_a_batch_is_vouched_for_and_never_accused():
+def test_a_client_without_a_batch_is_vouched_for_and_never_reported():
     swarm = Swarm(states.warmup(4, global_batch_size_start=1, global_batch_size_end=1)).play(4)
     assert sum(len(swarm.did(n, duties.Train)) for n in range(4)) == 4
     assert not any(swarm.did(n, duties.SendHealthCheck) for n in range(4))
@@ -254,7 +266,7 @@ def test_skipped_states_are_replayed_from_the_ring():
     swarm.show(states.next_round(swarm.state))
     for height in (1, 2):
         for result in swarm.epochs[0].rounds[height].held:
-            swarm.epochs[2].hear(result)
+            swarm.epochs[2].announced(result)
     swarm.work()
     assert swarm.did(2, duties.Apply) == swarm.did(0, duties.Apply)
     assert swarm.did(2, duties.Train)[-1].height == 3
@@ -266,7 +278,7 @@ def test_a_client_that_missed_too_much_abstains():
     swarm.dead = {2}
     swarm.play(5).dead = set()
     swarm.play()
-    assert "left the chain's memory" in swarm.epochs[2].out_of_step
+    assert swarm.epochs[2].desync_reason
     assert len(swarm.did(2, duties.Train)) == 1
     assert duties.Announce(6, Kind.ABSTAIN) in swarm.done[2]
 
@@ -293,9 +305,9 @@ def test_weights_that_fell_behind_are_saved_only_if_nobody_went_further(holder_d
         swarm.play()
     swarm.dead = {0} if holder_dies else set()
     behind = swarm.play(2 * RETAINED_ROUNDS).epochs[1]
-    assert "could not be applied in time" in behind.out_of_step
+    assert behind.desync_reason
     assert behind.has_weights is holder_dies and not behind.caught_up
-    behind.fall_out("the engine crashed")
+    behind.mark_desynced("the engine crashed")
     assert not behind.has_weights
 
 
@@ -308,19 +320,19 @@ def test_rounds_first_seen_in_a_pause_are_read_with_the_epochs_own_settings():
 
 def test_when_nobody_can_train_the_epoch_is_left_to_end():
     swarm = Swarm(states.warmup(1)).play()
-    swarm.epochs[0].fall_out("its worker died")
+    swarm.epochs[0].mark_desynced("its worker died")
     swarm.play(2)
     assert [duty.height for duty in swarm.did(0, duties.SendWitness)] == [0, 1]
 
 
-def test_an_unseen_end_of_the_epoch_leaves_a_client_out_of_step():
-    for next_start, out_of_step in [(3, False), (4, True)]:
+def test_an_unseen_end_of_the_epoch_leaves_a_client_out_of_sync():
+    for next_start, is_out_of_sync in [(3, False), (4, True)]:
         swarm = Swarm(states.warmup(1)).play(2)
         swarm.show(
             states.changed(states.warmup(1), epoch={"start_timestamp": 2000, "start_step": next_start})
         )
         assert swarm.epochs[0].over
-        assert bool(swarm.epochs[0].out_of_step) is out_of_step
+        assert bool(swarm.epochs[0].desync_reason) is is_out_of_sync
 
 
 def test_a_restarted_client_publishes_nothing_for_that_round_and_witnesses_none_it_did_not_follow():
@@ -337,7 +349,7 @@ def test_a_restarted_client_publishes_nothing_for_that_round_and_witnesses_none_
 @pytest.mark.parametrize(("weights", "losers"), [("aab", [2]), ("baa", [0]), ("ab", [1]), ("abc", [1, 2])])
 def test_a_client_whose_weights_are_outvoted_publishes_nothing(weights, losers):
     swarm = Swarm(states.warmup(len(weights)), [letter.encode() * 32 for letter in weights]).play()
-    assert [n for n in range(len(weights)) if swarm.epochs[n].out_of_step] == losers
+    assert [n for n in range(len(weights)) if swarm.epochs[n].desync_reason] == losers
     assert [n for n in range(len(weights)) if not swarm.did(n, duties.Train)] == losers
 
 
@@ -347,14 +359,14 @@ def test_applying_other_results_is_noticed_in_the_same_round():
     (duty,) = due(swarm.epochs[0], duties.Apply)
     swarm.epochs[0].did_apply(replace(duty, results=duty.results[1:]))
     swarm.work()
-    assert [bool(epoch.out_of_step) for epoch in swarm.epochs] == [True, False, False]
+    assert [bool(epoch.desync_reason) for epoch in swarm.epochs] == [True, False, False]
 
 
 def test_a_malformed_result_is_not_witnessed_or_waited_for():
     state = states.next_round(states.warmup(2))
     epoch, bad = Epoch(wallet(0), state), Epoch(wallet(1), state).announcement(0, Kind.RESULT, claim())
     epoch.loaded(WEIGHTS)
-    epoch.hear(bad)
+    epoch.announced(bad)
     assert due(epoch, duties.Fetch) == [duties.Fetch(bad)]
     epoch.refused(bad)
     epoch.observe(states.next_round(state))
@@ -368,18 +380,18 @@ def test_of_two_results_with_one_content_the_later_announced_is_not_witnessed():
     original, copy = (Epoch(wallet(n), state).announcement(0, Kind.RESULT, claim(n)) for n in (2, 1))
     epoch = Epoch(wallet(0), state)
     for result in (original, copy):
-        epoch.hear(result)
+        epoch.announced(result)
     for result in (copy, original):
         epoch.received(result, 0)
-    assert epoch.found_twins(copy, original) == epoch.found_twins(original, copy) == copy
+    assert epoch.mark_duplicate(copy, original) == epoch.mark_duplicate(original, copy) == copy
     assert epoch.rounds[0].attestation() == ([participant_key(wallet(2))], [original.result.commitment])
 
 
 def test_strangers_and_other_epochs_are_not_heard():
     state = states.next_round(states.warmup(2))
     epoch, genuine = Epoch(wallet(0), state), Epoch(wallet(1), state).announcement(0, Kind.RESULT, claim())
-    for wrong in ({"sender": wallet(7)}, {"epoch": 5}, {"height": 1}):
-        epoch.hear(replace(genuine, **wrong))
+    for wrong in ({"sender": wallet(7)}, {"epoch_id": 5}, {"height": 1}):
+        epoch.announced(replace(genuine, **wrong))
     assert epoch.rounds[0].candidates == {}
 
 

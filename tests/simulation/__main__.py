@@ -1,4 +1,4 @@
-"""Plays seeded schedules of faults against the protocol's rules and the coordinator program."""
+"""Plays seeded schedules of faults against real nodes and the coordinator program."""
 
 import argparse
 import sys
@@ -13,7 +13,7 @@ def attempt(seed):
     began = time.process_time()
     try:
         counts, failure = simulate(seed), None
-    except Exception as error:  # noqa: BLE001 - a crash in the rules is a finding too
+    except Exception as error:  # noqa: BLE001 - a crash in the node is a finding too
         counts, failure = Counter(), f"{type(error).__name__}: {error}"
     return counts, failure, time.process_time() - began
 

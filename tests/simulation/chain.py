@@ -1,7 +1,10 @@
-"""The coordinator program on LiteSVM, with a clock that follows the timeline."""
+"""The coordinator program on LiteSVM under virtual time, and a client's unreliable link to it."""
 
+import asyncio
 import struct
+from contextvars import Context
 from functools import cache
+from types import SimpleNamespace
 
 from solders.message import Message
 from solders.signature import Signature
@@ -9,13 +12,17 @@ from solders.transaction import Transaction
 from solders.transaction_metadata import FailedTransactionMetadata
 
 from chain_client import decode_coordinator
-from chain_client.protocol.state import NodeIdentity
+from chain_client.chain.errors import ProgramError, RpcUnavailable
+from chain_client.chain.programs.coordinator.run import Run
+from chain_client.chain.programs.ids import Programs
+from chain_client.concurrency import Signal, now
 from tests.localnet.programs import runs
-from tests.localnet.programs.harness import COORDINATOR, SOL, SYSTEM, Chain, meta
+from tests.localnet.programs.harness import COORDINATOR, SOL, SYSTEM, Chain
 
 GENESIS = 1_700_000_000
 SLOT_SECONDS = 0.4
-_METADATA = bytes(389)
+_CONFIRMATION_SECONDS = 0.5
+_RETRY_SECONDS = 2
 
 
 @cache
@@ -27,85 +34,112 @@ def _created_run():
     return run, run.chain.data(run.address)
 
 
-def _witness_bytes(witness):
-    proof, filters = witness.proof, (witness.participant_bloom, witness.broadcast_bloom)
-    packed = b"".join(struct.pack("<24Q", *bloom.keys, *bloom.bits) for bloom in filters)
-    return struct.pack("<QQB", proof.position, proof.index, proof.witness) + packed + witness.broadcast_merkle
-
-
 class Coordinator:
-    """`publish` gets the account once for each slot in which it changed, as an RPC's subscribers do."""
+    """`history` gains the account once for each slot in which it changed, as an RPC's subscribers see it."""
 
-    def __init__(self, timeline, schedule, publish):
-        self._timeline, self._publish = timeline, publish
-        self._run, blank = _created_run()
-        self._chain, self._config = self._run.chain, dict(schedule.config)
-        self._chain.put(self._run.address, blank, COORDINATOR)
+    def __init__(self, schedule, on_change, on_landing):
+        self._on_change, self._on_landing = on_change, on_landing
+        raw, blank = _created_run()
+        self._chain, self.wallets, self.authorization = raw.chain, raw.clients, raw.authorization
+        self._chain.put(raw.address, blank, COORDINATOR)
         self._chain.put(self._chain.fee_payer.pubkey(), b"", SYSTEM, 10 * SOL)
-        keys = [bytes(wallet.pubkey()) for wallet in self._run.clients[: schedule.clients]]
-        self.identities = [NodeIdentity(key, key) for key in keys]
-        self.history, self._data, self._slot_is_open = [], None, False
+        connection, owner = SimpleNamespace(programs=Programs(), endpoint="simulation"), raw.owner.pubkey()
+        self.run = Run(connection, raw.run_id.decode(), raw.instance, raw.address, owner, owner)
+        self.history, self.changed, self._data, self._slot_is_open = [], Signal(), None, False
 
         model = bytearray(runs.model())
         struct.pack_into("<I", model, 5, schedule.cold_start_steps)
-        assert self.execute(self._run.update(config=runs.config(**self._config), model=bytes(model)))
-        assert self.execute(self._run.set_paused(False))
+        self.execute(raw.update(config=runs.config(**schedule.config), model=bytes(model)))
+        self.execute(raw.set_paused(False))
         self._close_slot()
 
     @property
     def state(self):
-        return self.history[-1]
+        return self.history[-1].state
 
     def execute(self, instruction):
-        now = self._timeline.now
-        self._chain.set_clock(GENESIS + int(now), int(now / SLOT_SECONDS))
+        """Raises `ProgramError` if the program refuses it."""
+        self._chain.set_clock(GENESIS + int(now()), int(now() / SLOT_SECONDS))
         # Nobody forges a transaction here, so the time that signing takes is saved.
         svm, payer = self._chain.svm, self._chain.fee_payer.pubkey()
         message = Message.new_with_blockhash([instruction], payer, svm.latest_blockhash())
         signatures = [Signature.new_unique() for _ in message.signer_keys()]
-        if isinstance(
-            svm.send_transaction(Transaction.populate(message, signatures)), FailedTransactionMetadata
-        ):
-            return False
+        outcome = svm.send_transaction(Transaction.populate(message, signatures))
+        if isinstance(outcome, FailedTransactionMetadata):
+            code = getattr(outcome.err().err, "code", None)
+            name, text = (code and self.run.program.error(code)) or (None, "aborted")
+            raise ProgramError(text, name, code)
+        self._on_landing(self.run.program.instruction_name(instruction.data))
         if not self._slot_is_open:
             self._slot_is_open = True
-            self._timeline.after(SLOT_SECONDS - now % SLOT_SECONDS, self._close_slot)
-        return True
+            asyncio.get_running_loop().call_later(SLOT_SECONDS - now() % SLOT_SECONDS, self._close_slot)
 
     def _close_slot(self):
         self._slot_is_open = False
-        data = self._chain.data(self._run.address)
+        data = self._chain.data(self.run.account_address)
         if data[:-8] != self._data:  # a tick that does nothing changes only the nonce
             self._data = data[:-8]
-            self.history.append(decode_coordinator(data).state)
-            self._timeline.after(0, self._publish, len(self.history) - 1)
+            self.history.append(decode_coordinator(data))
+            self._on_change(self.state)
+            self.changed.notify()
 
-    # Instructions
 
-    def join(self, client):
-        wallet = self._run.clients[client]
-        accounts = meta(wallet, "s"), meta(self._run.authorization)
-        return self._run.call("join_run", bytes(wallet.pubkey()) * 2, *accounts)
+class ChainLink:
+    """The node's `Chain`."""
 
-    def tick(self, client):
-        return self._signed(client, "tick")
+    def __init__(self, coordinator, network, client):
+        self._coordinator, self._network, self._client = coordinator, network, client
 
-    def warmup_witness(self, client, witness):
-        return self._signed(client, "warmup_witness", _witness_bytes(witness))
+    async def read(self):
+        """The account's place in the history. It may be stale by the time that it arrives."""
+        while True:
+            version = len(self._coordinator.history) - 1
+            seconds, arrives = self._network.to_rpc(self._client)
+            await asyncio.sleep(seconds if arrives else seconds + _RETRY_SECONDS)
+            if arrives:
+                return version
 
-    def witness(self, client, witness):
-        return self._signed(client, "witness", _witness_bytes(witness) + _METADATA)
+    async def follow(self):
+        history = self._coordinator.history
+        while True:
+            version = await self.read()
+            yield history[version]
+            while len(history) == version + 1:
+                await self._coordinator.changed.wait()
 
-    def health_check(self, client, duty):
-        proof = struct.pack("<BQQ", runs.TRAINER, duty.position, duty.index)
-        return self._signed(client, "health_check", duty.client.signer + duty.client.p2p_identity + proof)
+    async def send(self, instruction):
+        """Once it has left, a transaction lands even if its sender has died or cancelled it."""
+        seconds, arrives = self._network.to_rpc(self._client)
+        if not arrives:
+            await asyncio.sleep(_RETRY_SECONDS)
+            raise RpcUnavailable("the RPC did not answer")
+        if self._coordinator.run.program.instruction_name(instruction.data) == "witness":
+            seconds += self._network.witness_delay(self._client)
+        errors = []
 
-    def set_paused(self, paused):
-        return self._run.set_paused(paused)
+        def land():
+            try:
+                self._coordinator.execute(instruction)
+            except ProgramError as error:
+                errors.append(error)
 
-    def update(self, **changes):
-        self._config |= changes
-        return self._run.update(config=runs.config(**self._config))
+        asyncio.get_running_loop().call_later(seconds, land, context=Context())
+        await asyncio.sleep(seconds + _CONFIRMATION_SECONDS)
+        if errors:
+            raise errors[0]
+        return Signature.default()
 
-    def _signed(self, client, name, arguments=b""):
-        return self._run.signed(self._run.clients[client], name, arguments)
+    async def balance(self):
+        return 10 * SOL
+
+
+class VirtualClock:
+    """The node's `Clock`."""
+
+    rate = 1.0
+
+    def now(self):
+        return GENESIS + now()
+
+    async def sleep_until(self, chain_time):
+        await asyncio.sleep(chain_time - self.now() + 0.001)

@@ -5,13 +5,16 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 WARMUP_SECONDS, ROUND_SECONDS = 8, 6
+CLIENT_COUNTS = {1: 80, 2: 250, 3: 340, 4: 190, 5: 80, 6: 35, 8: 20, 16: 4, 32: 1}  # in 1,000 schedules
 
 
-class Trouble(StrEnum):
+class FaultKind(StrEnum):
     CRASH = "crash"  # killed, and started again at the end with the same disk
+    WORKER_CRASH = "worker crash"  # their weights are lost, and the trainer's next call fails
+    SUSPEND = "suspend"  # as by SIGSTOP
     PARTITION = "partition"  # these reach each other and the chain, and no other peer
     BAD_LINKS = "bad links"  # their messages to and from peers are lost, delayed and reordered
-    BLACKOUT = "blackout"  # no RPC
+    RPC_OUTAGE = "RPC outage"
     BAD_RPC = "bad RPC"  # updates and transactions are lost, delayed and reordered
     LATE_WITNESS = "late witness"  # their witnesses take about a round to land
     SLOW = "slow"  # loading, training and saving
@@ -21,7 +24,7 @@ class Trouble(StrEnum):
 
 @dataclass(frozen=True)
 class Fault:
-    kind: Trouble
+    kind: FaultKind
     start: float
     end: float
     clients: tuple[int, ...]
@@ -37,14 +40,10 @@ class Schedule:
     @classmethod
     def of(cls, seed):
         source = random.Random(seed)
-        clients = source.choices([1, 2, 3, 4, 5, 6, 8, 16, 32], [80, 240, 330, 190, 80, 40, 25, 9, 6])[0]
+        (clients,) = source.choices(list(CLIENT_COUNTS), list(CLIENT_COUNTS.values()))
         least = source.randint(1, clients)
         batch = clients * source.choice([1, 1, 3])
-        config = {
-            "warmup_time": WARMUP_SECONDS,
-            "cooldown_time": 3,
-            "max_round_train_time": ROUND_SECONDS,
-            "round_witness_time": 2,
+        config = _TIMES | {
             "warmup_tokens": source.choice([0, 0, 64 * 10 * batch]),
             "epoch_time": source.choice([14, 14, 20, 20, 30, 75]) if clients < 8 else 14,
             "total_steps": source.choice([1000] * 5 + [source.randint(4, 16)]),
@@ -53,29 +52,42 @@ class Schedule:
             "witness_nodes": source.choice([0, source.randint(1, least)]),
             "batch_size_start": source.randint(1, batch),
             "batch_size_end": batch,
-            "extra_time": 2,
         }
-        # One schedule in eight has nothing else wrong, so that nothing excuses a split.
+        # One schedule in eight has only equivocation, so that nothing excuses different weights.
         only_lies = clients > 2 and source.random() < 1 / 8
-        kinds = [Trouble.CRASH, *Trouble]
+        kinds = source.choices([FaultKind.CRASH, *FaultKind], k=source.randint(1, 5))
         faults = []
-        for kind in [Trouble.EQUIVOCATION] if only_lies else source.choices(kinds, k=source.randint(1, 5)):
+        for kind in [FaultKind.EQUIVOCATION] if only_lies else kinds:
             start = source.uniform(0, 35)
             victims = source.sample(range(clients), source.choice([1, source.randint(1, clients)]))
             end = start + source.choice([2, 8, 20, 45]) * source.uniform(0.5, 1.5)
-            if kind is Trouble.EQUIVOCATION:
+            if kind is FaultKind.EQUIVOCATION:
                 victims, end = [seed % clients], start + 40
             faults.append(Fault(kind, round(start, 2), round(end, 2), tuple(sorted(victims))))
         return cls(clients, config, int(only_lies or source.random() < 1 / 4), tuple(faults))
 
+    @classmethod
+    def scripted(cls, clients, *faults, cold_start_steps=0, **settings):
+        """An endless run that needs all of `clients` for an epoch, with any of its settings changed."""
+        config = _TIMES | {
+            "epoch_time": 30,
+            "total_steps": 1000,
+            "init_min_clients": clients,
+            "min_clients": 1,
+            "batch_size_start": 16,
+            "batch_size_end": 16,
+        }
+        return cls(clients, config | settings, cold_start_steps, tuple(Fault(*fault) for fault in faults))
+
     @property
-    def calm_from(self):
+    def last_fault_ends(self):
         return max((fault.end for fault in self.faults), default=0)
 
-    def afflicted(self, kind, client, moment):
-        return any(f.kind is kind and f.start <= moment < f.end and client in f.clients for f in self.faults)
 
-    def is_disturbed(self, start, end):
-        """Whether anything but lies and pauses was wrong at some time between the two."""
-        mild = (Trouble.EQUIVOCATION, Trouble.PAUSE)
-        return any(f.kind not in mild and f.start <= end and start <= f.end for f in self.faults)
+_TIMES = {
+    "warmup_time": WARMUP_SECONDS,
+    "cooldown_time": 3,
+    "max_round_train_time": ROUND_SECONDS,
+    "round_witness_time": 2,
+    "extra_time": 2,
+}

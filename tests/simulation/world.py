@@ -1,16 +1,26 @@
-"""One schedule, played from the run's start until it has recovered from its faults."""
+"""A run on the real program, with real nodes, under virtual time."""
 
+import asyncio
 import random
+import tempfile
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from unittest.mock import patch
 
-from chain_client.protocol.checkpoint_choice import EpochBoundary
+from chain_client.chain.errors import ProgramError
+from chain_client.concurrency import background, now
+from chain_client.node import epoch_loop, events
 from chain_client.protocol.state import RunState
 from tests.simulation.chain import Coordinator
-from tests.simulation.memo import remembering
+from tests.simulation.client import Client
+from tests.simulation.hub import FolderHub
 from tests.simulation.network import Network
-from tests.simulation.node import Node
-from tests.simulation.referee import Referee, Violation
-from tests.simulation.schedule import Schedule, Trouble
-from tests.simulation.timeline import Task, Timeline
+from tests.simulation.referee import ObservedEpoch, Referee, Violation
+from tests.simulation.schedule import FaultKind, Schedule
+from tests.simulation.speedups import speedups
+from tests.simulation.trainer import read_weights
+from tests.simulation.virtual_time import VirtualTimeLoop
 
 RECOVERY_SECONDS = 400
 _OPERATOR_PATIENCE = 40
@@ -18,102 +28,189 @@ _OPERATOR_PATIENCE = 40
 
 def simulate(seed, trace=None, schedule=None):
     """Returns counts of what happened, or raises `Violation`. The seed draws a schedule if none is given."""
-    with remembering():
-        return World(schedule or Schedule.of(seed), random.Random(f"weather {seed}"), trace).play()
+    return play(_recover_from_faults, schedule or Schedule.of(seed), seed, trace)
+
+
+def play(scenario, schedule, seed=0, trace=None):
+    """Runs `await scenario(world)` under the referee, for at most an hour of virtual time."""
+
+    async def main(folder):
+        async with asyncio.timeout(3600), background() as tasks:
+            world = World(schedule, seed, folder, tasks, trace)
+            try:
+                await scenario(world)
+            finally:
+                for client in world.clients:
+                    asyncio.get_running_loop().resume(client)
+        return world.referee.counts
+
+    def fail(loop, context):
+        errors.append(context.get("exception") or AssertionError(context["message"]))
+
+    errors = []
+    random.seed(seed)  # the node's own choices
+    with (
+        speedups(),
+        patch.object(epoch_loop, "Epoch", ObservedEpoch),
+        tempfile.TemporaryDirectory() as folder,
+        asyncio.Runner(loop_factory=VirtualTimeLoop) as runner,
+    ):
+        runner.get_loop().set_exception_handler(fail)
+        try:
+            return runner.run(main(Path(folder)))
+        finally:
+            if errors:  # raised in a callback, where asyncio would only log it
+                raise errors[0]
 
 
 class World:
-    alive = True
-
-    def __init__(self, schedule, source, trace):
-        self.schedule, self.source, self.timeline = schedule, source, Timeline()
-        self.network = Network(self.timeline, schedule, source)
+    def __init__(self, schedule, seed, folder, tasks, trace):
+        self.schedule, self.folder, self.tasks, self.clients = schedule, folder, tasks, []
+        self.network = Network(schedule.faults, random.Random(f"network {seed}"))
+        self.hub = FolderHub(folder / "hub")
         self.referee = Referee(self, trace)
-        self.chain = Coordinator(self.timeline, schedule, self._publish)
-        self.number = {identity.signer: n for n, identity in enumerate(self.chain.identities)}.get
-        self.nodes, self._disks = [None] * schedule.clients, [{} for _ in range(schedule.clients)]
-        self._has_finished = False
+        self.chain = Coordinator(schedule, self.referee.observe, self.referee.landed)
 
-    def play(self):
-        referee, schedule = self.referee, self.schedule
-        referee.trace(
-            f"{schedule.clients} clients, {schedule.cold_start_steps} cold steps, {schedule.config}"
-        )
-        for number in range(schedule.clients):
-            self.timeline.after(self.source.uniform(0, 1), self._start, number)
-        for fault in schedule.faults:
-            Task(self.timeline, self, self._inflict(fault))
-        Task(self.timeline, self, self._operate())
-        self.timeline.run(self._is_done, schedule.calm_from + RECOVERY_SECONDS)
-        if not self._is_done():
+    def client(self):
+        self.clients.append(Client(self, len(self.clients)))
+        return self.clients[-1]
+
+    def start_clients(self, count, **settings):
+        return [self.client().start(**settings) for _ in range(count)]
+
+    async def inflict_faults(self):
+        """Returns when the schedule's last fault has ended."""
+        for fault in self.schedule.faults:
+            self.tasks.start(_inflict(self, fault))
+        await asyncio.sleep(self.schedule.last_fault_ends + 1)
+
+    @property
+    def coordinator(self):
+        return self.chain.state.coordinator
+
+    async def wait_for(self, condition):
+        """The first state, from now on, for which `condition(state)` holds."""
+        await self.chain.changed.until(lambda: condition(self.chain.state))
+        return self.chain.state
+
+    async def wait_for_phase(self, run_state):
+        return await self.wait_for(lambda state: state.coordinator.run_state is run_state)
+
+    async def wait_for_epoch_of(self, *clients):
+        """Until they are an epoch's only members, and each has trained in it."""
+
+        def has_them(state):
+            members = {client.id.signer for client in state.coordinator.epoch_state.clients}
+            return state.coordinator.run_state.in_round and members == {client.key for client in clients}
+
+        state = await self.wait_for(has_them)
+        for client in clients:
+            await client.wait_for(events.Trained, lambda event: event.step >= state.coordinator.progress.step)
+        return state
+
+    # The owner's actions
+
+    async def pause(self):
+        """Returns the last step that was trained."""
+        self.chain.execute(self.chain.run.set_paused(True))
+        return (await self.wait_for_phase(RunState.Paused)).coordinator.progress.step - 1
+
+    async def resume(self, **config):
+        self.chain.execute(self.chain.run.update(config=replace(self.coordinator.config, **config)))
+        self.chain.execute(self.chain.run.set_paused(False))
+        await self.wait_for(lambda state: state.coordinator.run_state is not RunState.Paused)
+
+    async def finish(self, *clients):
+        """End the run in a few steps. They all exit without an error, and with the same weights."""
+        if self.coordinator.run_state is not RunState.Paused:
+            await self.pause()
+        steps = self.coordinator.progress.step + 5
+        await self.resume(total_steps=steps, min_clients=len(clients), init_min_clients=len(clients))
+        assert [await client.exit() for client in clients] == [None] * len(clients)
+        (weights,) = {read_weights(Path(client.events(events.Finished)[-1].folder)) for client in clients}
+        assert weights == self.referee.newest_weights
+        return clients[0].events(events.Finished)[-1]
+
+
+async def _recover_from_faults(world):
+    """Until every client applies every batch of a step again, or the run has finished."""
+    schedule, referee = world.schedule, world.referee
+    referee.trace(f"{schedule.clients} clients, {schedule.cold_start_steps} cold steps, {schedule.config}")
+    for _ in range(schedule.clients):
+        world.tasks.start(_supervise(world.client()))
+    await world.inflict_faults()
+
+    lost_for = 0
+    while not referee.has_recovered:
+        if now() > schedule.last_fault_ends + RECOVERY_SECONDS:
             raise Violation(f"the run had not recovered {RECOVERY_SECONDS} s after the last fault")
-        referee.counts[f"schedules with {schedule.clients:2} clients"] += 1
-        return referee.counts
+        await asyncio.sleep(1)
+        if world.coordinator.run_state is RunState.Finished and not any(c.is_running for c in world.clients):
+            referee.finished()
+            break
+        # The one thing that an operator does: when the weights are gone for good, pass --allow-restart.
+        lost = [client for client in world.clients if client.node and client.node.checkpoints.lost]
+        lost_for = lost_for + 1 if lost else 0
+        if lost_for > _OPERATOR_PATIENCE:
+            referee.check_loss_is_real()
+            referee.note(lost[0], "restarts with --allow-restart")
+            for client in world.clients:
+                await client.kill()
+                client.start(allow_restart=True)
+    referee.counts[f"schedules with {schedule.clients:2} clients"] += 1
 
-    def _is_done(self):
-        return self.referee.has_recovered or self._has_finished
 
-    def _publish(self, version):
-        state = self.chain.history[version]
-        self.referee.observe(state, EpochBoundary.of(state))
-        for node in filter(None, self.nodes):
-            if node.state:
-                node.start(node.read_chain())
+async def _supervise(client):
+    """As systemd: start it again after a kill, or after an error in a run that goes on."""
+    world = client.world
+    await asyncio.sleep(world.network.source.uniform(0, 1))
+    while True:
+        has_ended = client.process and client.process.done() and not client.process.cancelled()
+        if has_ended and world.coordinator.run_state is RunState.Finished:
+            return
+        if not client.is_running and not world.network.suffers(FaultKind.CRASH, client.number):
+            client.start(allow_restart=bool(client.process) and client.settings.allow_restart)
+        await (client.exit() if client.is_running else asyncio.sleep(0))
+        await asyncio.sleep(0.5)
 
-    def _start(self, number, allow_restart=False):
-        if not self.network.suffers(Trouble.CRASH, number):
-            self._kill(number)
-            self.nodes[number] = Node(self, number, self._disks[number], allow_restart)
 
-    def _kill(self, number):
-        if self.nodes[number]:
-            self.nodes[number].alive = False
+async def _inflict(world, fault):
+    """The other kinds take effect through `Network`."""
+    await asyncio.sleep(fault.start + 0.001)
+    world.referee.trace(f"fault begins: {fault.kind} of {fault.clients}, until {fault.end}")
+    world.referee.counts[f"faults: {fault.kind}"] += 1
+    victims, loop = [world.clients[number] for number in fault.clients], asyncio.get_running_loop()
+    match fault.kind:
+        case FaultKind.CRASH:
+            for client in victims:
+                await client.kill()
+        case FaultKind.WORKER_CRASH:
+            for client in victims:
+                if client.node:
+                    client.trainer.crash()
+        case FaultKind.SUSPEND:
+            for client in victims:
+                loop.suspend(client)
+            await asyncio.sleep(fault.end - now())
+            for client in victims:
+                loop.resume(client)
+        case FaultKind.PAUSE:
+            with suppress(ProgramError):  # it has finished, or another pause has got in first
+                await _pause_until(world, fault.end)
 
-    def _inflict(self, fault):
-        yield fault.start
-        self.referee.trace(f"fault begins: {fault.kind} of {fault.clients}, until {fault.end}")
-        self.referee.counts[f"faults: {fault.kind}"] += 1
-        if fault.kind is Trouble.CRASH:
-            for number in fault.clients:
-                self._kill(number)
-            yield fault.end - fault.start + 0.001
-            for number in fault.clients:
-                self._start(number)
-        elif fault.kind is Trouble.PAUSE and self.chain.execute(self.chain.set_paused(True)):
-            yield 1
-            while self.chain.state.coordinator.run_state is not RunState.Paused:
-                if not self.chain.state.coordinator.pending_pause:
-                    return
-                yield 0.5
-            # A run that is paused at its last step resumes only with more steps.
-            size = self.schedule.config["batch_size_end"] * self.source.choice([1, 2])
-            start = self.source.randint(1, size)
-            self.chain.execute(
-                self.chain.update(total_steps=1000, batch_size_start=start, batch_size_end=size)
-            )
-            yield max(fault.end - self.timeline.now, 0)
-            self.chain.execute(self.chain.set_paused(False))
 
-    def _operate(self):
-        """The one human act: when the weights are gone for good, start again with --allow-restart."""
-        yield self.schedule.calm_from + 1
-        lost_for = 0
-        while True:
-            yield 1
-            if all(node.outcome is not None for node in self.nodes):
-                return self._finish()
-            lost_for = lost_for + 1 if any(node.custody.lost for node in self.nodes) else 0
-            if lost_for > _OPERATOR_PATIENCE and (lost := [node for node in self.nodes if node.custody.lost]):
-                self.referee.check_loss_is_real()
-                self.referee.note(lost[0], "restarts with --allow-restart")
-                for node in self.nodes:
-                    self._start(node.number, allow_restart=True)
-                lost_for = 0
-
-    def _finish(self):
-        snapshots = [node.outcome for node in self.nodes if node.outcome]
-        self.referee.finished(snapshots)
-        if not snapshots:
-            self.referee.check_loss_is_real()
-        self.referee.counts["runs finished" if snapshots else "runs finished without weights"] += 1
-        self._has_finished = True
+async def _pause_until(world, end):
+    world.chain.execute(world.chain.run.set_paused(True))
+    await asyncio.sleep(1)
+    await world.wait_for(
+        lambda state: state.coordinator.run_state.halted or not state.coordinator.pending_pause
+    )
+    if world.coordinator.run_state is RunState.Paused:
+        source = world.network.source
+        size = world.schedule.config["batch_size_end"] * source.choice([1, 2])
+        sizes = {"global_batch_size_start": source.randint(1, size), "global_batch_size_end": size}
+        # A run that is paused at its last step resumes only with more steps.
+        config = replace(world.coordinator.config, total_steps=1000, **sizes)
+        world.chain.execute(world.chain.run.update(config=config))
+        await asyncio.sleep(end - now())
+        world.chain.execute(world.chain.run.set_paused(False))

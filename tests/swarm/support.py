@@ -2,11 +2,12 @@
 
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 from solders.keypair import Keypair
 
-from chain_client.swarm.iroh_transport import Binding
 from chain_client.swarm.peers import PeerConfig, Peers
+from chain_client.swarm.transport import Binding
 
 RUN = bytes(range(32))
 LOOPBACK = Binding("127.0.0.1:0", "[::1]:0", relays=False, lookup=False)
@@ -24,11 +25,11 @@ class Listener:
 
 
 @asynccontextmanager
-async def listening(answer=echo, *, identity=None, admits=lambda key: True, given=None, run=RUN):
+async def listening(answer=echo, *, identity=None, allows=lambda key: True, given=None, run=RUN):
     """With `given` addresses it finds nobody through the local folder."""
     network = PeerConfig(LOOPBACK, use_local_folder=given is None, given=given or {})
-    peers = Peers(identity or Keypair(), run, network, admits, answer)
-    async with peers.listening() as record:
+    peers = Peers(identity or Keypair(), run, network)
+    async with peers.listening(SimpleNamespace(allows=allows, answer=answer)) as record:
         yield Listener(peers, peers.key, record.addresses[0])
 
 

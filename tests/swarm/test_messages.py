@@ -11,15 +11,15 @@ from chain_client.swarm import messages as m
 from chain_client.swarm.transport import PeerError
 
 KEY = Keypair.from_seed(bytes(32))
-NOTARY = m.MessageSigner(KEY, b"r" * 32)
+SIGNER = m.MessageSigner(KEY, b"r" * 32)
 CLAIM = ResultClaim(b"c" * 32, b"d" * 32, 4694)
-RESULT = NOTARY.sign(Announcement(b"w" * 32, 1_700_000_000, 3, Kind.RESULT, b"l" * 32, CLAIM))
-SNAPSHOT = CheckpointId(2, 30, 8, b"o" * 32, b"h" * 32)
-HOLDINGS = m.CheckpointStatus(3, SNAPSHOT, (NOTARY.sign(Vote(b"w" * 32, SNAPSHOT)),))
-ADDRESS = NOTARY.sign(m.AddressRecord(bytes(KEY.pubkey()), 5, ("127.0.0.1:9", "[::1]:9")))
+RESULT = SIGNER.sign(Announcement(b"w" * 32, 1_700_000_000, 3, Kind.RESULT, b"l" * 32, CLAIM))
+CHECKPOINT = CheckpointId(2, 30, 8, b"o" * 32, b"h" * 32)
+STATUS = m.CheckpointStatus(3, CHECKPOINT, (SIGNER.sign(Vote(b"w" * 32, CHECKPOINT)),))
+ADDRESS = SIGNER.sign(m.AddressRecord(bytes(KEY.pubkey()), 5, ("127.0.0.1:9", "[::1]:9")))
 SAMPLES = [
-    (m.ANNOUNCEMENTS, (RESULT, NOTARY.sign(Announcement(b"w" * 32, 1, 0, Kind.ABSTAIN, None)))),
-    (m.CHECKPOINT_STATUS, HOLDINGS),
+    (m.ANNOUNCEMENTS, (RESULT, SIGNER.sign(Announcement(b"w" * 32, 1, 0, Kind.ABSTAIN, None)))),
+    (m.CHECKPOINT_STATUS, STATUS),
     (m.ADDRESSES, (ADDRESS,)),
     *(
         (m.REQUEST, request)
@@ -27,7 +27,7 @@ SAMPLES = [
             m.PollAnnouncements(1, 2),
             m.GetResults(1, 2),
             m.GetPayload(b"d" * 32),
-            HOLDINGS,
+            STATUS,
             m.CheckpointStatus(0, None, ()),
             m.GetFileList(b"h" * 32),
             m.GetPiece(b"h" * 32, 1, 2),
@@ -63,6 +63,14 @@ def test_damage_gives_a_peer_error_or_a_message_that_encodes(sample, offset, noi
     assert codec.decode(codec.encode(decoded)) == decoded
 
 
+@pytest.mark.parametrize(
+    ("message", "signature"),
+    [(RESULT, "6465011567857f8d"), (STATUS.votes[0], "6f536655738e6c26"), (ADDRESS, "8db66cbbd2a0993e")],
+)
+def test_what_is_signed_is_fixed(message, signature):
+    assert message.signature.hex().startswith(signature)
+
+
 def test_a_list_past_its_limit_is_refused():
     one = m.ADDRESSES.encode((ADDRESS,))[2:]
     assert len(m.ADDRESSES.decode((257).to_bytes(2, "little") + one * 257)) == 257
@@ -72,18 +80,18 @@ def test_a_list_past_its_limit_is_refused():
 
 def test_a_signature_covers_the_run_the_signer_and_every_field():
     key = bytes(KEY.pubkey())
-    assert NOTARY.verify(RESULT, key)
-    assert not NOTARY.verify(RESULT, bytes(Keypair().pubkey()))
-    assert not NOTARY.verify(RESULT, b"\2" + bytes(31))  # no point of the curve
+    assert SIGNER.verify(RESULT, key)
+    assert not SIGNER.verify(RESULT, bytes(Keypair().pubkey()))
+    assert not SIGNER.verify(RESULT, b"\2" + bytes(31))  # no point of the curve
     assert not m.MessageSigner(KEY, b"x" * 32).verify(RESULT, key)
     for change in [
         {"sender": bytes(32)},
-        {"epoch": 1},
+        {"epoch_id": 1},
         {"height": 4},
         {"kind": Kind.FINISHED},
-        {"lineage": None},
+        {"state_hash": None},
         {"result": replace(CLAIM, digest=bytes(32))},
         {"result": replace(CLAIM, commitment=bytes(32))},
         {"result": replace(CLAIM, size=1)},
     ]:
-        assert not NOTARY.verify(replace(RESULT, **change), key), change
+        assert not SIGNER.verify(replace(RESULT, **change), key), change

@@ -31,13 +31,13 @@ async def eventually(peers, key):
 
 async def test_two_clients_of_one_user_find_each_other_and_know_who_asks(listen):
     one, other = await listen(), await listen()
-    assert await one.peers.ask(other.key, REQUEST) == one.key + b"GetNews(epoch=1, position=2)"
+    assert await one.peers.ask(other.key, REQUEST) == one.key + repr(REQUEST).encode()
     assert one.address.startswith("127.0.0.1:")
 
 
 async def test_a_key_off_the_roster_is_not_served(listen):
     roster = set()
-    server, client = await listen(admits=roster.__contains__), await listen()
+    server, client = await listen(allows=roster.__contains__), await listen()
     with pytest.raises(PeerError):
         await client.peers.ask(server.key, REQUEST)
     roster.add(client.key)
@@ -119,14 +119,14 @@ def test_a_garbage_collection_inside_irohs_wake_up_does_not_deadlock():
 
 def test_only_a_peers_own_newest_numeric_address_is_kept():
     identity = Keypair()
-    key, notary = bytes(identity.pubkey()), MessageSigner(identity, RUN)
+    key, signer = bytes(identity.pubkey()), MessageSigner(identity, RUN)
     book, genuine = (
         AddressBook(MessageSigner(Keypair(), RUN), RUN, {}, None),
         AddressRecord(key, 5, ("127.0.0.1:5",)),
     )
-    book.learn(notary.sign(genuine))
-    book.learn(notary.sign(replace(genuine, issued=4, addresses=("127.0.0.1:4",))))
-    book.learn(notary.sign(replace(genuine, issued=6, addresses=("localhost:6",))))
+    book.learn(signer.sign(genuine))
+    book.learn(signer.sign(replace(genuine, issued=4, addresses=("127.0.0.1:4",))))
+    book.learn(signer.sign(replace(genuine, issued=6, addresses=("localhost:6",))))
     book.learn(MessageSigner(Keypair(), RUN).sign(replace(genuine, issued=7, addresses=("127.0.0.1:7",))))
     assert book.find(key) == ["127.0.0.1:5"]
 

@@ -33,7 +33,7 @@ def train(
     reporting: ReportOptions,
 ) -> None:
     """Join a run and train until it finishes. Without --run-id, joins the first run that it can train."""
-    from chain_client.node import node
+    from chain_client.node import main
     from chain_client.swarm.identity import derive_identity
     from trainer.engine import follow, join_cluster
 
@@ -55,6 +55,6 @@ def train(
                     connection, payer.pubkey(), settings.authorizer, join_authority, settings.policy
                 )
                 sender = Sender(connection, payer, chain.fees, idempotent=True)
-                await node.train(sender, chosen, identity or derive_identity(chosen, payer), settings, report)
+                await main.train(sender, chosen, identity or derive_identity(chosen, payer), settings, report)
 
     run_until_signal(join_and_train())

@@ -1,4 +1,4 @@
-"""The owner's way to the model: the latest snapshot that the members signed, or else the one uploaded."""
+"""The `fetch` command's download: the latest checkpoint that the members signed, or else the one uploaded."""
 
 from solders.keypair import Keypair
 
@@ -6,6 +6,7 @@ from chain_client.chain.programs.coordinator.run import Run
 from chain_client.errors import UserError
 from chain_client.node import events
 from chain_client.node.checkpoint.manager import CheckpointManager
+from chain_client.node.checkpoint.model_source import ModelDownloader
 from chain_client.node.checkpoint.store import Checkpoint, CheckpointStore
 from chain_client.node.checkpoint.voting import CheckpointVoting
 from chain_client.node.peer_server import PeerServer
@@ -22,24 +23,25 @@ async def fetch(run: Run, wallet: Keypair, settings: Settings, report: events.Re
             f"the clients of run {run.run_id!r} serve only each other and its owner, {owner}; "
             "name that wallet with -w"
         )
-    me, view = bytes(wallet.pubkey()), RunStateCache((await run.read()).state)
-    boundary = EpochBoundary.of(view.state)
+    me, latest = bytes(wallet.pubkey()), RunStateCache((await run.read()).state)
+    boundary = EpochBoundary.of(latest.state)
     if boundary.epochs_done == 0:
-        raise UserError(f"run {run.run_id!r} has no snapshot yet; try again when its first epoch has ended")
+        raise UserError(f"run {run.run_id!r} has no checkpoint yet; try again when its first epoch has ended")
 
-    desk = PeerServer(view, me)
-    peers = Peers(wallet, bytes(run.account_address), settings.network, desk.admits, desk.answer)
+    peers = Peers(wallet, bytes(run.account_address), settings.network)
     store = CheckpointStore(settings.checkpoint_dir, run.run_id, str(run.account_address), "owner", keep=None)
     # We vote as nobody: the owner's wallet may also have a client, whose vote counts.
-    desk.ballot = CheckpointVoting(bytes(32), view, peers, lambda: boundary.epochs_done)
-    desk.custody = CheckpointManager(view.state, store, desk.ballot, peers, settings, report)
-    async with peers.listening():
-        snapshot = await desk.custody.latest_snapshot(view.state)
-    if snapshot is None:
+    voting = CheckpointVoting(bytes(32), latest, peers, lambda: boundary.epochs_done)
+    checkpoints = CheckpointManager(
+        latest, store, voting, peers, ModelDownloader(settings, report), settings, report
+    )
+    async with peers.listening(PeerServer(latest, me, (), voting, checkpoints)):
+        checkpoint = await checkpoints.latest_checkpoint()
+    if checkpoint is None:
         raise UserError(
-            f"no client of run {run.run_id!r} that has its weights is in reach, and no upload of them; "
+            f"no reachable client of run {run.run_id!r} has its checkpoint, and none was uploaded; "
             "try again while one is running, or give its address with --peer"
         )
-    if boundary.loses_training(snapshot.id):
-        report(events.Trouble(f"nobody in reach has the weights of step {boundary.steps_done}"))
-    return snapshot
+    if boundary.loses_training(checkpoint.id):
+        report(events.Trouble(f"no reachable peer has the checkpoint of step {boundary.steps_done}"))
+    return checkpoint

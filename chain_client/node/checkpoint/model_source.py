@@ -1,13 +1,36 @@
-"""The files of the checkpoint that the chain names. They may be downloaded, so all of this blocks."""
+"""The files of the model that the chain names. The functions may download them, and so block."""
 
+from functools import partial
 from pathlib import Path
 
+from chain_client.concurrency import in_daemon_thread
 from chain_client.errors import UserError
+from chain_client.node import events
 from chain_client.node.access import AccessPolicy
+from chain_client.node.checkpoint.progress import reporting
+from chain_client.node.settings import Settings
 from chain_client.protocol.model import LLM, GcsRepo, HubCheckpoint, P2PCheckpoint
 from trainer.models import gcs_download, source
 from trainer.models.folder import CONFIG, read_config
 from trainer.models.transfer import Progress, no_progress
+
+
+class ModelDownloader:
+    """The node's `ModelSource`."""
+
+    def __init__(self, settings: Settings, report: events.Report) -> None:
+        self._policy, self._concurrency, self._report = settings.policy, settings.hub_downloads, report
+
+    async def config(self, llm: LLM) -> Path:
+        return await in_daemon_thread(model_config, llm, self._policy)
+
+    async def download(self, llm: LLM) -> Path:
+        progress = reporting("model download", self._report)
+        download = partial(model_folder, hub_downloads=self._concurrency, progress=progress)
+        return await in_daemon_thread(download, llm, self._policy)
+
+    async def side_file(self, llm: LLM, name: str) -> Path | None:
+        return await in_daemon_thread(side_file, llm, self._policy, name)
 
 
 def model_config(llm: LLM, policy: AccessPolicy) -> Path:

@@ -1,7 +1,6 @@
 """Turning a transfer's progress, from any thread, into events."""
 
 import asyncio
-import time
 
 from chain_client.node import events
 from trainer.models.transfer import Progress, TransferCancelled
@@ -14,8 +13,8 @@ def reporting(what: str, report: events.Report) -> Progress:
 
     def progress(done: int, total: int) -> None:
         nonlocal last
-        if done == total or time.monotonic() - last >= _SECONDS_BETWEEN_EVENTS:
-            last = time.monotonic()
+        if done == total or loop.time() - last >= _SECONDS_BETWEEN_EVENTS:
+            last = loop.time()
             try:
                 loop.call_soon_threadsafe(report, events.Transferring(what, done, total))
             except RuntimeError:  # the loop has closed

@@ -1,67 +1,55 @@
-"""The chain's checkpoint, which may be one of this run's own snapshots that a member has uploaded.
+"""The model that the chain names, when it is one of this run's checkpoints that a member has uploaded.
 
 Its manifest says so. Any member can write one, so it proves that the files are whole, and not whose they are.
 """
 
 import shutil
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from chain_client.concurrency import in_daemon_thread
 from chain_client.errors import UserError
 from chain_client.node import events
-from chain_client.node.checkpoint import model_source
-from chain_client.node.checkpoint.progress import reporting
 from chain_client.node.checkpoint.store import UPLOADED_MANIFEST, Checkpoint, CheckpointStore
-from chain_client.node.settings import Settings
+from chain_client.node.ports import ModelSource
 from chain_client.protocol.checkpoint_choice import CheckpointId, origin_of
 from chain_client.protocol.model import LLM
 from trainer.errors import TrainerError
 
 
 class RemoteCheckpoint:
-    def __init__(self, store: CheckpointStore, settings: Settings, report: events.Report) -> None:
-        self._store, self._settings, self._report = store, settings, report
-        self._damaged: set[bytes] = set()  # checkpoints that are not worth hashing again
-        self._complaint = ""
+    def __init__(self, store: CheckpointStore, models: ModelSource, report: events.Report) -> None:
+        self._store, self._models, self._report = store, models, report
+        self._damaged: set[bytes] = set()  # origins that are not worth hashing again
+        self._last_warning = ""
 
     async def find(self, llm: LLM) -> Checkpoint | None:
-        """The snapshot that the checkpoint says it is, if any. Only the manifest is downloaded."""
+        """The checkpoint that the upload's manifest describes, if any. Only the manifest is downloaded."""
         try:
-            file = await in_daemon_thread(
-                model_source.side_file, llm, self._settings.policy, UPLOADED_MANIFEST
-            )
+            file = await self._models.side_file(llm, UPLOADED_MANIFEST)
         except UserError:  # a kind or a path that no upload has
             return None
         return await in_daemon_thread(self._store.read_manifest, file) if file else None
 
     async def try_to_find(self, llm: LLM) -> Checkpoint | None:
-        """For when there are other places to look."""
+        """As `find`, but a failure is only a warning."""
         if origin_of(llm.checkpoint) in self._damaged:
             return None
         try:
             return await self.find(llm)
         except (UserError, TrainerError) as error:
-            self._complain(f"cannot tell whether the run's checkpoint is an upload: {error}")
+            self._warn(f"cannot tell whether the run's checkpoint is an upload: {error}")
             return None
-
-    async def download(self, llm: LLM) -> Path:
-        progress, settings = reporting("model download", self._report), self._settings
-        fetch = partial(model_source.model_folder, hub_downloads=settings.hub_downloads, progress=progress)
-        return await in_daemon_thread(fetch, llm, settings.policy)
 
     async def verified(self, llm: LLM, upload: Checkpoint) -> Path:
         """The upload's folder in the cache."""
-        self._report(
-            events.Notice(f"fetching the weights of step {upload.id.step} from the run's checkpoint")
-        )
-        folder = await self.download(llm)
+        self._report(events.Notice(f"fetching the checkpoint of step {upload.id.step} from its upload"))
+        folder = await self._models.download(llm)
         if not await in_daemon_thread(replace(upload, folder=folder).is_intact):
             self._damaged.add(origin_of(llm.checkpoint))
             raise UserError(
                 f"the upload of step {upload.id.step} does not match its own hashes; remove {folder} if the "
-                "fault may be this disk's, or ask the owner for another checkpoint"
+                "cause may be this disk, or ask the owner for another checkpoint"
             )
         return folder
 
@@ -73,17 +61,17 @@ class RemoteCheckpoint:
         try:
             cached = await self.verified(llm, upload)
         except (UserError, TrainerError) as error:
-            self._complain(str(error))
+            self._warn(str(error))
             return None
         # Not the folder for peers' pieces: a copy that we stop waiting for goes on writing.
         folder = await in_daemon_thread(self._store.workspace, "restoring")
-        with self._store.explaining_faults():
+        with self._store.reporting_disk_errors():
             self._store.require_room(sum(file.size for file in upload.files))
             for file in upload.files:
                 await in_daemon_thread(shutil.copyfile, cached / file.name, folder / file.name)
         return replace(upload, folder=folder)
 
-    def _complain(self, message: str) -> None:
-        if message != self._complaint:
-            self._complaint = message
+    def _warn(self, message: str) -> None:
+        if message != self._last_warning:
+            self._last_warning = message
             self._report(events.Trouble(message))

@@ -1,4 +1,4 @@
-"""A run's snapshots on disk: folders that transformers loads, each appearing whole or not at all."""
+"""A run's checkpoints on disk: folders that transformers loads, each appearing whole or not at all."""
 
 import json
 import os
@@ -53,16 +53,16 @@ class Checkpoint:
 
 
 class CheckpointStore:
-    """Several clients may share the folder: each works in hidden folders of its own, named by `owner`."""
+    """Several clients may share the folder: each works in hidden folders of its own, named by `writer`."""
 
     def __init__(
-        self, root: Path, run_id: str, coordinator_account: str, owner: str, keep: int | None
+        self, root: Path, run_id: str, coordinator_account: str, writer: str, keep: int | None
     ) -> None:
         self._run_id, self._account, self._keep = run_id, coordinator_account, keep
         self._prefix = f"{quote(run_id, safe='')}-step"
-        self._hidden = f".{coordinator_account[:8]}-{owner[:8]}"
+        self._hidden = f".{coordinator_account[:8]}-{writer[:8]}"
         self.root, self._places = root, (root, root / coordinator_account)
-        with self.explaining_faults():
+        with self.reporting_disk_errors():
             root.mkdir(parents=True, exist_ok=True)
             # An earlier run with this id keeps its folders, and we go one level down.
             if not all(map(self._read, self._folders(root))):
@@ -70,14 +70,14 @@ class CheckpointStore:
             self.workspace("saving").rmdir()  # a folder that cannot be written is refused before any work
             self.unpin()  # what a killed client was uploading
 
-    def snapshots(self) -> list[Checkpoint]:
+    def checkpoints(self) -> list[Checkpoint]:
         """Oldest first."""
         found = filter(None, (self._read(path) for place in self._places for path in self._folders(place)))
-        return sorted(found, key=lambda snapshot: (snapshot.id.epoch, snapshot.id.step))
+        return sorted(found, key=lambda checkpoint: (checkpoint.id.epoch, checkpoint.id.step))
 
     def workspace(self, purpose: str, *, resume: bool = False) -> Path:
         folder = self.root / f"{self._hidden}-{purpose}"
-        with self.explaining_faults():
+        with self.reporting_disk_errors():
             if not resume:
                 shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir(parents=True, exist_ok=True)
@@ -90,43 +90,43 @@ class CheckpointStore:
                 "make room, or choose another --checkpoint-dir"
             )
 
-    def publish(self, snapshot: Checkpoint, *, elected: bool) -> Checkpoint:
-        """Move a complete workspace to its name. Unless elected, it displaces no rival from its epoch."""
-        name = f"{self._prefix}{snapshot.id.step}"
-        if snapshot.folder.name == name:
-            return snapshot
-        with self.explaining_faults():
+    def commit(self, checkpoint: Checkpoint, *, elected: bool) -> Checkpoint:
+        """Move a complete workspace to its name. Unless elected, it replaces no other one of its epoch."""
+        name = f"{self._prefix}{checkpoint.id.step}"
+        if checkpoint.folder.name == name:
+            return checkpoint
+        with self.reporting_disk_errors():
             if (self.root / name).exists() and self._read(self.root / name) is None:
                 self.root = self._places[1]
                 self.root.mkdir(exist_ok=True)
             target = self.root / name
-            self._seal(snapshot)
-            while not _renamed(snapshot.folder, target):
+            self._write_manifest(checkpoint)
+            while not _renamed(checkpoint.folder, target):
                 present = self._read(target)
                 if present is None and self.root != self._places[1]:
                     raise UserError(f"{target} is not this run's checkpoint; move it away")
-                if present and present.id == snapshot.id and present.is_intact():
-                    shutil.rmtree(snapshot.folder)
+                if present and present.id == checkpoint.id and present.is_intact():
+                    shutil.rmtree(checkpoint.folder)
                     break
-                if present and present.id.epoch == snapshot.id.epoch and not elected:
-                    return snapshot
+                if present and present.id.epoch == checkpoint.id.epoch and not elected:
+                    return checkpoint
                 self._remove(target)
-            _flush(self.root)
-            for old in self.snapshots()[: -max(self._keep, 1)] if self._keep is not None else ():
+            _fsync(self.root)
+            for old in self.checkpoints()[: -max(self._keep, 1)] if self._keep is not None else ():
                 if old.folder != target:
                     self._remove(old.folder)
-        return Checkpoint(snapshot.id, snapshot.files, target)
+        return Checkpoint(checkpoint.id, checkpoint.files, target)
 
-    def pin(self, snapshot: Checkpoint) -> Path:
-        """The snapshot as it is uploaded, in links that outlast any client's pruning. Call it in a thread."""
+    def pin(self, checkpoint: Checkpoint) -> Path:
+        """The files to upload, as hard links that outlast any client's pruning. Call it in a thread."""
         folder = self.workspace("uploading")
-        names = {file.name: file.name for file in snapshot.files} | {MANIFEST: UPLOADED_MANIFEST}
-        with self.explaining_faults():
+        names = {file.name: file.name for file in checkpoint.files} | {MANIFEST: UPLOADED_MANIFEST}
+        with self.reporting_disk_errors():
             for name, uploaded in names.items():
                 try:
-                    (folder / uploaded).hardlink_to(snapshot.folder / name)
+                    (folder / uploaded).hardlink_to(checkpoint.folder / name)
                 except OSError:  # not every file system has links
-                    shutil.copyfile(snapshot.folder / name, folder / uploaded)
+                    shutil.copyfile(checkpoint.folder / name, folder / uploaded)
         return folder
 
     def unpin(self) -> None:
@@ -134,7 +134,7 @@ class CheckpointStore:
             shutil.rmtree(place / f"{self._hidden}-uploading", ignore_errors=True)
 
     def read_manifest(self, file: Path) -> Checkpoint | None:
-        """None unless it describes a snapshot of this very run."""
+        """None unless it describes a checkpoint of this run."""
         try:
             text = file.read_bytes()
             fields = json.loads(text)
@@ -149,28 +149,28 @@ class CheckpointStore:
         id = CheckpointId(manifest.epoch, manifest.step, manifest.rounds_missed, *hashes)
         return Checkpoint(id, manifest.files, file.parent)
 
-    def _seal(self, snapshot: Checkpoint) -> None:
+    def _write_manifest(self, checkpoint: Checkpoint) -> None:
         manifest = Manifest(
             version=MANIFEST_VERSION,
             run_id=self._run_id,
             coordinator_account=self._account,
-            epoch=snapshot.id.epoch,
-            step=snapshot.id.step,
-            rounds_missed=snapshot.id.rounds_missed,
-            origin=snapshot.id.origin.hex(),
-            weights_hash=snapshot.id.weights_hash.hex(),
-            files=snapshot.files,
+            epoch=checkpoint.id.epoch,
+            step=checkpoint.id.step,
+            rounds_missed=checkpoint.id.rounds_missed,
+            origin=checkpoint.id.origin.hex(),
+            weights_hash=checkpoint.id.weights_hash.hex(),
+            files=checkpoint.files,
         )
-        (snapshot.folder / MANIFEST).write_text(json.dumps(manifest.model_dump(), indent=2) + "\n")
-        for path in (*snapshot.folder.iterdir(), snapshot.folder):
-            _flush(path)
+        (checkpoint.folder / MANIFEST).write_text(json.dumps(manifest.model_dump(), indent=2) + "\n")
+        for path in (*checkpoint.folder.iterdir(), checkpoint.folder):
+            _fsync(path)
 
     def _remove(self, folder: Path) -> None:
         # Renamed first, so that a kill cannot leave half a checkpoint under its name.
-        bin = self.workspace("removing")
+        trash = self.workspace("removing")
         with suppress(FileNotFoundError):  # another client in this folder got there first
-            folder.rename(bin / folder.name)
-        shutil.rmtree(bin)
+            folder.rename(trash / folder.name)
+        shutil.rmtree(trash)
 
     def _folders(self, place: Path) -> list[Path]:
         pattern = re.compile(re.escape(self._prefix) + r"\d+")
@@ -180,7 +180,7 @@ class CheckpointStore:
         return self.read_manifest(folder / MANIFEST)
 
     @contextmanager
-    def explaining_faults(self) -> Iterator[None]:
+    def reporting_disk_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
@@ -200,7 +200,7 @@ def _renamed(source: Path, target: Path) -> bool:
     return True
 
 
-def _flush(path: Path) -> None:
+def _fsync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

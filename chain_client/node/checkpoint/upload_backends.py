@@ -1,4 +1,4 @@
-"""Where a client uploads its snapshots."""
+"""Where a client uploads its checkpoints."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from chain_client.protocol.model import GcsCheckpoint, HubCheckpoint
 from trainer.models import gcs_upload, hub_upload
 from trainer.models.transfer import Progress
 
-# The chain holds 64 bytes, and a snapshot's own folder adds up to "/step4294967295-01234567".
+# The chain holds 64 bytes, and a checkpoint's own folder adds up to "/step4294967295-01234567".
 LONGEST_PREFIX = 40
 
 
@@ -21,7 +21,7 @@ class UploadBackend(ABC):
 
     @abstractmethod
     def upload(
-        self, folder: Path, run_id: str, snapshot: CheckpointId, progress: Progress
+        self, folder: Path, run_id: str, checkpoint: CheckpointId, progress: Progress
     ) -> HubCheckpoint | GcsCheckpoint:
         """Returns a location that holds these files, and no later upload changes. Blocks."""
 
@@ -36,8 +36,10 @@ class HubBackend(UploadBackend):
     async def check(self) -> None:
         await in_daemon_thread(hub_upload.check_access, self.repo_id)
 
-    def upload(self, folder: Path, run_id: str, snapshot: CheckpointId, progress: Progress) -> HubCheckpoint:
-        commit = hub_upload.upload(self.repo_id, folder, f"step {snapshot.step}", progress)
+    def upload(
+        self, folder: Path, run_id: str, checkpoint: CheckpointId, progress: Progress
+    ) -> HubCheckpoint:
+        commit = hub_upload.upload(self.repo_id, folder, f"step {checkpoint.step}", progress)
         return HubCheckpoint(self.repo_id, commit)
 
 
@@ -52,10 +54,12 @@ class GcsBackend(UploadBackend):
     async def check(self) -> None:
         await in_daemon_thread(gcs_upload.check_access, self.bucket, self.prefix)
 
-    def upload(self, folder: Path, run_id: str, snapshot: CheckpointId, progress: Progress) -> GcsCheckpoint:
+    def upload(
+        self, folder: Path, run_id: str, checkpoint: CheckpointId, progress: Progress
+    ) -> GcsCheckpoint:
         # A folder for each: unless the bucket keeps versions, writing over the last upload would destroy
         # it before this one is whole. The hash keeps apart the two steps N of a run that was rewound.
-        prefix = f"{self.prefix}/step{snapshot.step}-{snapshot.weights_hash.hex()[:8]}".removeprefix("/")
-        metadata = {"epoch": snapshot.epoch, "step": snapshot.step, "run_id": run_id}
+        prefix = f"{self.prefix}/step{checkpoint.step}-{checkpoint.weights_hash.hex()[:8]}".removeprefix("/")
+        metadata = {"epoch": checkpoint.epoch, "step": checkpoint.step, "run_id": run_id}
         gcs_upload.upload(self.bucket, prefix, folder, metadata, progress)
         return GcsCheckpoint(self.bucket, prefix)

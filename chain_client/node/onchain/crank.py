@@ -1,11 +1,11 @@
-"""Keeping the run moving and our place in it: the loops that tick and join."""
+"""The loops that tick the coordinator, which moves on only when someone does, and that join each epoch."""
 
 import asyncio
 from collections.abc import Callable
 
-from chain_client.chain.clock import ChainClock
-from chain_client.concurrency import unless
+from chain_client.concurrency import Signal, backoff, unless
 from chain_client.node.onchain.transactions import TxSubmitter
+from chain_client.node.ports import Clock
 from chain_client.node.status import RunStateCache
 from chain_client.protocol.liveness import join_is_due, tick_could_hurt, tick_time
 from chain_client.protocol.state import NodeIdentity
@@ -16,34 +16,41 @@ _SLOWEST_RETRY = 5.0
 
 
 async def keep_ticking(
-    view: RunStateCache, me: bytes, clock: ChainClock, postman: TxSubmitter, is_busy: Callable[[], bool]
+    latest: RunStateCache, me: bytes, clock: Clock, submitter: TxSubmitter, is_busy: Callable[[], bool]
 ) -> None:
     """A busy client leaves the tick to others, rather than cut its own work short."""
 
     async def tick_from(moment: float) -> None:
         await clock.sleep_until(moment)
-        await view.changed.until(lambda: not tick_could_hurt(view.state, me), _GRACE_SECONDS)
-        pause = max(0.5 / clock.rate, _QUICKEST_RETRY)
+        await latest.changed.until(lambda: not tick_could_hurt(latest.state, me), _GRACE_SECONDS)
+        pauses = backoff(max(0.5 / clock.rate, _QUICKEST_RETRY), _SLOWEST_RETRY, factor=1.5)
+        pause = next(pauses)
         while True:
             if not is_busy():
-                await postman.tick()  # an early one succeeds and changes nothing
-                pause = min(1.5 * pause, _SLOWEST_RETRY)
+                await submitter.tick()  # an early one succeeds and changes nothing
+                pause = next(pauses)
             await asyncio.sleep(pause)
 
     while True:
-        moment = tick_time(view.state, me)
-        moved = view.changed.until(lambda: tick_time(view.state, me) != moment)  # noqa: B023 - awaited here
+        moment = tick_time(latest.state, me)
+        moved = latest.changed.until(lambda: tick_time(latest.state, me) != moment)  # noqa: B023 - awaited here
         await (moved if moment is None else unless(tick_from(moment), moved))
 
 
 async def keep_joining(
-    view: RunStateCache, me: NodeIdentity, postman: TxSubmitter, is_willing: Callable[[], bool]
+    latest: RunStateCache,
+    me: NodeIdentity,
+    submitter: TxSubmitter,
+    wants_to_join: Callable[[], bool],
+    changed: Signal,
 ) -> None:
+    """`changed` fires when the account or the answer of `wants_to_join` may have changed."""
+
     def is_due() -> bool:
-        return join_is_due(view.state, me) and is_willing()
+        return join_is_due(latest.state, me) and wants_to_join()
 
     while True:
-        await view.changed.until(is_due)
-        await postman.join(me)
+        await changed.until(is_due)
+        await submitter.join(me)
         # Our view of the account can lag behind the confirmation.
-        await view.changed.until(lambda: not is_due(), _SLOWEST_RETRY)
+        await changed.until(lambda: not is_due(), _SLOWEST_RETRY)

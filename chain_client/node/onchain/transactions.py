@@ -1,17 +1,16 @@
-"""The node's transactions, and what each kind of refusal means for it."""
+"""Sending the node's transactions, with retries, and which program errors are expected for each."""
 
 import asyncio
-import time
 from collections.abc import Collection
 
 from solders.instruction import Instruction
-from solders.pubkey import Pubkey
 from solders.signature import Signature
 
 from chain_client.chain.errors import InsufficientFunds, ProgramError, RpcUnavailable, TransactionExpired
-from chain_client.chain.programs.coordinator.run import Run
-from chain_client.chain.tx.sender import Sender
+from chain_client.concurrency import now
 from chain_client.node import events
+from chain_client.node.ports import Chain
+from chain_client.node.startup import JoinContext
 from chain_client.protocol.committee import Committee
 from chain_client.protocol.duties import SendHealthCheck
 from chain_client.protocol.model import CheckpointLocation
@@ -20,73 +19,73 @@ from chain_client.protocol.state import NodeIdentity, Witness, WitnessMetadata
 _RETRY_SECONDS = 1.0
 _SLOW_SECONDS = 10.0
 _UNHEALTHY_AFTER = 5
-_SECONDS_BETWEEN_COMPLAINTS = 30.0
+_SECONDS_BETWEEN_WARNINGS = 30.0
 # The run moved on between our decision and the transaction.
-_OVERTAKEN = ("CoordinatorErrorHalted", "CoordinatorErrorInvalidRunState")
+_TOO_LATE = ("CoordinatorErrorHalted", "CoordinatorErrorInvalidRunState")
 
 
 class TxSubmitter:
     """Each call tries until the chain has answered, so cancel it when it is no longer wanted."""
 
-    def __init__(self, run: Run, sender: Sender, authorization: Pubkey, report: events.Report) -> None:
-        self._run, self._sender, self._authorization, self._report = run, sender, authorization, report
-        self._wallet = sender.payer.pubkey()
-        self._complained: dict[str, float] = {}
+    def __init__(self, chain: Chain, context: JoinContext, report: events.Report) -> None:
+        self._chain, self._report = chain, report
+        self._run, self._wallet, self._authorization = context.run, context.wallet, context.authorization
+        self._warned_at: dict[str, float] = {}
         self._failures = 0  # in a row
 
     async def join(self, identity: NodeIdentity) -> None:
-        """Raises the program's refusal, if it keeps this wallet out."""
-        signature = await self._land("join", self._run.join(identity, self._authorization))
+        """Raises the program's error, if it keeps this wallet out."""
+        signature = await self._send("join", self._run.join(identity, self._authorization))
         self._report(events.Joined(str(signature)))
 
     async def tick(self) -> None:
-        await self._post("tick", self._run.tick(self._wallet), _OVERTAKEN)
+        await self._try_send("tick", self._run.tick(self._wallet), _TOO_LATE)
 
     async def warmup_witness(self, witness: Witness) -> None:
         # Anyone on the roster can make these fail, and the timeout ends Warmup all the same.
-        excusable = (*_OVERTAKEN, "CoordinatorErrorDuplicateWitness", "CoordinatorErrorWitnessesFull", None)
-        await self._post("warm-up witness", self._run.warmup_witness(self._wallet, witness), excusable)
+        expected = (*_TOO_LATE, "CoordinatorErrorDuplicateWitness", "CoordinatorErrorWitnessesFull", None)
+        await self._try_send("warm-up witness", self._run.warmup_witness(self._wallet, witness), expected)
 
     async def witness(self, witness: Witness, metadata: WitnessMetadata) -> bool:
-        excusable = (*_OVERTAKEN, "CoordinatorErrorDuplicateWitness", "CoordinatorErrorInvalidWitness")
+        expected = (*_TOO_LATE, "CoordinatorErrorDuplicateWitness", "CoordinatorErrorInvalidWitness")
         instruction = self._run.witness(self._wallet, witness, metadata)
-        return await self._post("witness", instruction, excusable) is not None
+        return await self._try_send("witness", instruction, expected) is not None
 
-    async def accuse(self, duty: SendHealthCheck) -> None:
+    async def health_check(self, duty: SendHealthCheck) -> None:
         check = self._run.health_check(
             self._wallet, duty.client, Committee.Trainer, duty.position, duty.index
         )
-        excusable = (
-            *_OVERTAKEN,
+        expected = (
+            *_TOO_LATE,
             "CoordinatorErrorInvalidHealthCheck",
             "CoordinatorErrorInvalidCommitteeProof",
         )
-        await self._post("health check", check, excusable)
+        await self._try_send("health check", check, expected)
 
     async def checkpoint(self, location: CheckpointLocation) -> Signature | None:
-        return await self._post("checkpoint report", self._run.checkpoint(self._wallet, location), ())
+        return await self._try_send("checkpoint report", self._run.checkpoint(self._wallet, location), ())
 
-    async def _post(
-        self, what: str, instruction: Instruction, excusable: Collection[str | None]
+    async def _try_send(
+        self, what: str, instruction: Instruction, expected: Collection[str | None]
     ) -> Signature | None:
         """None if the program refused it."""
         try:
-            return await self._land(what, instruction)
+            return await self._send(what, instruction)
         except ProgramError as error:
-            if error.name not in excusable:
+            if error.name not in expected:
                 self._failed(what, str(error))
             return None
 
-    async def _land(self, what: str, instruction: Instruction) -> Signature:
+    async def _send(self, what: str, instruction: Instruction) -> Signature:
         while True:
-            began = time.monotonic()
+            began = now()
             try:
-                signature = await self._sender.send([instruction])
+                signature = await self._chain.send(instruction)
             except (RpcUnavailable, TransactionExpired, InsufficientFunds) as error:
                 self._failed(what, str(error))
                 await asyncio.sleep(_RETRY_SECONDS)
             except asyncio.CancelledError:
-                if time.monotonic() - began > _SLOW_SECONDS:
+                if now() - began > _SLOW_SECONDS:
                     self._failed(what, "it was too slow; try a higher --priority-fee or another --rpc")
                 raise
             else:
@@ -96,9 +95,8 @@ class TxSubmitter:
                 return signature
 
     def _failed(self, what: str, reason: str) -> None:
-        now = time.monotonic()
-        if what not in self._complained or now - self._complained[what] > _SECONDS_BETWEEN_COMPLAINTS:
-            self._complained[what] = now
+        if what not in self._warned_at or now() - self._warned_at[what] > _SECONDS_BETWEEN_WARNINGS:
+            self._warned_at[what] = now()
             self._report(events.Trouble(f"a {what} did not land: {reason}"))
         self._failures += 1
         if self._failures == _UNHEALTHY_AFTER:

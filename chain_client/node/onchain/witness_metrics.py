@@ -1,11 +1,11 @@
-"""What a witness reports: figures measured over the last few rounds, scores and sample text."""
+"""The metadata of a witness: metrics measured over the last few rounds, scores and sample text."""
 
 import math
-import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
+from chain_client.concurrency import now
 from chain_client.protocol.state import WitnessMetadata
 
 _WINDOW_ROUNDS = 8
@@ -26,7 +26,7 @@ class _Piece:
 
 
 class WitnessMetrics:
-    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(self, clock: Callable[[], float] = now) -> None:
         self._clock = clock
         self._intervals = deque([_Interval(clock())], maxlen=_WINDOW_ROUNDS)
         self._loss = math.inf  # upstream's mark for "none yet"

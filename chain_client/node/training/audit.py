@@ -11,7 +11,7 @@ from solders.pubkey import Pubkey
 
 from chain_client.concurrency import Signal, unless
 from chain_client.node import events
-from chain_client.node.training.trainer import LocalTrainer
+from chain_client.node.ports import Trainer
 from chain_client.protocol.audit import ROUNDS, PeerScores, Scores, margin
 from chain_client.protocol.epoch import Epoch
 from chain_client.protocol.round import RoundState
@@ -24,9 +24,9 @@ _MISSES_BEFORE_WARNING = 10
 class Auditor:
     """Audits one peer in `percent` of the rounds. Its evidence lasts from epoch to epoch."""
 
-    def __init__(self, percent: int, bench: LocalTrainer, report: events.Report) -> None:
-        self._percent, self._bench, self._report = percent, bench, report
-        self._dossiers: dict[bytes, PeerScores] = defaultdict(PeerScores)
+    def __init__(self, percent: int, trainer: Trainer, report: events.Report) -> None:
+        self._percent, self._trainer, self._report = percent, trainer, report
+        self._scores: dict[bytes, PeerScores] = defaultdict(PeerScores)
         self._random = random.SystemRandom()  # a peer that could foresee its turn would work only then
         self._misses = 0  # in a row
 
@@ -42,47 +42,47 @@ class Auditor:
             await changed.until(lambda: epoch.over or idle_in_new_round())
             if epoch.over:
                 return
-            height, ledger = epoch.height, epoch.rounds.get(epoch.height - 1)
-            if ledger and (peer := self._choose(ledger, epoch.me)):
-                await self._audit(epoch, exchange, changed, ledger, peer)
+            height, round = epoch.height, epoch.rounds.get(epoch.height - 1)
+            if round and (peer := self._choose(round, epoch.me)):
+                await self._audit(epoch, exchange, changed, round, peer)
 
-    def _choose(self, ledger: RoundState, me: bytes) -> bytes | None:
+    def _choose(self, round: RoundState, me: bytes) -> bytes | None:
         # Results that are still on their way too, or a slow sender would never be audited.
-        peers = [peer for peer in ledger.batches if peer in ledger.delivered or ledger.awaits(peer)]
-        if me not in ledger.delivered or len(peers) < 2 or self._random.random() >= self._percent / 100:
+        peers = [peer for peer in round.batches if peer in round.delivered or round.awaits(peer)]
+        if me not in round.delivered or len(peers) < 2 or self._random.random() >= self._percent / 100:
             return None
         return self._random.choice([peer for peer in peers if peer != me])
 
     async def _audit(
-        self, epoch: Epoch, exchange: Exchange, changed: Signal, ledger: RoundState, peer: bytes
+        self, epoch: Epoch, exchange: Exchange, changed: Signal, round: RoundState, peer: bytes
     ) -> None:
         def time_is_up() -> bool:
-            return epoch.over or epoch.height > ledger.height + 1
+            return epoch.over or epoch.height > round.height + 1
 
-        await changed.until(lambda: peer in ledger.delivered or time_is_up())
+        await changed.until(lambda: peer in round.delivered or time_is_up())
         if time_is_up():
             return
-        payloads = {result.sender: exchange.payload(result) for result in ledger.held}
-        comparing = self._bench.compare(
-            (ledger.batches[peer], ledger.batches[epoch.me]), (payloads[peer], payloads[epoch.me])
+        payloads = {result.sender: exchange.payloads[result] for result in round.held}
+        comparing = self._trainer.compare(
+            (round.batches[peer], round.batches[epoch.me]), (payloads[peer], payloads[epoch.me])
         )
         try:
             votes = await unless(comparing, changed.until(time_is_up))
         except TrainerError as error:  # if it lasts, our own batch will meet it too
-            self._report(events.Trouble(f"step {ledger.step} was not audited: {error}"))
+            self._report(events.Trouble(f"step {round.step} was not audited: {error}"))
             return
         if votes is None:
             self._missed()
             return
         self._misses = 0
         theirs, ours = votes
-        self._weigh(ledger.step, peer, Scores(margin(*theirs), -margin(*ours)))
+        self._record(round.step, peer, Scores(margin(*theirs), -margin(*ours)))
 
-    def _weigh(self, step: int, peer: bytes, scores: Scores) -> None:
+    def _record(self, step: int, peer: bytes, scores: Scores) -> None:
         wallet = str(Pubkey(peer))
         self._report(events.Audited(step, wallet, *scores))
-        if finding := self._dossiers[peer].add(scores):
-            self._report(events.Judged(step, wallet, finding.verdict, ROUNDS, *finding.scores))
+        if result := self._scores[peer].add(scores):
+            self._report(events.Judged(step, wallet, result.verdict, ROUNDS, *result.scores))
 
     def _missed(self) -> None:
         self._misses += 1

@@ -1,6 +1,6 @@
 """The run's samples, read off the event loop and as early as they are known to be ours.
 
-The chain deals out a round's batches with a seed that it draws as the round starts. To read any sooner, each
+The chain assigns a round's batches with a seed that it draws as the round starts. To read any sooner, each
 client would have to read the whole step, so we read from that moment, while the engine applies older results.
 """
 
@@ -43,7 +43,7 @@ class DataLoader:
         return len(await asyncio.shield(self._opened()))
 
     def prefetch(self, batch: BatchId) -> None:
-        """A failure is left for `read` to meet."""
+        """A failure is raised by `read`."""
         self._reading(batch)
 
     async def read(self, batch: BatchId) -> Batch:

@@ -22,10 +22,10 @@ def require_our_version(state: InstanceState) -> None:
 
 def require_trainable(state: InstanceState) -> None:
     coordinator = state.coordinator
-    # Any member can overwrite the checkpoint, so it is judged only when it is needed.
+    # Any member can overwrite the checkpoint, so it is checked only when it is needed.
     found = [
-        f"{key} {fault}"
-        for key, fault in unsupported_settings(coordinator.config, coordinator.llm, checkpoint=False)
+        f"{key} {problem}"
+        for key, problem in unsupported_settings(coordinator.config, coordinator.llm, checkpoint=False)
     ]
     if found:
         raise UserError(

@@ -1,25 +1,29 @@
-"""The engine, its plan and its data, kept in line with what the run asks for."""
+"""The node's `Trainer`: the engine, its parallelism plan and its data, set up as the run asks."""
 
 from collections.abc import Sequence
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from pathlib import Path
+from typing import Self
 
 from solders.keypair import Keypair
 
 from chain_client.concurrency import Signal, in_daemon_thread
+from chain_client.errors import UserError
 from chain_client.node import events
-from chain_client.node.checkpoint.manager import StartingWeights
+from chain_client.node.ports import ModelSource, StartingWeights
 from chain_client.node.settings import Settings
 from chain_client.node.training import run_config
 from chain_client.node.training.data_loader import DataLoader
+from chain_client.node.training.dataset import require_data
 from chain_client.protocol import duties
-from chain_client.protocol.assignment import BatchId, batch_size, data_index_for_step
-from chain_client.protocol.epoch import Epoch
+from chain_client.protocol.assignment import BatchId, data_index_for_step
+from chain_client.protocol.checkpoint_choice import EpochBoundary
 from chain_client.protocol.model import PreprocessedData
 from chain_client.protocol.state import InstanceState
 from trainer.data.retry import DataUnavailable
 from trainer.distro.payload import PayloadSchema
 from trainer.engine import Engine, StepResult
+from trainer.errors import TrainerError
 from trainer.models.folder import CONFIG
 from trainer.parallelism import Job, Machine, ModelShape, NoPlan, discover, plan, record_probe
 from trainer.parallelism.estimate import describe
@@ -33,23 +37,58 @@ class LocalTrainer:
     engine: Engine
     schema: PayloadSchema
 
-    def __init__(self, me: bytes, identity: Keypair, settings: Settings, report: events.Report) -> None:
-        self._me, self._settings, self._report = me, settings, report
+    def __init__(
+        self, me: bytes, identity: Keypair, settings: Settings, models: ModelSource, report: events.Report
+    ) -> None:
+        self._me, self._settings, self._models, self._report = me, settings, models, report
         self.weights: StartingWeights | None = None  # those that the engine last loaded, once it is ready
         self.revision = 0  # counts the changes to them
         self.changed = Signal()  # of either
         self._machine: Machine = discover(settings.device)  # once: later, our own workers hold the memory
         self._running = AsyncExitStack()
-        self._built_for: object = None
+        self._engine_key: object = None
         self._job: Job | None = None
         self._probed: Job | None = None
-        self._tables: dict[ModelShape, Path] = {}  # found beside a model; its snapshots have none
-        self._feed = DataLoader(settings.policy, identity)
-        self._loaded: bytes | None = None  # the hash of the engine's weights, until a step changes them
+        self._tables: dict[ModelShape, Path] = {}  # found beside a model; its checkpoints have none
+        self._loader = DataLoader(settings.policy, identity)
+        self._loaded_hash: bytes | None = None  # the hash of the engine's weights, until a step changes them
         self._origin = b""
         self._batches_started = 0
 
-    async def arrange(self, state: InstanceState, config: Path) -> None:
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def start(self, state: InstanceState, saved: Path | None) -> None:
+        """Plans, and starts the workers, for our own checkpoint's model or else for the chain's."""
+        if own := await in_daemon_thread(_valid_config, saved):
+            await self.plan_for(state, own)
+            return
+        llm, has_trained = state.coordinator.llm, EpochBoundary.of(state).epochs_done > 0
+        try:
+            config = await self._models.config(llm)
+            await in_daemon_thread(ModelShape.from_config, config)
+        except (UserError, TrainerError) as error:
+            # Any member can overwrite the chain's checkpoint, and the model will come from peers anyway.
+            if not has_trained:
+                raise
+            await in_daemon_thread(require_data, llm, self._settings.policy, Keypair())
+            self._report(events.Trouble(f"planning waits for the members' copy of the model: {error}"))
+            return
+        try:
+            await self.plan_for(state, config)
+        except NoPlan as error:
+            if not has_trained:
+                raise
+            # A member may have set this too, but joining only to fail would cost the whole epoch a client.
+            raise NoPlan(
+                f"the model that the chain names does not suit this machine: {error}. If the run trains "
+                "another, ask its owner to correct the checkpoint"
+            ) from None
+
+    async def plan_for(self, state: InstanceState, config: Path) -> None:
         """Plan for the model in `config`, open the data, and have workers running."""
         llm, wanted = (
             state.coordinator.llm,
@@ -57,23 +96,23 @@ class LocalTrainer:
         )
         await self._open_data(state, wanted.model.vocab_size)
         optimizer, clip_norm = run_config.optimizer_of(llm)
-        purpose = (wanted.model, wanted.seq_len, optimizer, clip_norm)
-        if purpose == self._built_for and wanted == self._job:
+        engine_key = (wanted.model, wanted.seq_len, optimizer, clip_norm)
+        if engine_key == self._engine_key and wanted == self._job:
             return
         if (beside := config.with_name(TABLE_NAME)).exists():
             self._tables[wanted.model] = beside
         table = self._settings.parallelism_table or self._tables.get(wanted.model)
         try:
             chosen = plan(wanted, self._machine, self._settings.pins, table)
-        except NoPlan as refusal:
-            if purpose != self._built_for:
+        except NoPlan as error:
+            if engine_key != self._engine_key:
                 raise
             # The share has grown. The layout still fits, and the clients that left may come back.
-            self._report(events.Trouble(str(refusal)))
+            self._report(events.Trouble(str(error)))
             self._job = self._probed = wanted
             return
         self._report(events.Planned(chosen.summary, chosen.notes))
-        if purpose == self._built_for and chosen.layout.devices == self.engine.layout.devices:
+        if engine_key == self._engine_key and chosen.layout.devices == self.engine.layout.devices:
             await self.engine.set_layout(chosen.layout)
         else:
             await self.close()
@@ -85,40 +124,32 @@ class LocalTrainer:
                 threads=self._threads(chosen.layout.devices),
             )
             self.engine = await self._running.enter_async_context(engine)
-        self._built_for, self._job = purpose, wanted
-        self._expect_rounds_of(wanted.deadline or 0)
+        self._engine_key, self._job = engine_key, wanted
+        self._set_timeout(wanted.deadline or 0)
 
     async def load(self, state: InstanceState, weights: StartingWeights) -> None:
-        await self.arrange(state, weights.folder / CONFIG)
-        if weights.hash != self._loaded:
-            self._loaded = None
-            self._hold(None)
+        await self.plan_for(state, weights.folder / CONFIG)
+        if weights.hash != self._loaded_hash:
+            self._loaded_hash = None
+            self._set_weights(None)
             await self.engine.load(weights.folder)
             self.revision += 1
             self.schema = PayloadSchema(self.engine.shapes, run_config.optimizer_of(state.coordinator.llm)[0])
-            self._loaded = weights.hash
+            self._loaded_hash = weights.hash
             self._report(events.Loaded(str(weights.folder), weights.hash.hex()))
         if self._origin and self._origin != weights.origin:  # another model's momentum is noise
             await self.engine.reset_momentum()
         self._origin = weights.origin
         if self._job and self._job != self._probed:
             await self._probe(self._job)
-        self._hold(weights)
+        self._set_weights(weights)
 
-    def prefetch(self, epoch: Epoch) -> None:
-        """Start reading our batch of the round that has just begun."""
-        ledger = epoch.rounds.get(epoch.height)
-        if ledger is None or (batch := ledger.batches.get(self._me)) is None:
-            return
-        self._feed.prefetch(batch)
-        if len(ledger.members) == 1:  # then the next step is all ours, whatever its seed
-            coordinator, first = epoch.coordinator, batch.last + 1
-            size = batch_size(coordinator.config, first * coordinator.llm.max_seq_len)
-            self._feed.prefetch(BatchId(first, first + size - 1))
+    def prefetch(self, batch: BatchId) -> None:
+        self._loader.prefetch(batch)
 
     async def train(self, duty: duties.Train) -> StepResult | None:
         try:
-            batch = await self._feed.read(duty.batch)
+            batch = await self._loader.read(duty.batch)
         except DataUnavailable as outage:
             self._report(events.Trouble(f"step {duty.step} was not trained: {outage}"))
             return None
@@ -136,43 +167,48 @@ class LocalTrainer:
     async def compare(
         self, batches: tuple[BatchId, BatchId], payloads: Sequence[bytes]
     ) -> list[tuple[int, int]] | None:
-        one, other = [await self._feed.read(batch) for batch in batches]
+        one, other = [await self._loader.read(batch) for batch in batches]
         return await self.engine.compare((one, other), payloads)
 
     async def same_samples(self, *batches: BatchId) -> bool:
-        """Whether the batches hold the same tokens, in any order and number."""
-        contents = [await self._feed.read(batch) for batch in batches]
+        contents = [await self._loader.read(batch) for batch in batches]
         return len({frozenset(sample.tobytes() for sample in one.input_ids) for one in contents}) == 1
 
     async def apply(self, payloads: Sequence[bytes], rate: float) -> None:
-        self._loaded = None
+        self._loaded_hash = None
         await self.engine.apply(payloads, rate)
         self.revision += 1
         self.changed.notify()
 
+    async def reset_momentum(self) -> None:
+        await self.engine.reset_momentum()
+
+    async def save(self, folder: Path) -> None:
+        await self.engine.save(folder)
+
     def saved_as(self, weights_hash: bytes) -> None:
-        self._loaded = weights_hash
+        self._loaded_hash = weights_hash
 
     async def close(self) -> None:
-        """Stop the workers. The next `arrange` starts new ones."""
-        self._built_for = self._loaded = self._probed = None
-        self._hold(None)
+        """Stop the workers. The next `load` starts new ones."""
+        self._engine_key = self._loaded_hash = self._probed = None
+        self._set_weights(None)
         await self._running.aclose()
 
-    def _hold(self, weights: StartingWeights | None) -> None:
+    def _set_weights(self, weights: StartingWeights | None) -> None:
         self.weights = weights
         self.changed.notify()
 
     def _threads(self, devices: Sequence[str]) -> int:
         return max(1, self._machine.cpu_threads // len(devices))
 
-    def _expect_rounds_of(self, seconds: float) -> None:
+    def _set_timeout(self, seconds: float) -> None:
         self.engine.set_timeout(max(_HUNG_AFTER_SECONDS, _HUNG_AFTER_ROUNDS * seconds))
 
     async def _probe(self, work: Job) -> None:
         planned, probe = self.engine.layout, await self.engine.probe(work.samples)
         self._probed = work
-        self._expect_rounds_of(max(work.deadline or 0, probe.seconds))
+        self._set_timeout(max(work.deadline or 0, probe.seconds))
         if self.engine.layout != planned:
             self._report(events.Notice(f"the plan ran out of memory; using {describe(self.engine.layout)}"))
         record_probe(work, self._machine, self.engine.layout, probe.seconds, probe.peak_bytes)
@@ -187,9 +223,9 @@ class LocalTrainer:
 
     async def _open_data(self, state: InstanceState, vocab_size: int) -> None:
         config, llm, is_first = state.coordinator.config, state.coordinator.llm, self._job is None
-        self._feed.choose(llm, vocab_size)
+        self._loader.choose(llm, vocab_size)
         try:
-            held = await self._feed.length()
+            held = await self._loader.length()
         except DataUnavailable as outage:
             if is_first:
                 raise
@@ -203,3 +239,11 @@ class LocalTrainer:
             steps = config.total_steps - 1
             message = f"the data has {held:,} samples, and the run's {steps:,} steps need {needed:,}"
             self._report((events.Notice if wraps else events.Trouble)(f"{message}: {outcome}"))
+
+
+def _valid_config(folder: Path | None) -> Path | None:
+    if folder:
+        with suppress(TrainerError):  # a damaged checkpoint is downloaded again
+            ModelShape.from_config(folder / CONFIG)
+            return folder / CONFIG
+    return None

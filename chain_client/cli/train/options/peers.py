@@ -45,8 +45,8 @@ class DiscoveryOptions(OptionGroup):
     def network(self, local_chain: bool, port: int = 0, interface: str | None = None) -> "PeerConfig":
         """With a loopback RPC, nothing leaves this machine unless a flag asks for it."""
         from chain_client.swarm.addresses import parse_peer
-        from chain_client.swarm.iroh_transport import Binding
         from chain_client.swarm.peers import PeerConfig
+        from chain_client.swarm.transport import Binding
 
         if self.iroh_relay is Relay.psyche:
             warn("Psyche's own relays run another version of iroh, so n0's are used")

@@ -7,7 +7,9 @@ from chain_client.chain.rpc.connection import Connection
 from chain_client.chain.rpc.endpoint import Endpoint
 from chain_client.chain.tx.sender import Sender, airdrop
 from chain_client.node import events
+from chain_client.node.main import RpcChain
 from chain_client.node.onchain import transactions
+from chain_client.node.startup import JoinContext
 from tests.chain.support import funded, new_run, until
 
 
@@ -16,8 +18,9 @@ async def test_a_client_whose_transactions_keep_failing_says_so_until_one_lands(
     async with Connection(Endpoint.parse(network.rpc_url)) as connection:
         run, penniless, seen = await new_run(await funded(connection)), Keypair(), []
         sender = Sender(connection, penniless, idempotent=True)
+        context = JoinContext(run, None, penniless.pubkey(), run.main_authority, Pubkey.default(), 0)
         ticking = asyncio.create_task(
-            transactions.TxSubmitter(run, sender, Pubkey.default(), seen.append).tick()
+            transactions.TxSubmitter(RpcChain(run, sender), context, seen.append).tick()
         )
         await until(lambda: len(seen) == 2)
         await airdrop(connection, penniless.pubkey(), 10**9)

@@ -17,13 +17,13 @@ A, B = (CheckpointId(2, 30, 0, ORIGIN, letter * 32) for letter in (b"a", b"b"))
 OLDER = CheckpointId(1, 20, 0, ORIGIN, b"o" * 32)
 
 
-def count(snapshots, awaited=(), boundary=BOUNDARY):
-    votes = [Vote(wallet(n), snapshot) for n, snapshot in enumerate(snapshots) if snapshot]
+def count(checkpoints, awaited=(), boundary=BOUNDARY):
+    votes = [Vote(wallet(n), checkpoint) for n, checkpoint in enumerate(checkpoints) if checkpoint]
     return tally(boundary, ROSTER, reversed(votes), [wallet(n) for n in awaited])
 
 
 @pytest.mark.parametrize(
-    ("snapshots", "leader"),
+    ("checkpoints", "leader"),
     [
         ([A, B, B], B),
         ([B, A], B),
@@ -45,8 +45,8 @@ def count(snapshots, awaited=(), boundary=BOUNDARY):
         "none",
     ],
 )
-def test_who_wins(snapshots, leader):
-    assert count(snapshots) == Tally(leader, final=True)
+def test_who_wins(checkpoints, leader):
+    assert count(checkpoints) == Tally(leader, final=True)
 
 
 def test_a_vote_for_a_later_step_counts_only_after_a_pause():
@@ -81,7 +81,7 @@ def test_the_boundary_is_the_same_from_cooldown_to_the_end_of_the_next_epoch():
 
 
 @pytest.mark.parametrize(
-    ("snapshot", "epochs_done", "steps_done", "lost"),
+    ("checkpoint", "epochs_done", "steps_done", "lost"),
     [
         (A, 3, 30, False),
         (A, 3, 500, False),  # the owner skipped ahead
@@ -93,8 +93,10 @@ def test_the_boundary_is_the_same_from_cooldown_to_the_end_of_the_next_epoch():
         (None, 5, 0, False),  # the owner went back to the start
     ],
 )
-def test_when_training_would_be_lost(snapshot, epochs_done, steps_done, lost):
-    assert replace(BOUNDARY, epochs_done=epochs_done, steps_done=steps_done).loses_training(snapshot) is lost
+def test_when_training_would_be_lost(checkpoint, epochs_done, steps_done, lost):
+    assert (
+        replace(BOUNDARY, epochs_done=epochs_done, steps_done=steps_done).loses_training(checkpoint) is lost
+    )
 
 
 @pytest.mark.parametrize(
@@ -108,11 +110,11 @@ def test_when_training_would_be_lost(snapshot, epochs_done, steps_done, lost):
         (None, replace(A, step=31), None),
     ],
 )
-def test_an_upload_stands_in_only_for_a_snapshot_that_nobody_has(leader, upload, chosen):
+def test_an_upload_stands_in_only_for_a_checkpoint_that_nobody_has(leader, upload, chosen):
     assert BOUNDARY.newer(leader, upload) == chosen
 
 
-def test_only_the_owner_can_discard_a_snapshot():
+def test_only_the_owner_can_discard_a_checkpoint():
     other = origin_of(model.HubCheckpoint("someone/else"))
     paused = replace(BOUNDARY, after_pause=True)
     assert not paused.discards(A, reported=())

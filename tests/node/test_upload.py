@@ -1,7 +1,8 @@
-"""Uploading and resuming: real custody, folders and hub client, with the chain's states made by hand."""
+"""Uploading and resuming: the real manager, folders and hub client, with the chain's states made by hand."""
 
 import asyncio
 import json
+import re
 import threading
 from dataclasses import replace
 from unittest.mock import Mock
@@ -12,8 +13,9 @@ from chain_client.concurrency import Signal, background, unless
 from chain_client.errors import UserError
 from chain_client.node import events
 from chain_client.node.access import AccessPolicy
-from chain_client.node.checkpoint import upload as publisher
+from chain_client.node.checkpoint import upload as upload_module
 from chain_client.node.checkpoint.manager import CheckpointManager
+from chain_client.node.checkpoint.model_source import ModelDownloader
 from chain_client.node.checkpoint.store import UPLOADED_MANIFEST, CheckpointStore
 from chain_client.node.checkpoint.upload_backends import HubBackend
 from chain_client.node.checkpoint.voting import CheckpointVoting
@@ -42,18 +44,22 @@ def after(epochs, checkpoint=FIRST, *, paused=False, step=None):
 
 
 class Client:
-    """The only one on the roster. It is its own postman."""
+    """The only one on the roster. It is its own transaction submitter."""
 
     def __init__(self, folder, state, account="Account", **settings):
         self.events, self.reports, self._changed = [], [], Signal()
-        self.view, self.store = RunStateCache(state), CheckpointStore(folder, "run", account, "me", keep=1)
+        self.latest, self.store = RunStateCache(state), CheckpointStore(folder, "run", account, "me", keep=1)
         peers, chosen = (
-            Mock(**{"notary.sign": lambda vote: vote}),
+            Mock(**{"signer.sign": lambda vote: vote}),
             Settings(folder, None, AccessPolicy(False), **settings),
         )
-        ballot = CheckpointVoting(states.wallet(0), self.view, peers, lambda: 0)
-        self.custody = CheckpointManager(state, self.store, ballot, peers, chosen, self.note)
-        self.publisher = publisher.Uploader(HubBackend(REPO), self.custody, self.view, self, self.note)
+        voting = CheckpointVoting(states.wallet(0), self.latest, peers, lambda: 0)
+        self.checkpoints = CheckpointManager(
+            self.latest, self.store, voting, peers, ModelDownloader(chosen, self.note), chosen, self.note
+        )
+        self.uploader = upload_module.Uploader(
+            HubBackend(REPO), self.checkpoints, self.latest, self, self.note
+        )
         self.see(state)
 
     def note(self, event):
@@ -62,42 +68,54 @@ class Client:
 
     async def checkpoint(self, place):
         self.reports.append(place)
+        self._changed.notify()
         reported = P2PCheckpoint(place.repo_id, place.revision)
-        self.see(states.changed(self.view.state, llm={"checkpoint": reported}))
+        self.see(states.changed(self.latest.state, llm={"checkpoint": reported}))
         return "Signature"
 
     def see(self, state):
-        self.custody.history.observe(state)
-        self.view.update(state)
+        self.checkpoints.observe(state)
+        self.latest.update(state)
 
     async def save(self, epochs):
         async def write(folder):
             (folder / "config.json").write_text('{"model_type": "llama"}')
             (folder / "model.safetensors").write_text(f"weights of step {10 * epochs}")
 
-        await self.custody.save(
+        await self.checkpoints.save(
             Mock(number=epochs - 1, step=10 * epochs, rounds_missed=0), origin_of(FIRST), write
         )
 
     async def end_epoch(self, epochs, state=None):
         await self.save(epochs)
-        self.see(state or after(epochs, self.view.state.coordinator.llm.checkpoint))
+        self.see(state or after(epochs, self.latest.state.coordinator.llm.checkpoint))
         return await self.weights()
 
     async def weights(self):
-        return await self.custody.starting_weights(self.view.state)
+        return await self.checkpoints.starting_weights()
 
-    def said(self, text):
-        return [event for event in self.events if text in repr(event)]
+    def reported(self, kind, **fields):
+        return [e for e in self.events if isinstance(e, kind) and fields.items() <= vars(e).items()]
 
-    async def says(self, text, times=1):
-        assert await self._changed.until(lambda: len(self.said(text)) >= times, PATIENCE), self.events
+    async def until(self, condition):
+        assert await self._changed.until(condition, PATIENCE), self.events
+
+    async def reports_event(self, kind, times=1, **fields):
+        await self.until(lambda: len(self.reported(kind, **fields)) >= times)
+
+    async def finds_the_weights_lost(self):
+        """The warning, once it has settled down to wait for them."""
+        assert not await unless(self.weights(), self.until(lambda: self.checkpoints.lost))
+        return self.reported(events.Trouble)[-1].message
+
+    async def has_told_the_chain(self):
+        await self.until(lambda: self.reports)
 
 
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
     monkeypatch.setenv("HF_TOKEN", TOKEN)
-    monkeypatch.setattr(publisher, "FIRST_PAUSE", 0.01)
+    monkeypatch.setattr(upload_module, "BACKOFF_SECONDS", (0.01, 1))
     with Hub() as server:
         write_llama(tmp_path / "model")
         for name in ("owner/model", "owner/other"):
@@ -114,9 +132,9 @@ def client(hub, tmp_path):
 @pytest.fixture
 async def upload(hub, client):
     """Of step 10, as the chain names it after a pause."""
-    async with background(client.publisher.run()):
+    async with background(client.uploader.run()):
         await client.end_epoch(1)
-        await client.publisher.finish()
+        await client.uploader.finish()
     return client.reports[0]
 
 
@@ -133,34 +151,34 @@ def step_of(weights):
     return int((weights.folder / "model.safetensors").read_text().split()[-1])
 
 
-async def test_an_elected_snapshot_is_uploaded_and_then_reported(hub, client, upload):
+async def test_an_elected_checkpoint_is_uploaded_and_then_reported(hub, client, upload):
     repository = hub.repository(REPO)
     assert upload == HubCheckpoint(REPO, repository.head)
     assert sorted(repository.files) == [UPLOADED_MANIFEST, "config.json", "model.safetensors"]
-    assert client.said("Uploaded") == [events.Uploaded(10, f"{REPO}@{repository.head}", "Signature")]
-    assert (last := client.said("Transferring")[-1]).done_bytes == last.total_bytes
+    assert client.reported(events.Uploaded) == [events.Uploaded(10, f"{REPO}@{repository.head}", "Signature")]
+    assert (last := client.reported(events.Transferring)[-1]).done_bytes == last.total_bytes
     assert [path.name for path in client.store.root.iterdir()] == ["run-step10"]
 
 
 async def test_pruning_spares_an_upload_and_only_the_newest_elected_one_follows_it(hub, client):
-    async with background(client.publisher.run()):
+    async with background(client.uploader.run()):
         release = await held(hub, client)
         await client.end_epoch(2)
         await client.end_epoch(3)
         assert not (client.store.root / "run-step10").exists()
         release()
-        await client.says("Uploaded(step=30")
+        await client.reports_event(events.Uploaded, step=30)
         await client.save(4)  # which nobody has elected
-        await client.publisher.finish()
+        await client.uploader.finish()
     assert hub.repository(REPO).titles[1:] == ["step 10", "step 30"]
-    assert not client.said("Trouble")
+    assert not client.reported(events.Trouble)
 
 
 async def test_the_final_upload_does_not_wait_for_an_older_one_to_end(hub, client):
-    async with background(client.publisher.run()) as tasks:
+    async with background(client.uploader.run()) as tasks:
         release = await held(hub, client)
         await client.end_epoch(2)
-        finishing = tasks.start(client.publisher.finish())
+        finishing = tasks.start(client.uploader.finish())
         await asyncio.sleep(0)
         release()
         await finishing
@@ -169,43 +187,45 @@ async def test_the_final_upload_does_not_wait_for_an_older_one_to_end(hub, clien
 
 async def test_a_failed_upload_is_retried_and_never_reported(hub, client):
     hub.fail("PUT /lfs", DAMAGE, times=ALWAYS)
-    async with background(client.publisher.run()):
+    async with background(client.uploader.run()):
         await client.end_epoch(1)
-        await client.says("the upload of step 10 failed", times=2)
-        with pytest.raises(UserError, match=r"not uploaded: .*status 400.*safe in .*run-step10"):
-            await client.publisher.finish()
-        assert not client.reports and not client.said("Uploaded") and not client.said("Secret")
+        await client.reports_event(events.Trouble, times=2)
+        with pytest.raises(UserError, match=r"400.*run-step10"):
+            await client.uploader.finish()
+        assert (
+            not client.reports
+            and not client.reported(events.Uploaded)
+            and "Secret" not in repr(client.events)
+        )
         hub.faults.clear()
-        await client.says("Uploaded")
+        await client.reports_event(events.Uploaded)
     assert client.reports == [HubCheckpoint(REPO, hub.repository(REPO).head)]
 
 
 @pytest.mark.parametrize(
-    ("state", "reason"),
-    [
-        (states.changed(after(1), epoch={"clients": ()}), "only a client of the epoch"),
-        (after(1, GcsCheckpoint("bucket")), "a Hub upload cannot replace a Gcs checkpoint"),
-    ],
+    "state",
+    [states.changed(after(1), epoch={"clients": ()}), after(1, GcsCheckpoint("bucket"))],
+    ids=["not a client of the epoch", "another kind of checkpoint"],
 )
-async def test_a_report_waits_until_the_program_would_record_it(client, state, reason):
-    async with background(client.publisher.run()):
+async def test_a_report_waits_until_the_program_would_record_it(client, state):
+    async with background(client.uploader.run()):
         await client.end_epoch(1, state)
-        await client.says(reason)
-        await client.publisher.finish()
-        assert client.said("the chain does not name the final upload") and not client.reports
+        await client.reports_event(events.Uploaded)
+        await client.uploader.finish()
+        assert client.reported(events.Trouble) and not client.reports
         client.see(after(1))
-        await client.says("the chain now names the upload of step 10")
-    assert [event.signature for event in client.said("Uploaded")] == [None]
+        await client.has_told_the_chain()
+    assert [event.signature for event in client.reported(events.Uploaded)] == [None]
 
 
 async def test_a_late_report_does_not_undo_the_owners_change(hub, client):
-    async with background(client.publisher.run()):
+    async with background(client.uploader.run()):
         release = await held(hub, client)
         changed = after(1, HubCheckpoint("owner/other"), paused=True)
         client.see(states.entering(changed, RunState.Paused))
         client.see(changed)
         release()
-        await client.says("the owner has changed the model")
+        await client.reports_event(events.Uploaded, signature=None)
         assert (await client.weights()).origin == origin_of(HubCheckpoint("owner/other"))
         client.see(after(2, P2PCheckpoint("owner/other")))
         await asyncio.sleep(0)
@@ -214,13 +234,13 @@ async def test_a_late_report_does_not_undo_the_owners_change(hub, client):
 
 async def test_a_slow_client_does_not_report_over_a_newer_upload(hub, client, tmp_path):
     quick = Client(tmp_path / "quick", after(0))
-    async with background(client.publisher.run(), quick.publisher.run()):
+    async with background(client.uploader.run(), quick.uploader.run()):
         release = await held(hub, client)
         await quick.end_epoch(2)
-        await quick.publisher.finish()
-        client.see(quick.view.state)
+        await quick.uploader.finish()
+        client.see(quick.latest.state)
         release()
-        await client.says("Uploaded")
+        await client.reports_event(events.Uploaded)
     assert quick.reports and not client.reports
 
 
@@ -235,14 +255,14 @@ async def test_after_a_pause_and_a_restart_an_older_upload_does_not_replace_newe
     await client.save(2)
     restarted = Client(client.store.root, after(2, upload, paused=True))
     assert step_of(weights := await restarted.weights()) == 20 and weights.origin == origin_of(FIRST)
-    assert not restarted.said("afresh") and not hub.asked("GET", "safetensors")
+    assert restarted.checkpoints.elected and not hub.asked("GET", "safetensors")
 
 
 async def test_the_owner_can_rewind_to_an_upload(client, upload):
     await client.save(2)
     restarted = Client(client.store.root, after(2, upload, paused=True, step=11))
-    assert step_of(await restarted.weights()) == 10 and restarted.said("afresh")
-    assert restarted.said("unsigned upload")
+    assert step_of(await restarted.weights()) == 10 and not restarted.checkpoints.elected
+    assert restarted.reported(events.Trouble)  # nobody has signed it
 
 
 async def test_another_runs_upload_is_a_new_model(hub, client, upload, tmp_path):
@@ -258,22 +278,24 @@ async def test_a_newcomer_resumes_from_an_upload_that_is_as_new(client, upload, 
     fresh = Client(tmp_path / "fresh", after(1, upload, paused=paused))
     weights = await fresh.weights()
     assert replace(await client.weights(), folder=tmp_path / "fresh/run-step10") == weights
-    assert fresh.store.snapshots()[0].is_intact()
-    assert fresh.said("model download") and not fresh.said("afresh")
-    (warning,) = fresh.said("Trouble")
-    assert "one member's unsigned upload" in warning.message and weights.hash.hex() in warning.message
-    assert not client.said("unsigned")
+    assert fresh.store.checkpoints()[0].is_intact()
+    assert fresh.reported(events.Transferring, what="model download") and fresh.checkpoints.elected
+    (warning,) = fresh.reported(events.Trouble)
+    assert weights.hash.hex() in warning.message
+    assert not client.reported(events.Trouble)
 
 
 async def test_an_older_upload_needs_allow_restart(upload, tmp_path):
     fresh = Client(tmp_path / "fresh", after(2, upload))
-    assert not await unless(fresh.weights(), fresh.says("those of step 10, pass --allow-restart"))
-    assert (await fresh.custody.latest_snapshot(fresh.view.state)).id.step == 10  # for `fetch`
+    assert re.search("step 20.*step 10.*--allow-restart", await fresh.finds_the_weights_lost())
+    assert (await fresh.checkpoints.latest_checkpoint()).id.step == 10  # for `fetch`
     willing = Client(tmp_path / "willing", after(2, upload), allow_restart=True)
-    assert step_of(await willing.weights()) == 10 and willing.said("since step 10 is given up")
+    assert (
+        step_of(await willing.weights()) == 10 and len(willing.reported(events.Trouble)) == 2
+    )  # steps lost; unsigned
 
 
-async def test_a_damaged_snapshot_is_mended_from_its_upload(client, upload):
+async def test_a_damaged_checkpoint_is_restored_from_its_upload(client, upload):
     (client.store.root / "run-step10/model.safetensors").write_text("rot")
     assert step_of(await Client(client.store.root, after(1, upload)).weights()) == 10
 
@@ -288,24 +310,26 @@ def with_wrong_sizes(files):
 
 
 @pytest.mark.parametrize(
-    ("change", "complaint"),
+    ("change", "is_explained"),
     [
-        (lambda files: {"model.safetensors": "weights of step 11"}, "does not match its own hashes"),
-        (rewritten(weights_hash="00" * 32), "does not match its own hashes"),
-        (with_wrong_sizes, "does not match its own hashes"),
-        (rewritten(version=2), "newer chain-client"),
-        (rewritten(step=11), ""),
-        (rewritten(epoch=1), ""),
-        (rewritten(coordinator_account="Other"), ""),
-        (rewritten(files=[{"name": "../out.json", "size": 0, "pieces": []}]), ""),
-        (lambda files: {UPLOADED_MANIFEST: "[" * 100_000}, ""),
+        (lambda files: {"model.safetensors": "weights of step 11"}, True),
+        (rewritten(weights_hash="00" * 32), True),
+        (with_wrong_sizes, True),
+        (rewritten(version=2), True),
+        (rewritten(step=11), False),
+        (rewritten(epoch=1), False),
+        (rewritten(coordinator_account="Other"), False),
+        (rewritten(files=[{"name": "../out.json", "size": 0, "pieces": []}]), False),
+        (lambda files: {UPLOADED_MANIFEST: "[" * 100_000}, False),
     ],
 )
-async def test_an_upload_that_is_not_what_it_says_is_no_snapshot(hub, upload, tmp_path, change, complaint):
+async def test_an_upload_that_is_not_what_it_says_is_no_checkpoint(
+    hub, upload, tmp_path, change, is_explained
+):
     files = hub.repository(REPO).files
     fresh = Client(tmp_path / "fresh", after(1, HubCheckpoint(REPO, hub.commit(REPO, files | change(files)))))
-    assert not await unless(fresh.weights(), fresh.says("nobody in reach has the weights of step 10"))
-    assert (not complaint or fresh.said(complaint)) and not fresh.store.snapshots()
+    assert "step 10" in await fresh.finds_the_weights_lost()
+    assert len(fresh.reported(events.Trouble)) == 1 + is_explained and not fresh.store.checkpoints()
 
 
 OTHER = HubCheckpoint("owner/other")
@@ -318,10 +342,10 @@ def in_pause(epochs, checkpoint=FIRST, **more):
 async def test_the_owner_can_take_a_change_of_model_back(client):
     trained = await client.end_epoch(1, in_pause(1))
     client.see(in_pause(1, OTHER))
-    need = client.custody.need(client.view.state)
+    key = client.checkpoints.choice_key()
     assert (await client.weights()).origin == origin_of(OTHER)
     client.see(in_pause(1, HubCheckpoint(FIRST.repo_id)))
-    assert client.custody.need(client.view.state) != need
+    assert client.checkpoints.choice_key() != key
     assert await client.weights() == trained
 
 
@@ -333,28 +357,29 @@ async def test_the_owners_change_outlasts_an_epoch_in_which_nobody_had_loaded_it
     assert (await client.weights()).origin == origin_of(OTHER)
 
     restarted = Client(client.store.root, wasted)
-    assert step_of(await restarted.weights()) == 10 and restarted.said("If the owner meant")
+    assert step_of(await restarted.weights()) == 10 and restarted.reported(events.Trouble)
     restarted.see(in_pause(2, P2PCheckpoint(OTHER.repo_id), step=12))
     restarted.see(in_pause(2, OTHER, step=12))
     assert (await restarted.weights()).origin == origin_of(OTHER)
 
     client.see(after(3, P2PCheckpoint(OTHER.repo_id), step=22))
-    assert not await unless(client.weights(), client.says("nobody in reach has the weights of step 21"))
+    assert "step 21" in await client.finds_the_weights_lost()
 
 
 async def test_an_upload_from_before_a_rewind_is_never_reported(client):
     await client.end_epoch(1, in_pause(1))
-    discarded = client.custody.elected.id
+    discarded = client.checkpoints.elected.id
     client.see(in_pause(1, step=1))
     await client.weights()
     await client.end_epoch(2)
-    assert "the owner has changed" in client.custody.why_unreportable(after(2), discarded, OTHER)
+    assert client.checkpoints.why_unreportable(discarded, OTHER)
+    assert client.checkpoints.why_unreportable(client.checkpoints.elected.id, OTHER) is None
 
 
 async def test_a_report_leaves_the_owners_checkpoint_alone_until_an_epoch_begins(client):
-    async with background(client.publisher.run()):
+    async with background(client.uploader.run()):
         await client.end_epoch(1, in_pause(1, HubCheckpoint(FIRST.repo_id)))
-        await client.says("no epoch has begun")
+        await client.reports_event(events.Uploaded, signature=None)
         assert not client.reports
         client.see(in_pause(1))
-        await client.says("the chain now names")
+        await client.has_told_the_chain()

@@ -1,4 +1,4 @@
-"""Whose word changes the model."""
+"""Who set the run's checkpoint: its owner, or a member."""
 
 import pytest
 
@@ -30,10 +30,10 @@ OTHER = {"checkpoint": HubCheckpoint("someone/else")}
     ids=["as Warmup begins", "as training begins", "in a pause", "in a pause that we missed"],
 )
 def test_a_checkpoint_that_changes_while_the_run_goes_on_is_not_the_owners(later, by_a_member):
-    history = CheckpointProvenance(RESUMED)
-    history.observe(later)
-    assert (history.choices == 0) is by_a_member
-    assert (EpochBoundary.of(later).origin in history.reported) is by_a_member
+    provenance = CheckpointProvenance(RESUMED)
+    provenance.observe(later)
+    assert (provenance.choices == 0) is by_a_member
+    assert (EpochBoundary.of(later).origin in provenance._reported) is by_a_member
 
 
 @pytest.mark.parametrize(("kind", "by_a_member"), [(P2PCheckpoint, True), (HubCheckpoint, False)])
@@ -41,9 +41,9 @@ def test_in_a_pause_only_a_p2p_checkpoint_is_a_members(kind, by_a_member):
     paused = states.changed(
         states.entering(RESUMED, RunState.Paused), llm={"checkpoint": P2PCheckpoint("someone/else")}
     )
-    history = CheckpointProvenance(paused)
-    history.observe(later := states.changed(paused, llm={"checkpoint": kind("someone/else")}))
-    assert (history.choices == 0) is by_a_member
+    provenance = CheckpointProvenance(paused)
+    provenance.observe(later := states.changed(paused, llm={"checkpoint": kind("someone/else")}))
+    assert (provenance.choices == 0) is by_a_member
     assert (
-        history.reported == CheckpointProvenance(later).reported
+        provenance._reported == CheckpointProvenance(later)._reported
     )  # or a restart would change a client's weights

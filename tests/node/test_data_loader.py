@@ -1,7 +1,8 @@
-"""When the workbench reads, how much, and what a failure costs."""
+"""When the trainer reads, how much, and what a failure costs."""
 
 import asyncio
 import json
+import re
 import threading
 from dataclasses import replace
 from unittest.mock import AsyncMock, MagicMock, Mock
@@ -13,7 +14,7 @@ from solders.keypair import Keypair
 from chain_client.node import events
 from chain_client.node.access import AccessPolicy
 from chain_client.node.settings import Settings
-from chain_client.node.training import trainer
+from chain_client.node.training import trainer as module
 from chain_client.node.training.data_loader import KEPT_BATCHES, DataLoader
 from chain_client.protocol import duties, model
 from chain_client.protocol.assignment import BatchId
@@ -50,21 +51,21 @@ def config(tmp_path):
 
 
 @pytest.fixture
-def arranged(monkeypatch, config, reports):
-    """Workbenches whose engine gives back the numbers of the samples that it was to train on."""
+def planned(monkeypatch, config, reports):
+    """Trainers whose engine gives back the numbers of the samples that it was to train on."""
     train = AsyncMock(side_effect=lambda batch, **_: batch.input_ids[:, 0].tolist())
     engine = MagicMock()
     engine.__aenter__.return_value = Mock(train=train)
-    monkeypatch.setattr(trainer, "Engine", Mock(return_value=engine))
-    monkeypatch.setattr(trainer, "discover", lambda _: Machine.from_text("H100", host_memory=1 << 35))
+    monkeypatch.setattr(module, "Engine", Mock(return_value=engine))
+    monkeypatch.setattr(module, "discover", lambda _: Machine.from_text("H100", host_memory=1 << 35))
 
-    async def arrange(state, number=0):
+    async def plan_for(state, number=0):
         settings = Settings(config.parent, Mock(), LOCAL)
-        bench = trainer.LocalTrainer(states.wallet(number), Keypair(), settings, reports.append)
-        await bench.arrange(state, config)
-        return bench
+        trainer = module.LocalTrainer(states.wallet(number), Keypair(), settings, Mock(), reports.append)
+        await trainer.plan_for(state, config)
+        return trainer
 
-    return arrange
+    return plan_for
 
 
 def training(first, last):
@@ -78,79 +79,80 @@ async def asked_for(site, samples):
 
 
 @pytest.mark.parametrize("clients", [1, 2, 5])
-async def test_a_batch_is_on_its_way_before_it_is_trained_and_is_read_once(site, arranged, clients):
+async def test_a_batch_is_on_its_way_before_it_is_trained_and_is_read_once(site, planned, clients):
     state = states.changed(states.warmup(clients), llm=on(site))
-    benches = {states.wallet(n): await arranged(state, n) for n in range(clients)}
-    epochs = {me: Epoch(me, state) for me in benches}
+    trainers = {states.wallet(n): await planned(state, n) for n in range(clients)}
+    epochs = {me: Epoch(me, state) for me in trainers}
     for step in (1, 2, 3):
         state = states.next_round(state)
-        for me, bench in benches.items():
+        for me, trainer in trainers.items():
             epochs[me].observe(state)
-            bench.prefetch(epochs[me])
+            for batch in epochs[me].upcoming_batches():
+                trainer.prefetch(batch)
         known = 12 * (step + (clients == 1))  # a client on its own knows its next batch too
         await asked_for(site, known)
-        for me, bench in benches.items():
+        for me, trainer in trainers.items():
             first, last = epochs[me].rounds[step - 1].batches[me]
-            assert await bench.train(training(first, last)) == list(range(first, last + 1))
+            assert await trainer.train(training(first, last)) == list(range(first, last + 1))
         assert site.served(SAMPLE_BYTES) == {sample * SAMPLE_BYTES: 1 for sample in range(known)}
 
 
-async def test_an_outage_costs_a_round_and_a_fault_is_raised(site, arranged, reports):
-    bench = await arranged(states.changed(states.warmup(1), llm=on(site)))
+async def test_an_outage_costs_a_round_and_an_error_is_raised(site, planned, reports):
+    trainer = await planned(states.changed(states.warmup(1), llm=on(site)))
     site.meddle = lambda *_: Answer(503, {})
-    assert await bench.train(training(0, 1)) is None
-    assert "step 1 was not trained" in reports[-1].message
+    assert await trainer.train(training(0, 1)) is None
+    assert isinstance(reports[-1], events.Trouble) and "503" in reports[-1].message
     site.meddle = lambda *_: None
-    assert await bench.train(training(0, 1)) == [0, 1]
+    assert await trainer.train(training(0, 1)) == [0, 1]
     with pytest.raises(TrainerError, match="add data"):
-        await bench.train(training(11_999, 12_000))
+        await trainer.train(training(11_999, 12_000))
 
 
-async def test_data_is_opened_once_and_an_outage_stops_only_a_client_that_is_starting(site, arranged, config):
+async def test_data_is_opened_once_and_an_outage_stops_only_a_client_that_is_starting(site, planned, config):
     state = states.changed(states.warmup(1), llm=on(site))
-    bench = await arranged(state)
-    await bench.close()
-    await bench.arrange(state, config)
+    trainer = await planned(state)
+    await trainer.close()
+    await trainer.plan_for(state, config)
     assert len(site.requests) == 1
     moved = states.changed(state, llm=on(site, "b.ds"))
     site.meddle = lambda *_: Answer(503, {})
     with pytest.raises(DataUnavailable):
-        await arranged(moved)
-    await bench.arrange(moved, config)
+        await planned(moved)
+    await trainer.plan_for(moved, config)
     site.meddle = lambda *_: None
-    assert await bench.train(training(3, 3)) == [3]
+    assert await trainer.train(training(3, 3)) == [3]
     assert site.requests[-1].path == "b.ds"
 
 
-async def test_only_data_of_a_known_length_can_be_too_short(site, arranged, reports):
-    bench = await arranged(states.changed(states.warmup(1), llm={"data_location": model.DummyData()}))
-    assert await bench.same_samples(BatchId(0, 1), BatchId(7, 9))
+async def test_only_data_of_a_known_length_can_be_too_short(site, planned, reports):
+    trainer = await planned(states.changed(states.warmup(1), llm={"data_location": model.DummyData()}))
+    assert await trainer.same_samples(BatchId(0, 1), BatchId(7, 9))
     assert [type(event) for event in reports] == [events.Planned]
-    bench = await arranged(states.changed(states.warmup(1), llm=on(site, samples=100)))
-    assert not await bench.same_samples(BatchId(0, 1), BatchId(7, 9))
-    assert "the data has 100 samples, and the run's 999 steps need 11,988" in reports[1].message
+    trainer = await planned(states.changed(states.warmup(1), llm=on(site, samples=100)))
+    assert not await trainer.same_samples(BatchId(0, 1), BatchId(7, 9))
+    assert re.search("100 .*999 .*11,988", reports[1].message)
 
 
 async def test_the_cache_is_bounded_and_a_read_outlives_a_reader(site):
-    feed, release = DataLoader(LOCAL, Keypair()), threading.Event()
-    feed.choose(replace(states.LLM, **on(site)), 20_000)
-    await feed.length()
+    loader, release = DataLoader(LOCAL, Keypair()), threading.Event()
+    loader.choose(replace(states.LLM, **on(site)), 20_000)
+    await loader.length()
     site.meddle = lambda *_: release.wait() and None
-    impatient = asyncio.create_task(feed.read(BatchId(0, 0)))
+    impatient = asyncio.create_task(loader.read(BatchId(0, 0)))
     await asked_for(site, 1)
     impatient.cancel()
     release.set()
     for sample in [*range(KEPT_BATCHES), 0, KEPT_BATCHES, 0, 1]:
-        assert (await feed.read(BatchId(sample, sample))).input_ids[0, 0] == sample
+        assert (await loader.read(BatchId(sample, sample))).input_ids[0, 0] == sample
     assert site.served(SAMPLE_BYTES).most_common(2) == [(SAMPLE_BYTES, 2), (0, 1)]
 
 
 async def test_a_folder_is_looked_at_again(tmp_path):
-    feed, llm = (
+    loader, llm = (
         DataLoader(LOCAL, Keypair()),
         replace(states.LLM, data_location=model.LocalData(str(tmp_path))),
     )
     for files in (1, 2):
         write_tokens(tmp_path, range(9), name=f"{files}.ds")
-        feed.choose(llm, 256)
-        assert await feed.length() == files
+        loader.choose(llm, 256)
+        assert await loader.length() == files

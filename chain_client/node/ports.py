@@ -1,0 +1,96 @@
+"""What a node is given. `main` supplies the real ones, and the simulation its own."""
+
+from collections.abc import AsyncGenerator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from solders.instruction import Instruction
+from solders.signature import Signature
+
+from chain_client.protocol import duties
+from chain_client.protocol.assignment import BatchId
+from chain_client.protocol.model import LLM
+from chain_client.protocol.state import CoordinatorAccount, InstanceState
+from trainer.distro.payload import PayloadSchema
+from trainer.engine import StepResult
+
+
+class Chain(Protocol):
+    """One run, as one wallet reaches it."""
+
+    def follow(self) -> AsyncGenerator[CoordinatorAccount, None]:
+        """The run's account, and then each newer state seen. States can be skipped."""
+
+    async def send(self, instruction: Instruction) -> Signature:
+        """Returns once the transaction is confirmed. Raises the errors of `chain.errors`."""
+
+    async def balance(self) -> int:
+        """The wallet's lamports."""
+
+
+class Clock(Protocol):
+    """The chain's time, in which deadlines are given. Timeouts use the event loop's."""
+
+    @property
+    def rate(self) -> float:
+        """Chain seconds in one real second."""
+
+    def now(self) -> float: ...
+
+    async def sleep_until(self, chain_time: float) -> None: ...
+
+
+class ModelSource(Protocol):
+    """The files of the model that the chain names: on the hub, in a bucket or in a folder."""
+
+    async def config(self, llm: LLM) -> Path: ...
+
+    async def download(self, llm: LLM) -> Path:
+        """The model's folder."""
+
+    async def side_file(self, llm: LLM, name: str) -> Path | None:
+        """A small file beside the model, if there is one."""
+
+
+@dataclass(frozen=True)
+class StartingWeights:
+    folder: Path
+    hash: bytes
+    origin: bytes  # as in `CheckpointId`
+
+
+class Trainer(Protocol):
+    """Holds the weights. Any call can raise `EngineCrashed`, after which it must be closed and loaded."""
+
+    schema: PayloadSchema  # once loaded
+
+    async def start(self, state: InstanceState, saved: Path | None) -> None:
+        """Refuse a run that this machine cannot train. `saved` is our newest checkpoint of it."""
+
+    async def load(self, state: InstanceState, weights: StartingWeights) -> None:
+        """Cheap when it already holds these weights."""
+
+    async def reset_momentum(self) -> None: ...
+
+    def prefetch(self, batch: BatchId) -> None: ...
+
+    async def train(self, duty: duties.Train) -> StepResult | None:
+        """None during an outage of the data."""
+
+    async def apply(self, payloads: Sequence[bytes], rate: float) -> None: ...
+
+    async def same_samples(self, *batches: BatchId) -> bool:
+        """Whether the batches hold the same tokens, in any order and number."""
+
+    async def compare(
+        self, batches: tuple[BatchId, BatchId], payloads: Sequence[bytes]
+    ) -> list[tuple[int, int]] | None:
+        """For each payload, how many coefficients favour each batch. None if other work came first."""
+
+    async def save(self, folder: Path) -> None: ...
+
+    def saved_as(self, weights_hash: bytes) -> None:
+        """The weights that it holds have this hash, so they need not be loaded again."""
+
+    async def close(self) -> None: ...

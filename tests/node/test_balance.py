@@ -1,0 +1,44 @@
+import asyncio
+from types import SimpleNamespace
+
+import pytest
+
+from chain_client.concurrency import now, unless
+from chain_client.node import events
+from chain_client.node.onchain.balance import BalanceMonitor
+from tests.simulation.virtual_time import VirtualTimeLoop
+
+HOUR, RENT = 3600, 890_880
+
+
+def watch(balance_at, hours):
+    """The events, each with the hour at which it was reported."""
+
+    async def balance():
+        return RENT + round(balance_at(now() / HOUR))
+
+    async def main():
+        monitor = BalanceMonitor(SimpleNamespace(balance=balance), await balance(), report)
+        await unless(monitor.watch(), asyncio.sleep(hours * HOUR + 1))
+
+    def report(event):
+        seen.append((now() / HOUR, event))
+
+    seen = []
+    with asyncio.Runner(loop_factory=VirtualTimeLoop) as runner:
+        runner.run(main())
+    return seen
+
+
+def test_the_wallet_warns_six_hours_before_it_is_empty_and_not_after_a_top_up():
+    seen = watch(lambda hour: 10**7 * (10 - hour) + 10**9 * (hour > 5), hours=7)
+    warned = [hour for hour, event in seen if isinstance(event, events.Trouble)]
+    assert (
+        warned[0] == pytest.approx(4, abs=0.02) and warned[-1] <= 5 and len(warned) == 7
+    )  # every ten minutes
+    assert seen[-1][1].spent == pytest.approx(7 * 10**7, rel=0.01)
+
+
+def test_a_nearly_empty_wallet_warns_at_once_with_the_transactions_left():
+    (_, (hour, warning)) = watch(lambda hour: 15_000, hours=0)
+    assert hour == 0 and " 3 " in warning.message

@@ -1,0 +1,104 @@
+"""A trainer without torch. Its weights are a running hash of what it applied, and its payloads are real."""
+
+import asyncio
+import json
+import struct
+from hashlib import sha256
+
+import numpy as np
+
+from trainer.distro.payload import PayloadSchema, Result
+from trainer.distro.settings import DistroSettings
+from trainer.engine import EngineCrashed, StepResult
+
+SCHEMA = PayloadSchema({"w": (4,)}, DistroSettings(4, 4, one_bit=False))
+_HEADER = json.dumps({"w": {"dtype": "F32", "shape": [8], "data_offsets": [0, 32]}}).encode()
+
+
+def digest(*parts):
+    return sha256(repr(parts).encode()).digest()
+
+
+def write_model(folder, weights):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text("{}")
+    (folder / "model.safetensors").write_bytes(struct.pack("<Q", len(_HEADER)) + _HEADER + weights)
+
+
+def read_weights(folder):
+    return (folder / "model.safetensors").read_bytes()[-32:]
+
+
+def make_payload(seed, step, batch, nonce):
+    values = np.frombuffer(seed[:8], np.uint16).astype(np.float32).reshape(1, 4)
+    result = Result(np.arange(4).reshape(1, 4), values)
+    return SCHEMA.write({"w": result}, step=step, batch=batch, trainer_nonce=nonce)
+
+
+class HashTrainer:
+    """The node's `Trainer`. It tells the referee what it really trains, applies and saves."""
+
+    schema = SCHEMA
+
+    def __init__(self, client):
+        self._client, self._world = client, client.world
+        self.weights, self.has_crashed, self._batches_started = None, False, 0
+
+    async def start(self, state, saved):
+        await self._work("start", 0.2)
+
+    async def load(self, state, weights):
+        is_held = self.weights == (wanted := read_weights(weights.folder))
+        await self._work("load", 0 if is_held else 0.5)
+        self.weights = wanted
+        self._client.loaded += [] if is_held else [wanted]
+
+    async def reset_momentum(self):
+        await self._work("reset_momentum", 0)
+
+    def prefetch(self, batch):
+        self._client.prefetched.append(batch)
+
+    async def train(self, duty):
+        nonce, self._batches_started = self._batches_started, self._batches_started + 1
+        await self._work("train", 1.0)
+        payload = make_payload(digest(self.weights, duty.step, duty.batch), duty.step, duty.batch, nonce)
+        self._world.referee.trained(self._client, duty, payload)
+        return StepResult(
+            payload=payload,
+            loss=1.0,
+            tokens=64 * duty.batch.size,
+            seconds=1,
+            compute_seconds=1,
+            micro_batch=1,
+        )
+
+    async def apply(self, payloads, rate):
+        await self._work("apply", 0.2)
+        self.last_applied = rate, {SCHEMA.check(payload).commitment for payload in payloads}
+        self.weights = digest(self.weights, rate, sorted(self.last_applied[1]))
+
+    async def same_samples(self, *batches):
+        return len(set(batches)) == 1
+
+    async def save(self, folder):
+        await self._work("save", 0.5)
+        write_model(folder, self.weights)
+
+    def saved_as(self, weights_hash):
+        self._world.referee.saved(self._client)
+
+    async def close(self):
+        self.weights, self.has_crashed = None, False
+
+    def crash(self):
+        self.has_crashed = True
+        self._world.referee.lost_weights(self._client)
+
+    async def _work(self, call, seconds):
+        await asyncio.sleep(self._world.network.work_time(self._client.number, seconds))
+        if call in self._client.crash_in:
+            self._client.crash_in.remove(call)
+            self.crash()
+        if self.has_crashed:
+            raise EngineCrashed("worker 0 was killed")
