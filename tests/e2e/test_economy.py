@@ -28,8 +28,8 @@ def test_every_base_unit_is_accounted_for(stage):
             held = {
                 name: (await read_token_account(connection, key, token)).units for name, key in owners.items()
             }
-            supply = await connection.rpc.get_token_supply(token.address)
-            assert sum(held.values()) == int(supply.value.amount)
+            supply = await connection.call("getTokenSupply", str(token.address), {"commitment": "confirmed"})
+            assert sum(held.values()) == int(supply["value"]["amount"])
             return {name: units for name, units in held.items() if units}
 
         return stage.on_chain(read)

@@ -34,8 +34,8 @@ def test_clients_with_different_layouts_end_with_the_same_bytes(stage):
     assert [event["results"] for event in single.events("Applied")] == [3] * 4
     plans = [client.events("Planned")[-1]["summary"] for client in (single, grid, two_machines)]
     assert "micro batch 4" in plans[0]
-    assert "2 shards x 2 tensor ranks" in plans[1]
-    assert "2 replicas" in plans[2] or "2 shards" in plans[2]
+    assert "FSDP 2 x tensor parallel 2" in plans[1]
+    assert "data parallel 2" in plans[2] or "FSDP 2" in plans[2]
 
 
 @pytest.mark.slow
