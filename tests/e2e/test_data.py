@@ -11,7 +11,8 @@ import pytest
 from chain_client.cli.demo.assets import SAMPLES_PER_CLIENT, SEQ_LEN
 from tests.e2e.harness import COMMAND, PATIENCE, PATIENT
 from tests.e2e.proxy import Proxy
-from tests.web import Answer, Site
+from tests.standins.server import Reply
+from tests.web import Site
 
 SAMPLE_BYTES = 2 * SEQ_LEN
 SEED = list(range(32))
@@ -32,7 +33,7 @@ def test_two_clients_outlast_an_outage_of_the_datas_web_server_and_the_death_of_
         create_run(stage, f"Http = {{ {settings}, location.NumberedFiles = {{ {files} }} }}", 2, steps)
         site.add("01.ds", (stage.folder / "data/text.ds").read_bytes())
         failing = (lost - 1) * 2 * SAMPLES_PER_CLIENT * SAMPLE_BYTES  # the first batch of that step
-        site.meddle = lambda request, _: request.span.start == failing and Answer(503, {})
+        site.meddle = lambda request, _: request.span.start == failing and Reply(503)
         fallback = "--ws-rpc", proxy.ws_url, "--rpc-2", stage.network.rpc_url
         clients = [stage.client().start(*fallback, rpc=proxy.url), stage.client().start()]
         stage.finish(*clients)
@@ -63,7 +64,7 @@ def test_a_run_goes_on_after_an_outage_that_stopped_everyone(stage):
         site.add("mix.json", json.dumps({"shuffle": {"Seeded": SEED}, "providers": [source] * 2}).encode())
         clients = [stage.client().start() for _ in range(2)]
         clients[0].wait_for("Trained", lambda event: event["step"] >= 3)
-        site.meddle = lambda *_: Answer(503, {})
+        site.meddle = lambda *_: Reply(503)
         stage.wait_for(lambda state: state.coordinator.progress.epoch > 0, "the epoch to be given up")
         site.meddle = lambda *_: None
         stage.finish(*clients)

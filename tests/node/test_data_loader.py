@@ -20,8 +20,8 @@ from chain_client.protocol import duties, model
 from chain_client.protocol.assignment import BatchId
 from chain_client.protocol.epoch import Epoch
 from tests.protocol import states
+from tests.standins.server import Reply
 from tests.tiny import write_tokens
-from tests.web import Answer
 from tests.web import site as site
 from trainer.data.retry import DataUnavailable
 from trainer.errors import TrainerError
@@ -99,7 +99,7 @@ async def test_a_batch_is_on_its_way_before_it_is_trained_and_is_read_once(site,
 
 async def test_an_outage_costs_a_round_and_an_error_is_raised(site, planned, reports):
     trainer = await planned(states.changed(states.warmup(1), llm=on(site)))
-    site.meddle = lambda *_: Answer(503, {})
+    site.meddle = lambda *_: Reply(503)
     assert await trainer.train(training(0, 1)) is None
     assert isinstance(reports[-1], events.Trouble) and "503" in reports[-1].message
     site.meddle = lambda *_: None
@@ -115,7 +115,7 @@ async def test_data_is_opened_once_and_an_outage_stops_only_a_client_that_is_sta
     await trainer.plan_for(state, config)
     assert len(site.requests) == 1
     moved = states.changed(state, llm=on(site, "b.ds"))
-    site.meddle = lambda *_: Answer(503, {})
+    site.meddle = lambda *_: Reply(503)
     with pytest.raises(DataUnavailable):
         await planned(moved)
     await trainer.plan_for(moved, config)

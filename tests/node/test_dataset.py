@@ -16,13 +16,12 @@ from chain_client.protocol.model import TokenSize
 from chain_client.runfile.reader import read_run_file
 from tests import conformance
 from tests.protocol import states
-from tests.web import Answer
+from tests.standins.server import Reply
 from tests.web import site as site
 from trainer.data import ENDLESS, LocalTokens
 from trainer.errors import TrainerError
 
 INDEX = conformance.load("training/data_index.json")
-EXPECTED = conformance.load("upstream-files/data/expected.json")
 SIZES = {2: TokenSize.TwoBytes, 4: TokenSize.FourBytes}
 LOCAL, PUBLIC = AccessPolicy(local_chain=True), AccessPolicy(local_chain=False)
 WEB_KINDS = ["numbered", "bucket", "mix"]
@@ -61,7 +60,11 @@ def summary(row):
 
 
 def upstream(name):
-    (case,) = (one for one in EXPECTED["files"] if one["file"].startswith(name))
+    (case,) = (
+        one
+        for one in conformance.load("upstream-files/data/expected.json")["files"]
+        if one["file"].startswith(name)
+    )
     return case, conformance.path(f"upstream-files/data/{case['file']}")
 
 
@@ -70,7 +73,11 @@ def upstream(name):
 def test_upstreams_token_files(name, kind, site, tmp_path):
     case, file = upstream(name)
     location = publish(
-        kind, [file.read_bytes()], site, tmp_path, seed=bytes.fromhex(EXPECTED["shuffle_seed"])
+        kind,
+        [file.read_bytes()],
+        site,
+        tmp_path,
+        seed=bytes.fromhex(conformance.load("upstream-files/data/expected.json")["shuffle_seed"]),
     )
     data = opened(location, case["seq_len"], vocab=32_000)
     assert len(data) == case["num_samples"]
@@ -158,8 +165,8 @@ def test_upstreams_largest_run_reads_its_last_step_from_trillions_of_tokens(site
     def answer(request, _):
         if not (span := request.span):
             assert request.path == "storage/v1/b/nous-pretraining-public-us/o"
-            return Answer(200, {}, json.dumps(listing).encode())
-        return Answer(206, {"Content-Range": f"bytes {span[0]}-{span[-1]}/{size}"}, bytes(len(span)))
+            return Reply(200, json.dumps(listing).encode())
+        return Reply(206, bytes(len(span)), {"Content-Range": f"bytes {span[0]}-{span[-1]}/{size}"})
 
     site.meddle = answer
     data = open_samples(run.model.LLM, 32_000, LOCAL, Keypair())
