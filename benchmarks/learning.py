@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
-from benchmarks.runs import stage
+from benchmarks.runs import testbed
 from chain_client.cli.demo.assets import SAMPLES_PER_CLIENT, SEQ_LEN
 from chain_client.protocol.lr_schedule import scheduled_rate
 from tests.e2e.harness import PATIENT
@@ -62,7 +62,7 @@ def main():
     options = parser.parse_args()
     torch.set_num_threads(1)
 
-    with stage(speed=50) as run:
+    with testbed(speed=50) as run:
         run.create_run(clients=2, steps=options.steps, **PATIENT)
         clients = [run.client().start() for _ in range(2)]
         swarm = AutoModelForCausalLM.from_pretrained(run.finish(*clients))

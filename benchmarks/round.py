@@ -8,7 +8,7 @@ from statistics import fmean
 
 import numpy as np
 
-from benchmarks.runs import moment, stage
+from benchmarks.runs import moment, testbed
 from tests.e2e.harness import PATIENT
 from trainer.models.source import fetch_model
 
@@ -44,7 +44,7 @@ def main():
     options = parser.parse_args()
     model, steps = fetch_model(MODEL), range(FIRST_STEADY_STEP, FIRST_STEADY_STEP + options.rounds)
 
-    with stage(speed=1) as run:
+    with testbed(speed=1) as run:
         sizes = dict.fromkeys(("global_batch_size_start", "global_batch_size_end"), 2 * options.samples)
         settings = {"max_seq_len": SEQ_LEN, "compression_chunk": 64, "base_lr": 1e-4, "repo_id": "./smol"}
         run.write_run(clients=2, steps=steps.stop + 1, **sizes, **settings, **PATIENT)

@@ -5,7 +5,7 @@ python -m benchmarks.rpc_traffic [--clients 32] [--rounds 3]    # 32 need 14 GB 
 
 import argparse
 
-from benchmarks.runs import moment, stage
+from benchmarks.runs import moment, testbed
 from tests.e2e.harness import PATIENT
 from tests.e2e.proxy import Proxy
 
@@ -27,7 +27,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
 
-    with stage(speed=1) as run, Proxy(run.network.rpc_url) as proxy:
+    with testbed(speed=1) as run, Proxy(run.network.rpc_url) as proxy:
         sizes = dict.fromkeys(("global_batch_size_start", "global_batch_size_end"), options.clients)
         run.create_run(
             options.clients, 100, round_witness_time=ROUND_SECONDS - TRAINING_SECONDS, **sizes, **PATIENT

@@ -13,7 +13,7 @@ from tests.e2e import harness
 
 
 @contextmanager
-def stage(speed):
+def testbed(speed):
     with (
         pytest.MonkeyPatch.context() as patch,
         tempfile.TemporaryDirectory() as folder,
@@ -23,7 +23,7 @@ def stage(speed):
         patch.setenv("XDG_CACHE_HOME", folder)  # so that no probe from here corrects a real plan
         for name in USER_SETTINGS:
             patch.delenv(name, raising=False)
-        with closing(harness.Stage(network, Path(folder))) as built:
+        with closing(harness.Testbed(network, Path(folder))) as built:
             yield built
 
 

@@ -7,7 +7,7 @@ python -m benchmarks.scaling rounds [1000]
 import argparse
 from statistics import fmean
 
-from benchmarks.runs import cpu_seconds, processes, stage
+from benchmarks.runs import cpu_seconds, processes, testbed
 from tests.e2e.harness import PATIENT
 
 MIB = 1 << 20
@@ -24,7 +24,7 @@ def start(run, clients, steps, **keys):
 def with_clients(counts):
     print("clients   CPU ms a round: node, worker   MiB resident: node, worker")
     for count in counts:
-        with stage(speed=20) as run:
+        with testbed(speed=20) as run:
             clients = start(run, count, 100)
             clients[0].wait_for("Trained", step=SETTLED_STEP)
             nodes, workers = zip(*map(processes, clients), strict=True)
@@ -41,7 +41,7 @@ def with_clients(counts):
 
 def over_rounds(rounds):
     print("round   epoch   MiB resident: node, worker")
-    with stage(speed=100) as run:
+    with testbed(speed=100) as run:
         limits = {"epoch_time": 1001, "warmup_time": 1000, "max_round_train_time": 1000}
         run.create_run(2, rounds + 100, global_batch_size_start=4, global_batch_size_end=4, **limits)
         client, _ = (run.client().start() for _ in range(2))

@@ -22,22 +22,21 @@ from chain_client.chain.tx.fees import Fees
 from chain_client.chain.tx.sender import Sender
 from chain_client.concurrency import in_daemon_thread
 from chain_client.errors import UserError
-from chain_client.node import startup
+from chain_client.node import run_config, startup
 from chain_client.node.checkpoint import model_source
 from chain_client.node.settings import Settings
-from chain_client.node.training import dataset, run_config
+from chain_client.node.training import dataset
 from chain_client.protocol import costs
 from chain_client.protocol.assignment import data_index_for_step
 from chain_client.protocol.checkpoint_choice import EpochBoundary
 from chain_client.protocol.model import PreprocessedData, ServerData, describe_checkpoint
 from chain_client.protocol.state import InstanceState, RunState
-from chain_client.swarm.peers import Peers
-from chain_client.swarm.transport import PeerError
+from chain_client.swarm.peers import Peers, ServeNobody
 from trainer.data import ENDLESS
 from trainer.errors import TrainerError
 from trainer.models.folder import TABLE_NAME
 from trainer.parallelism import Job, Plan, discover, plan
-from trainer.parallelism.estimate import amount, duration
+from trainer.parallelism.estimate import format_bytes, format_seconds
 
 T = TypeVar("T")
 
@@ -182,7 +181,9 @@ class Doctor:
         table = settings.parallelism_table or (beside if beside.exists() else None)
         self._plan = chosen = plan(work, machine, settings.pins, table)
         if work.deadline and chosen.seconds > work.deadline:
-            raise _Warning(f"{chosen.summary}; a round allows {duration(work.deadline)}, so use faster GPUs")
+            raise _Warning(
+                f"{chosen.summary}; a round allows {format_seconds(work.deadline)}, so use faster GPUs"
+            )
         return "; ".join([chosen.summary, *machine.notes])
 
     async def _disk(self) -> str:
@@ -196,7 +197,7 @@ class Doctor:
                 f"cannot write in {folder} ({error.strerror}); choose another --checkpoint-dir"
             ) from None
         size = _passed(self._job, "model").model.parameters * _BYTES_PER_PARAMETER
-        found = f"{folder} has {amount(free)} free, and a checkpoint takes {amount(size)}"
+        found = f"{folder} has {format_bytes(free)} free, and a checkpoint takes {format_bytes(size)}"
         # A new one is written before the oldest is deleted.
         if free < 2 * size:
             raise UserError(f"{found}; make room for two at least, or choose another --checkpoint-dir")
@@ -223,19 +224,14 @@ class Doctor:
         return found
 
     async def _peers(self) -> str:
-        async def serve_nobody(*_: object) -> bytes:
-            raise PeerError("is only checking connectivity")
-
         self._load_identity()
         (run, state), mine = _passed(self._found, "run"), self._payer and bytes(self._payer.pubkey())
         members = state.coordinator.epoch_state.clients if state.coordinator.run_state.in_epoch else ()
         listed = [c.id for c in members] + [c.id for c in state.clients_state.pending]
         tried = sorted({id.p2p_identity for id in listed if id.signer != mine})[:_PEERS_TRIED]
         # A temporary key, so that the address of a client that is already running is not replaced.
-        peers = Peers(
-            Keypair(), bytes(run.account_address), self._settings.network, lambda _: False, serve_nobody
-        )
-        async with peers.listening():
+        peers = Peers(Keypair(), bytes(run.account_address), self._settings.network)
+        async with peers.listening(ServeNobody()):
             reached = sum(await asyncio.gather(*map(peers.can_reach, tried)))
         if not tried:
             return "can listen, and the run has no other client to try"
@@ -256,7 +252,8 @@ class Doctor:
         self.lamports_a_day = transactions * fee
         return (
             f"about {format_sol(round(self.lamports_a_day, -5))} a day: {transactions:,} transactions at "
-            f"{fee:,} lamports, with rounds of {duration(seconds)} and {clients} client{'s' * (clients != 1)}"
+            f"{fee:,} lamports, with rounds of {format_seconds(seconds)} "
+            f"and {clients} client{'s' * (clients != 1)}"
         )
 
     async def _balance(self) -> str:

@@ -22,6 +22,6 @@ def program_path(name: str) -> Path:
     path = BINARIES / f"{name}.so"
     if not path.is_file():
         raise LocalnetError(
-            f"The {name} program is not built: reinstall chain-client, or run `python -m localnet.build`."
+            f"The {name} program is not built: run `pip install .` in chain-client's checkout."
         )
     return path

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from chain_client.cli.common.confirm import Confirmation
 from chain_client.cli.common.help import placeholder
-from chain_client.cli.common.session import Chain, Cluster
+from chain_client.cli.common.session import ChainOptions, Cluster
 from chain_client.cli.train.options.client import ClientOptions
 from tests.surface import commands
 
@@ -22,7 +22,7 @@ def names(group):
 SHARED = {
     "Cluster options": names(Cluster),
     "Wallet option": {"wallet"},
-    "Fee options": names(Chain) - names(Cluster) - {"wallet"},
+    "Fee options": names(ChainOptions) - names(Cluster) - {"wallet"},
     "Confirmation options": names(Confirmation) - {"as_json"},
     "Client options": names(ClientOptions),
 }

@@ -17,7 +17,7 @@ def path(name):
     if not name.startswith(EXTERNAL):
         return (VECTORS / name).resolve(strict=True)
     if not (ROOT / name).exists():
-        pytest.skip(f"no {name}: set CONFORMANCE_DIR to the folder that has it", allow_module_level=True)
+        pytest.skip(f"no {name}: set CONFORMANCE_DIR to the folder that has it")
     return ROOT / name
 
 

@@ -30,7 +30,7 @@ ME = Keypair.from_seed(bytes.fromhex(MESSAGES["identities"][0]["p2p_secret"]))
 
 @pytest.fixture(autouse=True)
 def _no_pauses(monkeypatch):
-    monkeypatch.setattr(retry, "PAUSES", (0,))
+    monkeypatch.setattr(retry, "BACKOFF_SECONDS", (0,))
 
 
 async def client(port, identity=ME):

@@ -1,7 +1,6 @@
 """A fake web host for token files and bucket listings."""
 
 from collections import Counter
-from dataclasses import dataclass
 from urllib.parse import quote
 
 import pytest
@@ -10,15 +9,6 @@ from tests.standins.server import Reply, StandIn, ranged
 from trainer.data import retry
 
 PAGE = 2  # objects in a page of a listing
-
-
-@dataclass
-class Answer:
-    """A `Reply`, with the headers before the body."""
-
-    status: int
-    headers: dict
-    body: object = b""
 
 
 def redirect(url):
@@ -66,7 +56,7 @@ class Site(StandIn):
 @pytest.fixture
 def site(monkeypatch):
     """It stands in for Google Cloud Storage too, and retries do not pause."""
-    monkeypatch.setattr(retry, "PAUSES", (0,) * len(retry.PAUSES))
+    monkeypatch.setattr(retry, "BACKOFF_SECONDS", (0,) * len(retry.BACKOFF_SECONDS))
     with Site() as running:
         monkeypatch.setenv("STORAGE_EMULATOR_HOST", running.url)
         yield running

@@ -6,7 +6,7 @@ from decimal import Decimal
 from chain_client.errors import UserError
 from chain_client.text import printable
 
-MOST_UNITS = 2**64 - 1
+MAX_UNITS = 2**64 - 1
 
 # Always in whole tokens: 12 and "12" are the same amount.
 Amount = str | int | Decimal
@@ -38,8 +38,8 @@ def read_amount(amount: Amount, *, allow_zero: bool = False) -> Decimal:
 def parse_amount(amount: Amount, decimals: int, *, allow_zero: bool = False) -> int:
     """In base units, of which a whole token has 10 to the power of `decimals`."""
     number = read_amount(amount, allow_zero=allow_zero)
-    if number > to_decimal(MOST_UNITS, decimals):
-        most = format_amount(MOST_UNITS, decimals)
+    if number > to_decimal(MAX_UNITS, decimals):
+        most = format_amount(MAX_UNITS, decimals)
         raise UserError(f"the amount is more than an account can hold; give at most {most}")
     if not number:
         return 0

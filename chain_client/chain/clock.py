@@ -33,7 +33,7 @@ class Sample:
     timestamp: int
 
 
-class Estimate:
+class ClockEstimate:
     """A straight line through samples that are rounded down, and stale by up to `lag` chain seconds.
 
     Each pair of samples bounds the rate from both sides. When no rate fits them all, the chain stalled,
@@ -87,7 +87,7 @@ class ChainClock:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         local = connection.is_loopback
-        self._estimate = Estimate(lag=1.0 if local else 2.0)
+        self._estimate = ClockEstimate(lag=1.0 if local else 2.0)
         self._first_pause = 0.05 if local else 0.7
         self._pauses = backoff(self._first_pause, _REAL_TIME_PAUSE, _PAUSE_GROWTH)
         # Only a local network runs faster than real time, which takes a few samples to see.

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from chain_client.chain.programs.coordinator import admin
+from chain_client.chain.programs import run_admin
 from chain_client.chain.programs.coordinator.run import Run
 from chain_client.chain.programs.treasurer import Treasury
 from chain_client.chain.tx.sender import Sender
@@ -36,7 +36,7 @@ async def set_future_epoch_rates(
         raise typer.BadParameter("give --earning-rate-total-shared, --slashing-rate-per-client, or both")
     run = await Run.find(sender.connection, run_id)
     treasury = await Treasury.find(run, treasurer_index)
-    signature = await admin.set_rates(sender, run, earning_rate_total_shared, slashing_rate_per_client)
+    signature = await run_admin.set_rates(sender, run, earning_rate_total_shared, slashing_rate_per_client)
     rates = (await run.read()).state.clients_state.future_epoch_rates
     earning, slashing = rates.earning_rate_total_shared, rates.slashing_rate_per_client
     amount = treasury.mint.format if treasury else "{} points".format

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from chain_client.chain.amounts import Amount
 from chain_client.chain.errors import ProgramError
 from chain_client.chain.programs.mining_pool import admin, lender
-from chain_client.chain.programs.mining_pool.depositors import MOST_TRANSACTIONS, rank
+from chain_client.chain.programs.mining_pool.depositors import MAX_TRANSACTIONS, rank
 from chain_client.chain.programs.mining_pool.state import list_pools, read_pool
 from chain_client.chain.programs.mining_pool.summary import PoolInfo, Position, position, summarise
 from chain_client.client.session import ClientBase, Key, Receipt, optional_key, to_key
@@ -31,7 +31,7 @@ class PoolMethods(ClientBase):
         pool = await read_pool(self._connection, index)
         return position(pool, await pool.lender(self._address_of(wallet)))
 
-    async def depositors(self, index: int, *, max_transactions: int = MOST_TRANSACTIONS) -> Depositors:
+    async def depositors(self, index: int, *, max_transactions: int = MAX_TRANSACTIONS) -> Depositors:
         """Found in the pool's history, at about three transactions a second on a remote RPC."""
         pool = await read_pool(self._connection, index)
         ranking = await rank(pool, max_transactions)

@@ -9,7 +9,7 @@ from solders.pubkey import Pubkey
 from solders.signature import Signature
 
 from chain_client.chain.amounts import Amount
-from chain_client.chain.programs.coordinator import admin
+from chain_client.chain.programs import run_admin
 from chain_client.chain.programs.coordinator.checkpoint import report_upload
 from chain_client.chain.programs.treasurer import Treasury
 from chain_client.client.session import ClientBase, Key, Receipt
@@ -61,19 +61,19 @@ class RunMethods(ClientBase):
         """From the next epoch on. In whole tokens, or in points if the run has no treasurer."""
         if earning is None and slashing is None:
             raise UserError("there is nothing to change; give earning, slashing, or both")
-        return await admin.set_rates(self._sender, await self._run(run_id), earning, slashing)
+        return await run_admin.set_rates(self._sender, await self._run(run_id), earning, slashing)
 
     async def pause_run(self, run_id: str) -> Signature:
         """A pause in mid-epoch cancels that epoch's rewards."""
-        return await admin.set_paused(self._sender, await self._run(run_id), True)
+        return await run_admin.set_paused(self._sender, await self._run(run_id), True)
 
     async def resume_run(self, run_id: str) -> Signature:
         """Also starts a run that has never been started."""
-        return await admin.set_paused(self._sender, await self._run(run_id), False)
+        return await run_admin.set_paused(self._sender, await self._run(run_id), False)
 
     async def close_run(self, run_id: str, *, dry_run: bool = False) -> Receipt:
         """Delete a halted run, and take back its rent."""
-        return await self._execute(await admin.closing(await self._run(run_id), self.address), dry_run)
+        return await self._execute(await run_admin.closing(await self._run(run_id), self.address), dry_run)
 
     async def tick(self, run_id: str) -> Signature:
         return await self._sender.send([(await self._run(run_id)).tick(self.address)])

@@ -11,12 +11,12 @@ from solders.keypair import Keypair
 from solders.pubkey import Pubkey
 from solders.signature import Signature
 
+from chain_client.chain.program_ids import Programs
 from chain_client.chain.programs.coordinator.run import Run
-from chain_client.chain.programs.ids import Programs
+from chain_client.chain.programs.prepared_tx import PreparedTx
 from chain_client.chain.rpc.connection import Connection
 from chain_client.chain.rpc.endpoint import Endpoint
 from chain_client.chain.tx.fees import DEFAULT_CAP, Fees
-from chain_client.chain.tx.prepared import PreparedTx
 from chain_client.chain.tx.sender import Sender
 from chain_client.chain.wallet import load_wallet
 from chain_client.errors import UserError

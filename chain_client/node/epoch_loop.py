@@ -3,14 +3,13 @@
 from collections import deque
 
 from chain_client.concurrency import Signal, Tasks, unless
-from chain_client.node import events
+from chain_client.node import events, run_config
 from chain_client.node.checkpoint.manager import CheckpointManager
 from chain_client.node.epoch_runner import EpochRunner
 from chain_client.node.onchain.transactions import TxSubmitter
 from chain_client.node.onchain.witness_metrics import WitnessMetrics
 from chain_client.node.ports import StartingWeights, Trainer
 from chain_client.node.status import RunStateCache
-from chain_client.node.training import run_config
 from chain_client.node.training.audit import Auditor
 from chain_client.protocol.checkpoint_choice import EpochBoundary
 from chain_client.protocol.epoch import RETAINED_ROUNDS, Epoch

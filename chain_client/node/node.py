@@ -6,7 +6,7 @@ from chain_client.chain.errors import ProgramError
 from chain_client.chain.funds import format_sol
 from chain_client.concurrency import Tasks, background
 from chain_client.errors import UserError
-from chain_client.node import events
+from chain_client.node import events, run_config
 from chain_client.node.checkpoint.manager import CheckpointManager
 from chain_client.node.checkpoint.store import CheckpointStore
 from chain_client.node.checkpoint.upload import Uploader
@@ -21,7 +21,6 @@ from chain_client.node.ports import Chain, Clock, ModelSource, Trainer
 from chain_client.node.settings import Settings
 from chain_client.node.startup import JoinContext
 from chain_client.node.status import RunStateCache, StatusReporter
-from chain_client.node.training import run_config
 from chain_client.node.training.audit import Auditor
 from chain_client.protocol.checkpoint_choice import EpochBoundary
 from chain_client.protocol.state import InstanceState, NodeIdentity

@@ -14,8 +14,7 @@ from chain_client.chain.programs.treasurer import Treasury
 from chain_client.chain.rpc.connection import Connection
 from chain_client.chain.tx.sender import Sender
 from chain_client.errors import UserError
-from chain_client.node import events
-from chain_client.node.training import run_config
+from chain_client.node import events, run_config
 from chain_client.protocol.liveness import roster_is_full
 from chain_client.protocol.state import InstanceState, RunState
 from chain_client.swarm.addresses import local_folder

@@ -11,7 +11,7 @@ class Observer:
     """A `Report` that any thread may call and that never raises. A slow sink needs `background_sink`."""
 
     def __init__(self) -> None:
-        self.picture = ClientStatus()
+        self.status = ClientStatus()
         self.sinks: list[events.Report] = []
         self._lock = threading.RLock()
         self._failed: list[events.Report] = []
@@ -30,4 +30,4 @@ class Observer:
         self(events.Trouble(message))
 
     def _update_status(self, event: events.Event) -> None:
-        self.picture = self.picture.after(event, time.monotonic())
+        self.status = self.status.after(event, time.monotonic())

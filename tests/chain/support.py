@@ -14,7 +14,7 @@ from solders.keypair import Keypair
 from solders.transaction import Transaction
 
 from chain_client.chain.programs.authorizer import find_authorization
-from chain_client.chain.programs.coordinator.admin import create_run
+from chain_client.chain.programs.run_admin import create_run
 from chain_client.chain.rpc.connection import Connection
 from chain_client.chain.rpc.endpoint import Endpoint
 from chain_client.chain.tx.sender import Sender, airdrop

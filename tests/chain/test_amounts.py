@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from chain_client.chain.amounts import MOST_UNITS, format_amount, parse_amount, to_decimal
+from chain_client.chain.amounts import MAX_UNITS, format_amount, parse_amount, to_decimal
 from chain_client.errors import UserError
 
 
@@ -19,7 +19,7 @@ from chain_client.errors import UserError
         ("1.2300000000", 2, 123),
         ("0.000001", 6, 1),
         ("9007199254.740993", 6, 2**53 + 1),  # the first that a float cannot hold
-        ("18446744073709.551615", 6, MOST_UNITS),
+        ("18446744073709.551615", 6, MAX_UNITS),
         (12, 6, 12_000_000),
         (Decimal("1E-9"), 9, 1),
         (Decimal("1E+3"), 0, 1000),
@@ -75,7 +75,7 @@ def test_a_pasted_key_is_not_repeated():
 
 
 @settings(derandomize=True, database=None, deadline=None)
-@given(st.integers(0, MOST_UNITS), st.integers(0, 255))
+@given(st.integers(0, MAX_UNITS), st.integers(0, 255))
 def test_what_is_shown_reads_back(units, decimals):
     for shown in (format_amount(units, decimals), to_decimal(units, decimals)):
         assert parse_amount(shown, decimals, allow_zero=True) == units

@@ -5,14 +5,14 @@ import struct
 import pytest
 from solders.sysvar import CLOCK
 
-from chain_client.chain.clock import ChainClock, Estimate, Sample
+from chain_client.chain.clock import ChainClock, ClockEstimate, Sample
 from chain_client.chain.rpc.connection import Connection
 from chain_client.chain.rpc.endpoint import Endpoint
 
 
 def errors(chain, seed, seconds, slot=0.4):
     """Follows a simulated chain on the clock's schedule. Yields time, error and rate at each reading."""
-    source, estimate, moment, pause = random.Random(seed), Estimate(lag=1.0), 0.0, 0.05
+    source, estimate, moment, pause = random.Random(seed), ClockEstimate(lag=1.0), 0.0, 0.05
     phase = source.random()
     while moment < seconds:
         yield moment, estimate.at(moment) - chain(moment), estimate.rate

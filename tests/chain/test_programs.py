@@ -7,11 +7,10 @@ from solders.system_program import ID as SYSTEM_PROGRAM_ID
 from spl.token.constants import TOKEN_PROGRAM_ID
 
 from chain_client.chain.errors import InsufficientFunds, ProgramError, RunNotFound
-from chain_client.chain.programs import grants
-from chain_client.chain.programs.coordinator import admin
+from chain_client.chain.program_ids import MAINNET_MINING_POOL, Programs
+from chain_client.chain.programs import grants, run_admin
 from chain_client.chain.programs.coordinator.list_runs import joinable_runs
 from chain_client.chain.programs.coordinator.run import Run
-from chain_client.chain.programs.ids import MAINNET_MINING_POOL, Programs
 from chain_client.chain.programs.token import read_token_account
 from chain_client.chain.programs.treasurer import Treasury, default_index
 from chain_client.chain.rpc.connection import Connection
@@ -53,7 +52,7 @@ async def test_everything_follows_the_program_ids(moved):
     sender = await funded(moved)
     me, token = sender.payer.pubkey(), await Token.create(sender)
     settings = {"open_to_all": True, "start": True, "mint": token.address, "client_version": "v" * 96}
-    run = (await admin.create_run(sender, "r" * 32, SAMPLE.config, SAMPLE.model, **settings)).run
+    run = (await run_admin.create_run(sender, "r" * 32, SAMPLE.config, SAMPLE.model, **settings)).run
     assert [found for found, _ in await joinable_runs(moved, me, None, None)] == [run]
     assert await grants.authorize(sender, me)
     assert (await grants.delegate(sender, me, [token.address]))[0] == [token.address]
@@ -76,7 +75,7 @@ async def test_everything_follows_the_program_ids(moved):
         with pytest.raises(RunNotFound):
             await Run.find(usual, run.run_id)
         with pytest.raises(ProgramError, match=str(PSYCHE.coordinator.address)):
-            await admin.create_run(await funded(usual), "other")
+            await run_admin.create_run(await funded(usual), "other")
 
 
 async def test_the_pool_has_another_address_on_mainnet(relay):

@@ -15,7 +15,7 @@ from tests import guides
 from tests.tiny import write_llama, write_tokens
 from tests.trainer.evals.support import VOCAB, Direct, make_questions, write_model, write_task
 from trainer.errors import TrainerError
-from trainer.models.generate import LocalModel
+from trainer.generate import LocalModel
 
 QUESTIONS = make_questions(40)
 

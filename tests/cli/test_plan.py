@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from chain_client.chain.programs.coordinator.admin import create_run
+from chain_client.chain.programs.run_admin import create_run
 from chain_client.protocol.model import HubCheckpoint, Model
 from tests.chain.support import SAMPLE, fresh_id, funded
 from tests.tiny import write_llama

@@ -3,7 +3,7 @@ from huggingface_hub import constants
 
 from chain_client.cli.train.options.uploads import UploadOptions
 from chain_client.errors import UserError
-from chain_client.node.checkpoint.upload_backends import LONGEST_PREFIX, GcsBackend, HubBackend
+from chain_client.node.upload_backends import LONGEST_PREFIX, GcsBackend, HubBackend
 from chain_client.protocol.checkpoint_choice import CheckpointId
 from trainer.models import gcs, gcs_upload
 

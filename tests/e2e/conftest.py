@@ -1,12 +1,12 @@
 import pytest
 
-from tests.e2e.harness import REPO, SPEED, Stage
+from tests.e2e.harness import REPO, SPEED, Testbed
 from tests.standins.hub import TOKEN, Hub
 
 
 @pytest.fixture
-def stage(start_network, tmp_path):
-    built = Stage(start_network(SPEED), tmp_path)
+def testbed(start_network, tmp_path):
+    built = Testbed(start_network(SPEED), tmp_path)
     yield built
     built.close()
     print(*built.last_words(), sep="\n")  # shown only if the test failed

@@ -52,22 +52,22 @@ def as_uploaded(folder):
 class Client:
     """One wallet, and the `train` process that it has at the moment. Its log spans restarts."""
 
-    def __init__(self, stage, name, wallet):
-        self.stage, self.name, self.wallet = stage, name, wallet
+    def __init__(self, testbed, name, wallet):
+        self.testbed, self.name, self.wallet = testbed, name, wallet
         self.key = wallet.pubkey()
-        self.wallet_file = stage.folder / f"{name}.json"
-        self.checkpoint_dir = stage.folder / name
-        self.log, self.errors = stage.folder / f"{name}.log", stage.folder / f"{name}.err"
+        self.wallet_file = testbed.folder / f"{name}.json"
+        self.checkpoint_dir = testbed.folder / name
+        self.log, self.errors = testbed.folder / f"{name}.log", testbed.folder / f"{name}.err"
         self.process, self._events, self._read = None, [], 0
 
     def start(self, *flags, bare=False, rpc=None, command=COMMAND):
-        arguments = ["train", "--rpc", rpc or self.stage.network.rpc_url, "--run-id", self.stage.run_id]
+        arguments = ["train", "--rpc", rpc or self.testbed.network.rpc_url, "--run-id", self.testbed.run_id]
         arguments += ["-w", self.wallet_file, "--checkpoint-dir", self.checkpoint_dir]
         arguments += flags if bare else ["--logs", "json", "--device", "cpu", "--linger", PATIENCE, *flags]
         with self.log.open("ab") as out, self.errors.open("ab") as err:
             self.process = subprocess.Popen(
                 [*command, *map(str, arguments)],
-                cwd=self.stage.folder,
+                cwd=self.testbed.folder,
                 env=os.environ | {"OMP_NUM_THREADS": "1"},
                 stdout=out,
                 stderr=err,
@@ -111,10 +111,14 @@ class Client:
         return self
 
     def checkpoint(self, step):
-        return self.checkpoint_dir / f"{self.stage.run_id}-step{step}"
+        return self.checkpoint_dir / f"{self.testbed.run_id}-step{step}"
 
 
-class Stage:
+class Testbed:
+    """A run, its owner and its clients."""
+
+    __test__ = False
+
     def __init__(self, network, folder, run_id="tiny"):
         self.network, self.folder, self.run_id = network, folder, run_id
         self.clients = []

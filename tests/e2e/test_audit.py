@@ -4,14 +4,14 @@ from pathlib import Path
 from tests.e2e.harness import ENDLESS, PATIENT
 
 
-def test_noise_is_reported_and_honest_work_is_not(stage):
+def test_noise_is_reported_and_honest_work_is_not(testbed):
     # A short memory makes each result mostly its own batch's, so the verdicts are clear from the first step.
-    stage.create_run(clients=3, steps=ENDLESS, compression_decay=0.5, base_lr=5e-4, **PATIENT)
-    auditor, honest = stage.client().start("--audit-percent", 100), stage.client().start()
-    noisy = stage.client().start(command=[sys.executable, Path(__file__).with_name("noisy.py")])
+    testbed.create_run(clients=3, steps=ENDLESS, compression_decay=0.5, base_lr=5e-4, **PATIENT)
+    auditor, honest = testbed.client().start("--audit-percent", 100), testbed.client().start()
+    noisy = testbed.client().start(command=[sys.executable, Path(__file__).with_name("noisy.py")])
     for client in (honest, noisy):
         auditor.wait_for("Judged", wallet=str(client.key))
-    stage.pause()
+    testbed.pause()
     clients = auditor, honest, noisy
     assert len({client.wait_for("Saved")["weights_hash"] for client in clients}) == 1
 

@@ -129,15 +129,15 @@ class Rogue:
         raise PeerError("has nothing to steal")
 
 
-def test_bad_results_are_refused_and_the_honest_agree(stage):
+def test_bad_results_are_refused_and_the_honest_agree(testbed):
     members, batch = (
         2 + len(REFUSED) + len(IGNORED),
         {"global_batch_size_start": 24, "global_batch_size_end": 24},
     )
     timing = {"epoch_time": 100_000, "round_witness_time": 20}  # both honest witnesses must land
-    stage.create_run(members, steps=6, min_clients=2, quantize_1bit=False, **timing, **batch)
-    shapes = {name: tensor.shape for name, tensor in list_tensors(stage.folder / "model").items()}
-    honest = [stage.client().start("--linger", 5) for _ in range(2)]
+    testbed.create_run(members, steps=6, min_clients=2, quantize_1bit=False, **timing, **batch)
+    shapes = {name: tensor.shape for name, tensor in list_tensors(testbed.folder / "model").items()}
+    honest = [testbed.client().start("--linger", 5) for _ in range(2)]
     rogues = {vice: Rogue(vice, shapes, bytes(honest[0].key)) for vice in (*REFUSED, *IGNORED)}
     for client in honest:
         client.wait_for("Joined")
@@ -145,7 +145,7 @@ def test_bad_results_are_refused_and_the_honest_agree(stage):
     memory = [node.memory_info().rss]
 
     async def misbehave(connection):
-        run = await Run.find(connection, stage.run_id)
+        run = await Run.find(connection, testbed.run_id)
         async with (
             asyncio.timeout(PATIENCE),
             background(*(rogue.take_part(run) for rogue in rogues.values())),
@@ -156,8 +156,8 @@ def test_bad_results_are_refused_and_the_honest_agree(stage):
                 for rogue in rogues.values():
                     rogue.observe(state)
 
-    stage.on_chain(misbehave)
-    stage.finish(*honest)
+    testbed.on_chain(misbehave)
+    testbed.finish(*honest)
     assert max(memory) - memory[0] < 100 * 2**20
     for client in honest:
         assert [(event["step"], event["results"]) for event in client.events("Applied")] == [

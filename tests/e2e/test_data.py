@@ -18,30 +18,30 @@ SAMPLE_BYTES = 2 * SEQ_LEN
 SEED = list(range(32))
 
 
-def create_run(stage, location, clients, steps, times=PATIENT):
-    stage.write_run(clients, steps, **times)
-    text = stage.run_file.read_text()
-    stage.run_file.write_text(text.replace('data_location.Local = "./data"', f"data_location.{location}"))
-    stage.command("create-run", "--config-path", stage.run_file, "--open", "--start")
+def create_run(testbed, location, clients, steps, times=PATIENT):
+    testbed.write_run(clients, steps, **times)
+    text = testbed.run_file.read_text()
+    testbed.run_file.write_text(text.replace('data_location.Local = "./data"', f"data_location.{location}"))
+    testbed.command("create-run", "--config-path", testbed.run_file, "--open", "--start")
 
 
-def test_two_clients_outlast_an_outage_of_the_datas_web_server_and_the_death_of_an_rpc(stage):
+def test_two_clients_outlast_an_outage_of_the_datas_web_server_and_the_death_of_an_rpc(testbed):
     steps, lost = 12, 5
-    with Site() as site, Proxy(stage.network.rpc_url, dies_at_witness=4) as proxy:
+    with Site() as site, Proxy(testbed.network.rpc_url, dies_at_witness=4) as proxy:
         files = f'url_template = "{site.url}/{{}}.ds", start_index = 1, n_left_pad_zeros = 2, num_files = 1'
         settings = 'token_size_in_bytes = "TwoBytes", shuffle = "DontShuffle"'
-        create_run(stage, f"Http = {{ {settings}, location.NumberedFiles = {{ {files} }} }}", 2, steps)
-        site.add("01.ds", (stage.folder / "data/text.ds").read_bytes())
+        create_run(testbed, f"Http = {{ {settings}, location.NumberedFiles = {{ {files} }} }}", 2, steps)
+        site.add("01.ds", (testbed.folder / "data/text.ds").read_bytes())
         failing = (lost - 1) * 2 * SAMPLES_PER_CLIENT * SAMPLE_BYTES  # the first batch of that step
         site.meddle = lambda request, _: request.span.start == failing and Reply(503)
-        fallback = "--ws-rpc", proxy.ws_url, "--rpc-2", stage.network.rpc_url
-        clients = [stage.client().start(*fallback, rpc=proxy.url), stage.client().start()]
-        stage.finish(*clients)
+        fallback = "--ws-rpc", proxy.ws_url, "--rpc-2", testbed.network.rpc_url
+        clients = [testbed.client().start(*fallback, rpc=proxy.url), testbed.client().start()]
+        testbed.finish(*clients)
         assert proxy.dead
 
     # The RPC died with a witness in flight, which landed once.
     assert any(proxy.url in event["message"] for event in clients[0].events("Trouble"))
-    witnessed = [report.metadata.step for report in stage.witnesses() if report.signer == clients[0].key]
+    witnessed = [report.metadata.step for report in testbed.witnesses() if report.signer == clients[0].key]
     assert sorted(witnessed) == list(range(1, steps + 1))
 
     trained = sorted((e for client in clients for e in client.events("Trained")), key=lambda e: e["step"])
@@ -56,51 +56,51 @@ def test_two_clients_outlast_an_outage_of_the_datas_web_server_and_the_death_of_
 
 
 @pytest.mark.slow
-def test_a_run_goes_on_after_an_outage_that_stopped_everyone(stage):
+def test_a_run_goes_on_after_an_outage_that_stopped_everyone(testbed):
     with Site() as site:
-        create_run(stage, f'WeightedHttp = "{site.url}/mix.json"', 2, 30, times={"epoch_time": 10**6})
-        location = {"SingleUrl": site.add("a.ds", (stage.folder / "data/text.ds").read_bytes())}
+        create_run(testbed, f'WeightedHttp = "{site.url}/mix.json"', 2, 30, times={"epoch_time": 10**6})
+        location = {"SingleUrl": site.add("a.ds", (testbed.folder / "data/text.ds").read_bytes())}
         source = {"location": location, "token_size_in_bytes": "TwoBytes", "shuffle": {"Seeded": SEED}}
         site.add("mix.json", json.dumps({"shuffle": {"Seeded": SEED}, "providers": [source] * 2}).encode())
-        clients = [stage.client().start() for _ in range(2)]
+        clients = [testbed.client().start() for _ in range(2)]
         clients[0].wait_for("Trained", lambda event: event["step"] >= 3)
         site.meddle = lambda *_: Reply(503)
-        stage.wait_for(lambda state: state.coordinator.progress.epoch > 0, "the epoch to be given up")
+        testbed.wait_for(lambda state: state.coordinator.progress.epoch > 0, "the epoch to be given up")
         site.meddle = lambda *_: None
-        stage.finish(*clients)
+        testbed.finish(*clients)
     for client in clients:
         assert any("HTTP 503" in event["message"] for event in client.events("Trouble"))
         assert len(client.events("Trained")) >= 20
     assert [request.path for request in site.requests].count("mix.json") == len(clients)
 
 
-def start_server(stage, *flags, seq_len=SEQ_LEN):
-    config = stage.folder / "data.toml"
+def start_server(testbed, *flags, seq_len=SEQ_LEN):
+    config = testbed.folder / "data.toml"
     config.write_text(f'dir = "data"\ntoken_size = "TwoBytes"\nseq_len = {seq_len}\nshuffle_seed = {SEED}\n')
-    arguments = ["--rpc", stage.network.rpc_url, "--run-id", stage.run_id, "--data-config", str(config)]
+    arguments = ["--rpc", testbed.network.rpc_url, "--run-id", testbed.run_id, "--data-config", str(config)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     return subprocess.Popen([*COMMAND, "serve-data", *arguments, "--json", *flags], **pipes)
 
 
 @pytest.mark.slow
-def test_two_clients_train_and_audit_on_a_data_server(stage):
+def test_two_clients_train_and_audit_on_a_data_server(testbed):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
-        create_run(stage, f'Server = "localhost:{port}"', 2, 25)
+        create_run(testbed, f'Server = "localhost:{port}"', 2, 25)
         for seq_len, fault in ((SEQ_LEN + 1, "make them the same"), (SEQ_LEN, "Address already in use")):
-            with start_server(stage, seq_len=seq_len) as refused:
+            with start_server(testbed, seq_len=seq_len) as refused:
                 assert fault in refused.stderr.read()
             assert refused.returncode == 1
-    with start_server(stage) as server:
+    with start_server(testbed) as server:
         try:
-            samples = len(np.fromfile(stage.folder / "data/text.ds", "<u2")) // SEQ_LEN - 1
+            samples = len(np.fromfile(testbed.folder / "data/text.ds", "<u2")) // SEQ_LEN - 1
             assert json.loads(server.stdout.readline()) == {
                 "host": "127.0.0.1",
                 "port": port,
                 "samples": samples,
             }
-            clients = [stage.client().start("--audit-percent", 100) for _ in range(2)]
-            stage.finish(*clients)
+            clients = [testbed.client().start("--audit-percent", 100) for _ in range(2)]
+            testbed.finish(*clients)
             assert server.wait(PATIENCE) == 0
             assert server.stderr.read() == "The run has finished.\n"
         finally:

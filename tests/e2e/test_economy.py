@@ -13,9 +13,9 @@ from tests.e2e.harness import PATIENT
 MILLION = 10**6  # base units in a test token
 
 
-def test_every_base_unit_is_accounted_for(stage):
+def test_every_base_unit_is_accounted_for(testbed):
     def command(*arguments):
-        return json.loads(stage.command(*arguments, "--json").stdout)
+        return json.loads(testbed.command(*arguments, "--json").stdout)
 
     def pool(name, *arguments):
         return command("pool", name, "--pool", 0, *arguments)
@@ -32,9 +32,11 @@ def test_every_base_unit_is_accounted_for(stage):
             assert sum(held.values()) == int(supply["value"]["amount"])
             return {name: units for name, units in held.items() if units}
 
-        return stage.on_chain(read)
+        return testbed.on_chain(read)
 
-    owners = {name: stage.wallet(name).pubkey() for name in ("ada", "bo")} | {"owner": stage.owner.pubkey()}
+    owners = {name: testbed.wallet(name).pubkey() for name in ("ada", "bo")} | {
+        "owner": testbed.owner.pubkey()
+    }
     cash = command("localnet", "fund", "ada.json", "bo.json", "--amount", "100")["mint"]
     reward = command("localnet", "fund", "--token", "reward", "--decimals", 0, "--amount", 1000)["mint"]
 
@@ -47,27 +49,27 @@ def test_every_base_unit_is_accounted_for(stage):
 
     # Its authority funds a run. The rate is odd, so two clients cannot share all of it.
     pool("extract", "--amount", "80")
-    stage.write_run(clients=2, steps=6, **PATIENT)
-    command("create-run", "--config-path", stage.run_file, "--open", "--treasurer-collateral-mint", cash)
+    testbed.write_run(clients=2, steps=6, **PATIENT)
+    command("create-run", "--config-path", testbed.run_file, "--open", "--treasurer-collateral-mint", cash)
     command("treasurer-top-up-rewards", "--collateral-amount", "75", "--yes")
     command("set-future-epoch-rates", "--earning-rate-total-shared", "1.000001")
     command("set-paused", "--resume")
-    owners["run"] = stage.on_chain(lambda connection: Run.find(connection, stage.run_id)).main_authority
+    owners["run"] = testbed.on_chain(lambda connection: Run.find(connection, testbed.run_id)).main_authority
     unspent |= {"pool": 10 * MILLION, "owner": 5 * MILLION}
     assert status(cash, owners) == unspent | {"run": 75 * MILLION}
 
     # Two clients train and claim: one by the command, and one from Python.
-    first, second = clients = [stage.client().start() for _ in range(2)]
-    stage.finish(*clients)
-    state = stage.state()
+    first, second = clients = [testbed.client().start() for _ in range(2)]
+    testbed.finish(*clients)
+    state = testbed.state()
     pay = state.coordinator.progress.epoch * 500_000
     assert pay > 0
     assert [state.clients_state.find(bytes(client.key)).earned for client in clients] == [pay, pay]
     assert command("treasurer-claim-rewards", "-w", first.wallet_file)["base_units"] == pay
 
     async def claim_twice():
-        async with Client(stage.network.rpc_url, second.wallet_file) as client:
-            return [(await client.claim_run(stage.run_id)).amount * MILLION for _ in range(2)]
+        async with Client(testbed.network.rpc_url, second.wallet_file) as client:
+            return [(await client.claim_run(testbed.run_id)).amount * MILLION for _ in range(2)]
 
     assert asyncio.run(claim_twice()) == [pay, 0]
 

@@ -16,14 +16,14 @@ ARCHITECTURES = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ARCHITECTURES)
-def test_the_loss_falls_and_the_checkpoints_are_equal(stage, family):
-    model = reference.write_family(stage.folder / family, family)
-    stage.create_run(
+def test_the_loss_falls_and_the_checkpoints_are_equal(testbed, family):
+    model = reference.write_family(testbed.folder / family, family)
+    testbed.create_run(
         clients=2, steps=14, architecture=ARCHITECTURES[family], repo_id=f"./{family}", **PATIENT
     )
-    checkpoint = stage.finish(stage.client().start(), stage.client().start())
+    checkpoint = testbed.finish(testbed.client().start(), testbed.client().start())
     before, after = (
-        reference.backward(reference.load(one), stage.text.held_out)[0] for one in (model, checkpoint)
+        reference.backward(reference.load(one), testbed.text.held_out)[0] for one in (model, checkpoint)
     )
     print(f"{family}: held-out loss {before:.2f} -> {after:.2f}")
     assert after < before - 0.5

@@ -24,28 +24,28 @@ def call(network, wallet, request):
     return asyncio.run(connected())
 
 
-def test_running_a_run(stage):
-    stage.write_run(clients=2, steps=5)
-    stage.owner_file.unlink()  # the guide creates it
-    play("docs/running-a-run.md", stage.folder, stage.network)
-    account = call(stage.network, None, lambda client: client.read_run("my-run"))
+def test_running_a_run(testbed):
+    testbed.write_run(clients=2, steps=5)
+    testbed.owner_file.unlink()  # the guide creates it
+    play("docs/running-a-run.md", testbed.folder, testbed.network)
+    account = call(testbed.network, None, lambda client: client.read_run("my-run"))
     assert account.state.coordinator.run_state == "WaitingForMembers"
 
 
 @pytest.mark.slow  # the default tests already run `doctor` and `train`
-def test_joining_a_run(stage):
-    stage.run_id = "my-run"
-    stage.create_run(clients=1, steps=5, **PATIENT)
-    play("docs/joining-a-run.md", stage.folder, stage.network)
+def test_joining_a_run(testbed):
+    testbed.run_id = "my-run"
+    testbed.create_run(clients=1, steps=5, **PATIENT)
+    play("docs/joining-a-run.md", testbed.folder, testbed.network)
     (manifest,) = Path.home().parent.rglob("my-run-step5/manifest.json")
     assert json.loads(manifest.read_text())["step"] == 5
 
 
-def test_paying_contributors(stage):
-    stage.write_run(clients=1, steps=5, **PATIENT)
-    stage.owner_file.unlink()  # the guide creates it
-    play("docs/paying-contributors.md", stage.folder, stage.network)
-    rewards = call(stage.network, stage.folder / "client.json", lambda client: client.run_rewards("paid"))
+def test_paying_contributors(testbed):
+    testbed.write_run(clients=1, steps=5, **PATIENT)
+    testbed.owner_file.unlink()  # the guide creates it
+    play("docs/paying-contributors.md", testbed.folder, testbed.network)
+    rewards = call(testbed.network, testbed.folder / "client.json", lambda client: client.run_rewards("paid"))
     assert (rewards.claimed, rewards.owed) == (Decimal("12.5"), 0)
 
 

@@ -12,21 +12,21 @@ from tests.trainer.engine.reference import memory_limit
 MODULE = ["-m", "--", "chain_client"]  # without the dashes, torchrun takes --logs for an option of its own
 
 
-def test_clients_with_different_layouts_end_with_the_same_bytes(stage):
+def test_clients_with_different_layouts_end_with_the_same_bytes(testbed):
     sizes = {"global_batch_size_start": 20, "global_batch_size_end": 20}  # which nothing divides evenly
-    stage.create_run(clients=3, steps=6, **sizes, **PATIENT)
-    single = stage.client().start("--micro-batch-size", 4)
-    grid = stage.client().start("--data-parallelism", 2, "--shards", 2, "--tensor-parallelism", 2)
+    testbed.create_run(clients=3, steps=6, **sizes, **PATIENT)
+    single = testbed.client().start("--micro-batch-size", 4)
+    grid = testbed.client().start("--data-parallelism", 2, "--shards", 2, "--tensor-parallelism", 2)
 
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes", "2", "--nproc-per-node", "1"]
         torchrun += ["--master-addr", "127.0.0.1", "--master-port", str(free.getsockname()[1])]
-    two_machines = stage.client().start(command=[*torchrun, "--node-rank", "0", *MODULE])
-    lending = [*torchrun, "--node-rank", "1", *MODULE, "train", "--run-id", stage.run_id]
+    two_machines = testbed.client().start(command=[*torchrun, "--node-rank", "0", *MODULE])
+    lending = [*torchrun, "--node-rank", "1", *MODULE, "train", "--run-id", testbed.run_id]
     with subprocess.Popen(lending) as follower:
         try:
-            stage.finish(single, grid, two_machines)
+            testbed.finish(single, grid, two_machines)
             assert follower.wait(PATIENCE) == 0
         finally:
             follower.terminate()
@@ -40,15 +40,15 @@ def test_clients_with_different_layouts_end_with_the_same_bytes(stage):
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="needs prlimit")
-def test_running_out_of_memory_in_mid_round_loses_neither_the_batch_nor_the_place(stage, monkeypatch):
+def test_running_out_of_memory_in_mid_round_loses_neither_the_batch_nor_the_place(testbed, monkeypatch):
     monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "65536")  # so that freed tensors leave the heap
     sizes = {"global_batch_size_start": 256, "global_batch_size_end": 256}
-    stage.create_run(clients=1, steps=6, round_witness_time=10, **sizes, **PATIENT)
-    client = stage.client().start("--micro-batch-size", 256)
+    testbed.create_run(clients=1, steps=6, round_witness_time=10, **sizes, **PATIENT)
+    client = testbed.client().start("--micro-batch-size", 256)
     client.wait_for("Trained", step=1)
     with memory_limit(client.workers()[0], headroom=80 << 20):
         client.wait_for("Trained", step=4)
-    stage.finish(client)
+    testbed.finish(client)
 
     trained = client.events("Trained")
     assert [(event["step"], event["tokens"]) for event in trained] == [
@@ -56,4 +56,4 @@ def test_running_out_of_memory_in_mid_round_loses_neither_the_batch_nor_the_plac
     ]
     assert trained[0]["micro_batch"] == 256 > trained[3]["micro_batch"]
     assert [event["results"] for event in client.events("Applied")] == [1] * 4
-    assert stage.state().coordinator.progress.epoch == 1
+    assert testbed.state().coordinator.progress.epoch == 1

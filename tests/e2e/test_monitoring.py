@@ -14,7 +14,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.conftest import running_network
-from tests.e2e.harness import COMMAND, ENDLESS, PATIENCE, PATIENT, SPEED, Stage, wait_until
+from tests.e2e.harness import COMMAND, ENDLESS, PATIENCE, PATIENT, SPEED, Testbed, wait_until
 from tests.observe.dashboard.support import open_dashboard
 from tests.terminal import Terminal
 
@@ -23,23 +23,23 @@ HOSTILE = "[red]<b>\x1b]0;t\x07\x1b[2J"
 HOSTILE_AS_TEXT = r"[red]<b>\x1b]0;t\x07\x1b[2J"
 
 
-def create_run_with_hostile_names(stage):
-    stage.write_run(clients=2, steps=ENDLESS)
-    (stage.folder / "model").rename(stage.folder / f"model{HOSTILE}")
-    stage.run_file.write_text(
-        stage.run_file.read_text().replace('"./model"', json.dumps(f"./model{HOSTILE}"))
+def create_run_with_hostile_names(testbed):
+    testbed.write_run(clients=2, steps=ENDLESS)
+    (testbed.folder / "model").rename(testbed.folder / f"model{HOSTILE}")
+    testbed.run_file.write_text(
+        testbed.run_file.read_text().replace('"./model"', json.dumps(f"./model{HOSTILE}"))
     )
-    stage.command("create-run", "--config-path", stage.run_file, "--open", "--start")
-    metadata = replace(stage.state().metadata, name=f"name{HOSTILE}", description=f"about{HOSTILE}")
-    stage.as_owner(lambda run: [run.update(metadata=metadata)])
-    stage.as_owner(lambda run: [run.set_future_epoch_rates(2468, None)])
+    testbed.command("create-run", "--config-path", testbed.run_file, "--open", "--start")
+    metadata = replace(testbed.state().metadata, name=f"name{HOSTILE}", description=f"about{HOSTILE}")
+    testbed.as_owner(lambda run: [run.update(metadata=metadata)])
+    testbed.as_owner(lambda run: [run.set_future_epoch_rates(2468, None)])
 
 
-def train_in(terminal, stage):
-    client = stage.client(OPENING_BALANCE)
-    flags = ["--rpc", stage.network.rpc_url, "--run-id", stage.run_id, "-w", client.wallet_file]
+def train_in(terminal, testbed):
+    client = testbed.client(OPENING_BALANCE)
+    flags = ["--rpc", testbed.network.rpc_url, "--run-id", testbed.run_id, "-w", client.wallet_file]
     terminal.start(
-        [*COMMAND, "train", *flags, "--device", "cpu", "--checkpoint-dir", "out"], cwd=stage.folder
+        [*COMMAND, "train", *flags, "--device", "cpu", "--checkpoint-dir", "out"], cwd=testbed.folder
     )
     return client
 
@@ -56,14 +56,14 @@ def scrape(url):
     }
 
 
-def balance(stage, client):
-    return stage.on_chain(lambda connection: connection.balance(client.key))
+def balance(testbed, client):
+    return testbed.on_chain(lambda connection: connection.balance(client.key))
 
 
-def wait_for_balance_reading(stage, client):
+def wait_for_balance_reading(testbed, client):
     """The client reads its balance every half minute."""
     while True:
-        lamports, readings = balance(stage, client), client.events("BalanceRead")
+        lamports, readings = balance(testbed, client), client.events("BalanceRead")
         if readings[-1]["lamports"] == lamports:
             return lamports
         wait_until(lambda seen=readings: client.events("BalanceRead") != seen)
@@ -74,41 +74,44 @@ def run(pytestconfig, tmp_path_factory):
     """Runs to a pause, resumes, and stops the clients in turn. It returns what was seen at each point."""
     with (
         running_network(pytestconfig.getoption("localnet"), SPEED) as network,
-        closing(Stage(network, tmp_path_factory.mktemp("run"))) as stage,
+        closing(Testbed(network, tmp_path_factory.mktemp("run"))) as testbed,
         closing(Terminal(120, 36)) as terminal,
         ExitStack() as on_exit,
     ):
-        on_exit.callback(lambda: print(*stage.last_words(), terminal.text, sep="\n"))  # shown on failure
-        create_run_with_hostile_names(stage)
-        client = stage.client(OPENING_BALANCE).start("--metrics-local-port", 0, "--events-dir", "events")
-        terminal_client = train_in(terminal, stage)
+        on_exit.callback(lambda: print(*testbed.last_words(), terminal.text, sep="\n"))  # shown on failure
+        create_run_with_hostile_names(testbed)
+        client = testbed.client(OPENING_BALANCE).start("--metrics-local-port", 0, "--events-dir", "events")
+        terminal_client = train_in(terminal, testbed)
         both = client, terminal_client
         notice = client.wait_for("Notice", lambda event: "/metrics" in event["message"])
         metrics_url = re.search(r"http://127\.0\.0\.1:\d+/metrics", notice["message"])[0]
 
         # A pause holds every number still, so that the metrics can be compared with the chain.
         client.wait_for("Earned", lambda event: event["points"])
-        state = stage.pause()
+        state = testbed.pause()
         client.wait_for("PhaseChanged", run_state="Paused")
-        paused = SimpleNamespace(state=state, balance=wait_for_balance_reading(stage, client))
+        paused = SimpleNamespace(state=state, balance=wait_for_balance_reading(testbed, client))
         paused.metrics, paused.health = (
             scrape(metrics_url),
             get(metrics_url.replace("metrics", "health")).json(),
         )
-        paused.trained, paused.witnesses = client.events("Trained"), stage.witnesses()
+        paused.trained, paused.witnesses = client.events("Trained"), testbed.witnesses()
         terminal.wait_for("Paused")
 
         # From here on no round times out, so the run waits when a client stops.
-        funds = sum(balance(stage, each) for each in both)
+        funds = sum(balance(testbed, each) for each in both)
         config = replace(state.coordinator.config, **PATIENT)
-        stage.as_owner(lambda run: [run.update(config=config), run.set_paused(False)])
+        testbed.as_owner(lambda run: [run.update(config=config), run.set_paused(False)])
         client.wait_for("Trained", lambda event: event["step"] >= state.coordinator.progress.step + 30)
         training = SimpleNamespace(metrics=scrape(metrics_url))
         client.process.terminate()
         client.finish(143)
-        training.state, training.doctor = stage.state(), json.loads(stage.command("doctor", "--json").stdout)
-        training.fees_of_each = (funds - sum(balance(stage, each) for each in both)) / 2
-        training.witnesses = stage.witnesses()
+        training.state, training.doctor = (
+            testbed.state(),
+            json.loads(testbed.command("doctor", "--json").stdout),
+        )
+        training.fees_of_each = (funds - sum(balance(testbed, each) for each in both)) / 2
+        training.witnesses = testbed.witnesses()
 
         terminal.wait_until(lambda: terminal.screen.display[-1].endswith("╯") and not terminal.read(0.5))
         training.screen, workers = (
@@ -118,7 +121,7 @@ def run(pytestconfig, tmp_path_factory):
         terminal.type("q")
         terminal.finish()
         yield SimpleNamespace(
-            stage=stage,
+            testbed=testbed,
             client=client,
             terminal_client=terminal_client,
             terminal=terminal,
@@ -166,7 +169,7 @@ def test_the_metrics_of_a_training_client_show_its_peer_and_its_rates(run):
 
 
 def test_the_event_files_hold_what_was_logged(run):
-    files = sorted((run.stage.folder / "events" / str(run.client.key)).iterdir())
+    files = sorted((run.testbed.folder / "events" / str(run.client.key)).iterdir())
     filed = [json.loads(line) | {"time": 0} for file in files for line in file.read_text().splitlines()]
     assert files[-1].name.endswith(f"-epoch{run.training.state.coordinator.progress.epoch}.jsonl")
     assert filed == [event | {"time": 0} for event in run.client.events()[-len(filed) :]]
@@ -207,8 +210,8 @@ def test_the_dashboard_charts_the_loss_that_the_clients_reported(run, tmp_path):
         async with open_dashboard(connection, tmp_path / "history") as dashboard:
             return await dashboard.found("history", lambda found: found["status"] == "complete", id="tiny")
 
-    history, trained = run.stage.on_chain(read_history), run.client.events("Trained")[-10]
-    assert {each["wallet"] for each in history["signers"]} == {str(each.key) for each in run.stage.clients}
+    history, trained = run.testbed.on_chain(read_history), run.client.events("Trained")[-10]
+    assert {each["wallet"] for each in history["signers"]} == {str(each.key) for each in run.testbed.clients}
     witnesses = [witness for witness in run.training.witnesses if witness.metadata.step == trained["step"]]
     losses = {witness.signer: witness.metadata.loss for witness in witnesses}
     assert losses[run.client.key] == pytest.approx(trained["loss"], rel=1e-4)
@@ -217,9 +220,9 @@ def test_the_dashboard_charts_the_loss_that_the_clients_reported(run, tmp_path):
 
 
 @pytest.mark.slow
-def test_an_error_at_start_up_stays_on_the_terminal(stage):
+def test_an_error_at_start_up_stays_on_the_terminal(testbed):
     with closing(Terminal()) as terminal:
-        train_in(terminal, stage)
+        train_in(terminal, testbed)
         assert terminal.finish() == 1
         assert terminal.is_restored
         assert re.match("error: .*'tiny'", terminal.text)

@@ -17,56 +17,56 @@ SHORT_EPOCHS = {"epoch_time": 31, "warmup_time": 30, "max_round_train_time": 30,
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs prlimit")
-def test_a_run_outlasts_a_killed_worker_a_stopped_client_and_a_full_disk(stage, hub, monkeypatch):
-    stage.create_run(clients=2, steps=ENDLESS, **SHORT_EPOCHS)
-    stage.command("fetch", code=1)  # there is no checkpoint yet
+def test_a_run_outlasts_a_killed_worker_a_stopped_client_and_a_full_disk(testbed, hub, monkeypatch):
+    testbed.create_run(clients=2, steps=ENDLESS, **SHORT_EPOCHS)
+    testbed.command("fetch", code=1)  # there is no checkpoint yet
     hub.fail("PUT /lfs", DAMAGE)
-    uploader, other = stage.client().start("--hub-repo", REPO), stage.client().start()
+    uploader, other = testbed.client().start("--hub-repo", REPO), testbed.client().start()
     uploader.wait_for("Uploaded", lambda event: event["signature"])
-    assert str(other.key) in stage.command("train", "-w", other.wallet_file, code=1).stderr  # it is running
+    assert str(other.key) in testbed.command("train", "-w", other.wallet_file, code=1).stderr  # it is running
 
     # A worker dies, and its client gets the weights back from the other.
-    stage.wait_for_epoch_of(uploader, other)
+    testbed.wait_for_epoch_of(uploader, other)
     other.workers()[0].kill()
     assert other.wait_for("Loaded", lambda _: len(other.loaded()) > 1)
     uploader.wait_for("Saved", weights_hash=other.loaded()[-1])
-    stage.wait_for_epoch_of(uploader, other)
+    testbed.wait_for_epoch_of(uploader, other)
 
     # The owner, and nobody else, can fetch the checkpoint from the clients.
-    step = stage.pause().coordinator.progress.step - 1
+    step = testbed.pause().coordinator.progress.step - 1
     uploader.wait_for("Uploaded", step=step)
-    fetched = json.loads(stage.command("fetch", "--out", "from-peers", "--json").stdout)
-    assert contents(stage.folder / fetched["folder"]) == contents(other.checkpoint(step))
-    stage.command("fetch", "-w", other.wallet_file, code=1)
+    fetched = json.loads(testbed.command("fetch", "--out", "from-peers", "--json").stdout)
+    assert contents(testbed.folder / fetched["folder"]) == contents(other.checkpoint(step))
+    testbed.command("fetch", "-w", other.wallet_file, code=1)
 
     # A save that fails stops the client in one line, and leaves its last checkpoint whole.
     kept = contents(other.checkpoint(step))
     other.workers()[0].rlimit(psutil.RLIMIT_FSIZE, (100_000, 100_000))
-    stage.as_owner(lambda run: [run.set_paused(False)])
+    testbed.as_owner(lambda run: [run.set_paused(False)])
     (line,) = other.finish(1).errors.read_text().splitlines()
     assert other.checkpoint_dir.name in line
     assert max(other.saved()) == step and contents(other.checkpoint(step)) == kept
     assert max(int(path.name.partition("-step")[2]) for path in other.checkpoint_dir.glob("tiny-*")) == step
 
     # The last holder is stopped, and a newcomer finishes the run from its upload.
-    step = stage.pause().coordinator.progress.step - 1
+    step = testbed.pause().coordinator.progress.step - 1
     uploader.wait_for("Uploaded", step=step)
     workers = uploader.workers()
     uploader.process.terminate()
     uploader.finish(128 + signal.SIGTERM)
     assert workers and not any(worker.is_running() for worker in workers)
     hub.fail("GET .*safetensors", CUT)
-    newcomer = stage.client().start("--hub-repo", REPO)
+    newcomer = testbed.client().start("--hub-repo", REPO)
     newcomer.wait_for("Listening")
     newcomer.kill()  # which leaves its lock file and its address behind
-    final = stage.wind_up(newcomer.start("--hub-repo", REPO))
+    final = testbed.wind_up(newcomer.start("--hub-repo", REPO))
     assert newcomer.loaded() == [uploader.saved()[step]]
-    assert stage.state().coordinator.llm.checkpoint == P2PCheckpoint(REPO, hub.repository(REPO).head)
+    assert testbed.state().coordinator.llm.checkpoint == P2PCheckpoint(REPO, hub.repository(REPO).head)
     assert hub.repository(REPO).files == as_uploaded(final)
 
-    fetched = json.loads(stage.command("fetch", "--out", "from-the-hub", "--json").stdout)
-    assert contents(stage.folder / fetched["folder"]) == contents(final)
-    cached = json.loads(stage.command("predownload", "--model", "--json").stdout)
+    fetched = json.loads(testbed.command("fetch", "--out", "from-the-hub", "--json").stdout)
+    assert contents(testbed.folder / fetched["folder"]) == contents(final)
+    cached = json.loads(testbed.command("predownload", "--model", "--json").stdout)
     assert contents(Path(cached["model"])) == as_uploaded(final)
     for client in (uploader, newcomer):
         assert "Secret" not in client.log.read_text() + client.errors.read_text()

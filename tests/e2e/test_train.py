@@ -17,23 +17,23 @@ from chain_client.protocol.state import RunState
 from tests.e2e.harness import COMMAND, PATIENCE, wait_until
 
 
-def test_two_bare_clients_train_one_model_over_several_epochs(stage):
+def test_two_bare_clients_train_one_model_over_several_epochs(testbed):
     import torch
     from transformers import AutoModelForCausalLM
 
-    stage.create_run(clients=2, steps=130)
-    clients = [stage.client().start(bare=True) for _ in range(2)]
-    checkpoint = stage.finish(*clients)
+    testbed.create_run(clients=2, steps=130)
+    clients = [testbed.client().start(bare=True) for _ in range(2)]
+    checkpoint = testbed.finish(*clients)
 
-    coordinator = stage.state().coordinator
+    coordinator = testbed.state().coordinator
     assert coordinator.run_state is RunState.Finished
     assert coordinator.progress.epoch >= 3
     model = AutoModelForCausalLM.from_pretrained(checkpoint)
-    held_out = torch.tensor(stage.text.held_out.input_ids).long()
+    held_out = torch.tensor(testbed.text.held_out.input_ids).long()
     assert model.dtype == torch.float32
-    assert model(held_out, labels=held_out).loss < stage.text.frequency_loss
+    assert model(held_out, labels=held_out).loss < testbed.text.frequency_loss
 
-    reports = stage.witnesses()
+    reports = testbed.witnesses()
     for client in clients:
         log = client.log.read_text()
         assert f"checkpoints go to {client.checkpoint_dir}" in log
@@ -56,7 +56,7 @@ def test_two_bare_clients_train_one_model_over_several_epochs(stage):
         assert all(0 < metadata.efficiency <= 1 for metadata in mine)
 
 
-def test_what_keeps_a_client_out_gets_one_line_before_any_download(stage):
+def test_what_keeps_a_client_out_gets_one_line_before_any_download(testbed):
     def refusal(client, code=1, **options):
         client.errors.unlink(missing_ok=True)
         (line,) = client.start(**options).finish(code).errors.read_text().splitlines()
@@ -64,24 +64,24 @@ def test_what_keeps_a_client_out_gets_one_line_before_any_download(stage):
         return line
 
     # A download of this model would fail with another message.
-    stage.write_run(clients=1, steps=10, repo_id="nobody/nothing")
-    client = stage.client()
+    testbed.write_run(clients=1, steps=10, repo_id="nobody/nothing")
+    client = testbed.client()
     assert re.search("no run 'tiny'.*--run-id", refusal(client))
-    stage.command("create-run", "--config-path", stage.run_file, "--client-version", "v0.1.1")
+    testbed.command("create-run", "--config-path", testbed.run_file, "--client-version", "v0.1.1")
     assert re.search("'v0.1.1'.*chain-client/1; use", refusal(client, code=10))
-    stage.command("update-config", "--client-version", "test")
-    assert re.search("has 0 SOL.*airdrop", refusal(stage.client(lamports=0)))
+    testbed.command("update-config", "--client-version", "test")
+    assert re.search("has 0 SOL.*airdrop", refusal(testbed.client(lamports=0)))
     assert "join-authorization-create" in refusal(client)
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         assert "--rpc" in refusal(client, rpc=f"http://127.0.0.1:{unused.getsockname()[1]}")
 
-    stage.command("join-authorization-create", "--authorizer", client.key)
-    stage.edit_run(verification_percent=10)
-    stage.command("update-config", "--config-path", stage.run_file)
-    stage.command("set-paused", "--resume")
+    testbed.command("join-authorization-create", "--authorizer", client.key)
+    testbed.edit_run(verification_percent=10)
+    testbed.command("update-config", "--config-path", testbed.run_file)
+    testbed.command("set-paused", "--resume")
     assert "verification_percent must be 0" in refusal(client)
-    assert stage.state().clients_state.clients == ()
+    assert testbed.state().clients_state.clients == ()
 
 
 def test_the_demo_learns_and_reports(tmp_path):

@@ -12,43 +12,43 @@ from tests.standins.server import CUT
 
 
 @pytest.mark.slow
-def test_a_stuck_upload_holds_up_neither_rounds_nor_an_exit(stage, hub):
-    stage.create_run(clients=1, steps=ENDLESS)
+def test_a_stuck_upload_holds_up_neither_rounds_nor_an_exit(testbed, hub):
+    testbed.create_run(clients=1, steps=ENDLESS)
     stuck = hub.fail("PUT /lfs", (over := threading.Event()).wait)
-    client = stage.client().start("--hub-repo", REPO)
+    client = testbed.client().start("--hub-repo", REPO)
     client.wait_for("Saved", lambda _: stuck.hits and len(client.saved()) > 1)
     client.process.terminate()
     client.finish(143)
     over.set()
-    assert not client.events("Uploaded") and stage.state().coordinator.llm.checkpoint.repo_id != REPO
+    assert not client.events("Uploaded") and testbed.state().coordinator.llm.checkpoint.repo_id != REPO
     assert not list(client.checkpoint_dir.glob(".*-uploading"))
 
 
 @pytest.mark.slow
-def test_a_run_starts_from_a_bucket_and_ends_in_it(stage, monkeypatch):
+def test_a_run_starts_from_a_bucket_and_ends_in_it(testbed, monkeypatch):
     pytest.importorskip("google.cloud.storage")
     with Gcs() as gcs:
-        monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", gcs.key_file(stage.folder))
+        monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", gcs.key_file(testbed.folder))
         monkeypatch.setenv("STORAGE_EMULATOR_HOST", gcs.url)
-        stage.write_run(clients=2, steps=70)
-        for name, data in contents(stage.folder / "model").items():
+        testbed.write_run(clients=2, steps=70)
+        for name, data in contents(testbed.folder / "model").items():
             gcs.put("models", f"start/{name}", data)
         source = 'checkpoint.Gcs = { bucket = "models", prefix = "start" }'
-        stage.run_file.write_text(re.sub(r"checkpoint\.Hub.*", source, stage.run_file.read_text()))
-        stage.command("create-run", "--config-path", stage.run_file, "--open", "--start")
+        testbed.run_file.write_text(re.sub(r"checkpoint\.Hub.*", source, testbed.run_file.read_text()))
+        testbed.command("create-run", "--config-path", testbed.run_file, "--open", "--start")
         gcs.fail("GET /download.*safetensors", CUT)
         gcs.fail("POST /upload.*multipart", 403, after=1)
-        stage.command("predownload", "--model")
+        testbed.command("predownload", "--model")
         downloads = len(gcs.asked("GET", "download.*safetensors"))
 
-        clients = [stage.client().start("--gcs-bucket", "models", "--gcs-prefix", "tiny") for _ in range(2)]
-        final = stage.finish(*clients)
-        place = stage.state().coordinator.llm.checkpoint
+        clients = [testbed.client().start("--gcs-bucket", "models", "--gcs-prefix", "tiny") for _ in range(2)]
+        final = testbed.finish(*clients)
+        place = testbed.state().coordinator.llm.checkpoint
         assert isinstance(place, P2PGcsCheckpoint) and place.prefix.startswith("tiny/step70-")
         assert [client.events("Uploaded")[-1]["location"] for client in clients] == [location_of(place)] * 2
         assert len(gcs.asked("GET", "download.*safetensors")) == downloads == 2
         assert [len(client.loaded()) for client in clients] == [1, 1]
 
         monkeypatch.delenv("GOOGLE_APPLICATION_CREDENTIALS")
-        stage.command("fetch", "--out", "fetched")
-        assert contents(stage.folder / "fetched/tiny-step70") == contents(final)
+        testbed.command("fetch", "--out", "fetched")
+        assert contents(testbed.folder / "fetched/tiny-step70") == contents(final)

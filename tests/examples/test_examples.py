@@ -14,7 +14,7 @@ from solders.keypair import Keypair
 
 import chain_client
 from chain_client import Client, Receipt, UserError
-from chain_client.chain.programs.coordinator.admin import create_run
+from chain_client.chain.programs.run_admin import create_run
 from chain_client.chain.rpc.connection import Connection
 from chain_client.chain.rpc.endpoint import Endpoint
 from chain_client.chain.wallet import create_wallet

@@ -17,10 +17,10 @@ from chain_client.node.checkpoint import upload as upload_module
 from chain_client.node.checkpoint.manager import CheckpointManager
 from chain_client.node.checkpoint.model_source import ModelDownloader
 from chain_client.node.checkpoint.store import UPLOADED_MANIFEST, CheckpointStore
-from chain_client.node.checkpoint.upload_backends import HubBackend
 from chain_client.node.checkpoint.voting import CheckpointVoting
 from chain_client.node.settings import Settings
 from chain_client.node.status import RunStateCache
+from chain_client.node.upload_backends import HubBackend
 from chain_client.protocol.checkpoint_choice import origin_of
 from chain_client.protocol.model import GcsCheckpoint, HubCheckpoint, P2PCheckpoint
 from chain_client.protocol.state import RunState

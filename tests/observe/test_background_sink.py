@@ -54,7 +54,7 @@ def test_a_sink_that_raises_is_reported_once_and_spares_the_others(observer):
     warning, *others = observer.events
     assert "ZeroDivisionError" in warning.message
     assert others == [events.Witnessed(1), events.Witnessed(2)]
-    assert observer.picture.witnesses_landed == 2
+    assert observer.status.witnesses_landed == 2
 
 
 def test_a_pipe_that_is_not_read_and_then_closed_costs_only_its_own_lines(tmp_path):

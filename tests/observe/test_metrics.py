@@ -59,7 +59,7 @@ async def scrape(observer):
 async def test_prometheus_gets_what_has_been_measured_and_nothing_else(observer):
     async with serve_metrics(observer, "127.0.0.1", 0):
         assert not {("training_loss",), ("round_step",), ("points_earned",)} & (await scrape(observer)).keys()
-        observer.picture = status_after(20)[0]
+        observer.status = status_after(20)[0]
         for event in (*EVERYTHING, replace(STARTED, run_id=f'"\\{HOSTILE}')):
             observer(event)
         samples = await scrape(observer)
@@ -110,7 +110,7 @@ async def test_health_follows_the_node(observer):
 async def test_a_port_in_use_is_only_a_warning(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         async with ReportOptions(metrics_local_port=taken.getsockname()[1]).opened() as report:
-            assert "address already in use" in report.picture.warning.message.lower()
+            assert "address already in use" in report.status.warning.message.lower()
 
 
 class FakeCollector(StandIn):

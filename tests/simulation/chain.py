@@ -13,8 +13,8 @@ from solders.transaction_metadata import FailedTransactionMetadata
 
 from chain_client import decode_coordinator
 from chain_client.chain.errors import ProgramError, RpcUnavailable
+from chain_client.chain.program_ids import Programs
 from chain_client.chain.programs.coordinator.run import Run
-from chain_client.chain.programs.ids import Programs
 from chain_client.concurrency import Signal, now
 from tests.localnet.programs import runs
 from tests.localnet.programs.harness import COORDINATOR, SOL, SYSTEM, Chain

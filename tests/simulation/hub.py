@@ -2,7 +2,7 @@
 
 import shutil
 
-from chain_client.node.checkpoint.upload_backends import UploadBackend
+from chain_client.node.upload_backends import UploadBackend
 from chain_client.protocol.model import HubCheckpoint
 from tests.simulation.trainer import digest, write_model
 from trainer.errors import TrainerError

@@ -11,7 +11,7 @@ import numpy as np
 
 from trainer.corpus.documents import InputDocument, PlainText, read_documents
 from trainer.corpus.examples import encode_example
-from trainer.corpus.prepared import HELD_OUT, TRAIN, Part, Prepared, new_folder
+from trainer.corpus.prepared import TRAIN, VALIDATION, Part, Prepared, new_folder
 from trainer.corpus.sources import InputFile
 from trainer.corpus.spool import Spool
 from trainer.corpus.tokenizer import Tokenizer, Tokens, pieces
@@ -28,7 +28,7 @@ Progress = Callable[[int, int], None]  # bytes read, and tokens made
 
 
 @dataclass(frozen=True)
-class Options:
+class TokenizeOptions:
     field: str | None = None
     held_out: float = 0.0  # the fraction of the tokens to keep for validation
     seq_len: int | None = None
@@ -36,7 +36,11 @@ class Options:
 
 
 def prepare(
-    sources: Sequence[InputFile], tokenizer: Tokenizer, out: Path, options: Options, progress: Progress
+    sources: Sequence[InputFile],
+    tokenizer: Tokenizer,
+    out: Path,
+    options: TokenizeOptions,
+    progress: Progress,
 ) -> Prepared:
     """Text becomes token files, and examples Parquet. `out` is created atomically."""
     if options.field is not None and not any(source.has_records for source in sources):
@@ -163,7 +167,7 @@ def _require_documents(spool: Spool, skipped: Counter[str], seq_len: int | None)
 
 
 def _write(
-    spool: Spool, folder: Path, options: Options, seq_len: int | None, padding: int
+    spool: Spool, folder: Path, options: TokenizeOptions, seq_len: int | None, padding: int
 ) -> tuple[Part, Part | None]:
     parts = {}
     for name, spans in groupby(_split(spool, options, may_cut=seq_len is None), key=lambda span: span[0]):
@@ -173,12 +177,12 @@ def _write(
         else:
             examples = (np.concatenate(list(document)) for document in documents)
             parts[name] = Part(*write_rows(folder / name, examples, seq_len, padding))
-    if TRAIN not in parts or (options.held_out and HELD_OUT not in parts):
+    if TRAIN not in parts or (options.held_out and VALIDATION not in parts):
         raise TrainerError("there is too little data for a validation split: add data, or omit --held-out")
-    return parts[TRAIN], parts.get(HELD_OUT)
+    return parts[TRAIN], parts.get(VALIDATION)
 
 
-def _split(spool: Spool, options: Options, *, may_cut: bool) -> Iterator[tuple[str, int, int]]:
+def _split(spool: Spool, options: TokenizeOptions, *, may_cut: bool) -> Iterator[tuple[str, int, int]]:
     """The last tokens are for validation. A document on the border is cut, or else all goes to validation."""
     room = int(spool.tokens * (1 - options.held_out))
     for start, end in spool.spans(shuffle=options.shuffle):
@@ -187,4 +191,4 @@ def _split(spool: Spool, options: Options, *, may_cut: bool) -> Iterator[tuple[s
         if start < border:
             yield TRAIN, start, border
         if border < end:
-            yield HELD_OUT, border, end
+            yield VALIDATION, border, end

@@ -10,7 +10,7 @@ from pathlib import Path
 from trainer.errors import TrainerError
 from trainer.files import read_object
 
-TRAIN, HELD_OUT, RECORD = "train", "held-out", "tokenized.json"
+TRAIN, VALIDATION, RECORD = "train", "held-out", "tokenized.json"
 VERSION = 1
 
 
@@ -38,7 +38,7 @@ class Prepared:
 def require_made_for(part: Path, vocab_size: int) -> None:
     """Tokens made for another model can look valid, so this checks the vocabulary size in the record."""
     file = part.parent / RECORD
-    if part.name not in (TRAIN, HELD_OUT) or not file.is_file():
+    if part.name not in (TRAIN, VALIDATION) or not file.is_file():
         return
     record = read_object(file)
     if record.get("version") != VERSION:

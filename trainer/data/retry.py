@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 TIMEOUT = 10.0  # seconds without a byte received
 LONGEST_REPLY = 120.0  # seconds
-PAUSES = (0.0, 0.5, 1.0, 2.0, 4.0)  # seconds; the first retry is for a stale keep-alive connection
+BACKOFF_SECONDS = (0.0, 0.5, 1.0, 2.0, 4.0)  # seconds; the first retry is for a stale keep-alive connection
 
 
 class DataUnavailable(TrainerError):
@@ -23,7 +23,7 @@ class DataUnavailable(TrainerError):
 
 
 def with_retries(attempt: Callable[[], T]) -> T:
-    for pause in PAUSES:
+    for pause in BACKOFF_SECONDS:
         with suppress(DataUnavailable):
             return attempt()
         time.sleep(pause * random.uniform(0.5, 1))  # jitter, since all clients fail at the same time

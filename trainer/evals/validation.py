@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from trainer.corpus.prepared import HELD_OUT, require_made_for
+from trainer.corpus.prepared import VALIDATION, require_made_for
 from trainer.data import LocalTokens, Samples
 from trainer.data.parquet import open_preprocessed, row_length
 
@@ -12,7 +12,7 @@ def open_validation(folder: Path, vocab_size: int, seq_len: int) -> tuple[Sample
 
     Of a folder that `tokenize` wrote, this takes the validation split.
     """
-    folder = folder / HELD_OUT if (folder / HELD_OUT).is_dir() else folder
+    folder = folder / VALIDATION if (folder / VALIDATION).is_dir() else folder
     require_made_for(folder.absolute(), vocab_size)
     if any(folder.glob("*.parquet")):
         seq_len = row_length(folder)

@@ -66,9 +66,9 @@ def describe(layout: Layout) -> str:
     return ", ".join(parts)
 
 
-def amount(size: float) -> str:
+def format_bytes(size: float) -> str:
     return f"{size / GIB:,.1f} GiB" if size >= GIB else f"{size / MIB:.0f} MiB"
 
 
-def duration(seconds: float) -> str:
+def format_seconds(seconds: float) -> str:
     return f"{seconds:,.0f} s" if seconds >= 100 else f"{seconds:.3g} s"

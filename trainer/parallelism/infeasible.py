@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from trainer.parallelism.estimate import Estimate, amount, describe, duration
+from trainer.parallelism.estimate import Estimate, describe, format_bytes, format_seconds
 from trainer.parallelism.job import Job, Pins
 from trainer.parallelism.machine import Machine
 from trainer.parallelism.search import MAX_CPU_WORKERS, candidate_layouts, ranked
@@ -36,13 +36,14 @@ def too_large(job: Job, machine: Machine, pins: Pins, tried: Sequence[Estimate])
     short_of_host = [candidate for candidate in tried if candidate.fits_devices]
     if short_of_host and machine.host_memory is not None:
         least = min(candidate.host_memory for candidate in short_of_host)
-        cause = f"it needs {amount(least)} of host memory, and {amount(machine.host_memory)} is available"
-        fixes = [f"with {amount(least - machine.host_memory)} more host memory"]
+        available = format_bytes(machine.host_memory)
+        cause = f"it needs {format_bytes(least)} of host memory, and {available} is available"
+        fixes = [f"with {format_bytes(least - machine.host_memory)} more host memory"]
     else:
         closest = min(tried, key=lambda candidate: candidate.memory.total / candidate.usable_memory)
         cause = (
-            f"at best ({describe(closest.layout)}) a worker needs {amount(closest.memory.total)}, "
-            f"and {amount(closest.usable_memory)} is usable"
+            f"at best ({describe(closest.layout)}) a worker needs {format_bytes(closest.memory.total)}, "
+            f"and {format_bytes(closest.usable_memory)} is usable"
         )
         fixes = []
     fixes += _other_setups(job, machine, pins)
@@ -54,8 +55,8 @@ def too_slow(job: Job, machine: Machine, pins: Pins, best: Estimate, deadline: f
     if samples := _most_samples(job, machine, pins, best, deadline):
         fixes.append(f"with at most {samples} samples for this client, as in a run with more clients")
     return (
-        f"a batch of {job.samples} samples takes about {duration(best.seconds)} on {machine}, but a round "
-        f"allows {duration(deadline)}. {_advice('It would meet the deadline', fixes)}"
+        f"a batch of {job.samples} samples takes about {format_seconds(best.seconds)} on {machine}, but a "
+        f"round allows {format_seconds(deadline)}. {_advice('It would meet the deadline', fixes)}"
     )
 
 
@@ -70,7 +71,9 @@ def _other_setups(job: Job, machine: Machine, pins: Pins) -> list[str]:
         return [f"as {describe(free.layout)}, if the parallelism were left to the planner"]
     for other in _larger_machines(machine):
         if found := _solve(job, other, Pins()):
-            host = f" with {amount(found.host_memory)} of host memory" if found.layout.host_state else ""
+            host = (
+                f" with {format_bytes(found.host_memory)} of host memory" if found.layout.host_state else ""
+            )
             return [f"on {other}{host}"]
     return []
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from trainer.errors import TrainerError
 from trainer.layout import Layout
 from trainer.parallelism import infeasible
-from trainer.parallelism.estimate import Estimate, amount, describe, duration
+from trainer.parallelism.estimate import Estimate, describe, format_bytes, format_seconds
 from trainer.parallelism.job import Job, Pins
 from trainer.parallelism.machine import Machine
 from trainer.parallelism.probes import Corrections
@@ -44,8 +44,8 @@ class Plan:
         if self.layout.machines > 1:
             devices += f" of each of {self.layout.machines} machines"
         return (
-            f"{describe(self.layout)} on {devices}: about {duration(self.seconds)} a round, "
-            f"{amount(self.estimate.memory.total)} a worker"
+            f"{describe(self.layout)} on {devices}: about {format_seconds(self.seconds)} a round, "
+            f"{format_bytes(self.estimate.memory.total)} a worker"
         )
 
 
@@ -96,8 +96,8 @@ def _notes(job: Job, machine: Machine, choice: Estimate, corrections: Correction
         notes.append(f"The estimates are corrected by earlier probes of {which}")
     if job.deadline and choice.seconds > job.deadline:
         notes.append(
-            f"The estimate of {duration(choice.seconds)} is over the round's {duration(job.deadline)}, "
-            "but it is uncertain: the probe step will measure it"
+            f"The estimate of {format_seconds(choice.seconds)} is over the round's "
+            f"{format_seconds(job.deadline)}, but it is uncertain: the probe step will measure it"
         )
     return notes
 

@@ -6,7 +6,6 @@ from typing import Any
 
 from trainer.errors import TrainerError
 from trainer.files import read_object
-from trainer.models.folder import TABLE_NAME as TABLE_NAME
 from trainer.parallelism.gpu_specs import find_gpu, named_gpu
 from trainer.parallelism.job import Pins
 from trainer.parallelism.machine import Machine

@@ -7,7 +7,7 @@ from solders.account import Account
 from solders.instruction import Instruction
 from solders.pubkey import Pubkey
 
-from chain_client.chain.programs.ids import decode_owned
+from chain_client.chain.program_ids import decode_owned
 from chain_client.chain.rpc.connection import Connection
 from chain_client.errors import UserError
 from chain_client.idl.program import Program, load

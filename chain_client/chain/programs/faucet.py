@@ -14,7 +14,7 @@ from solders.system_program import CreateAccountParams, create_account
 from spl.token.constants import MINT_LEN, TOKEN_PROGRAM_ID
 from spl.token.instructions import InitializeMintParams, MintToParams, initialize_mint, mint_to
 
-from chain_client.chain.amounts import MOST_UNITS, Amount
+from chain_client.chain.amounts import MAX_UNITS, Amount
 from chain_client.chain.errors import ProgramError
 from chain_client.chain.funds import LAMPORTS_PER_SOL
 from chain_client.chain.programs.token import Mint, TokenAccount, read_mint, read_token_account
@@ -60,7 +60,7 @@ class Faucet:
         connection, authority = self._sender.connection, self._sender.payer.pubkey()
         units, account = self.mint.units(amount), await read_token_account(connection, wallet, self.mint)
         supply = await connection.call("getTokenSupply", str(self.mint.address), CONFIRMED, parse=_supply)
-        if units > (left := MOST_UNITS - supply):
+        if units > (left := MAX_UNITS - supply):
             raise UserError(
                 f"only {self.mint.format(left)} more can ever be minted; give less, "
                 "or make another token with --token"

@@ -8,8 +8,9 @@ from solders.instruction import Instruction
 from solders.pubkey import Pubkey
 
 from chain_client.chain.amounts import Amount
+from chain_client.chain.program_ids import decode_owned
 from chain_client.chain.programs.coordinator.run import Run
-from chain_client.chain.programs.ids import decode_owned
+from chain_client.chain.programs.prepared_tx import PreparedTx
 from chain_client.chain.programs.token import (
     Mint,
     TokenAccount,
@@ -18,7 +19,6 @@ from chain_client.chain.programs.token import (
     read_mint,
     read_token_account,
 )
-from chain_client.chain.tx.prepared import PreparedTx
 from chain_client.errors import UserError
 from chain_client.idl.program import Program
 from chain_client.protocol.model import Model

@@ -9,7 +9,7 @@ from solders.hash import Hash
 from solders.pubkey import Pubkey
 
 from chain_client.chain.errors import RpcRejected
-from chain_client.chain.programs.ids import Programs
+from chain_client.chain.program_ids import Programs
 from chain_client.chain.rpc.accounts import COMPRESSED, PLAIN, AccountAtSlot, decode_account, decode_accounts
 from chain_client.chain.rpc.endpoint import Endpoint
 from chain_client.chain.rpc.failover import Failover

@@ -11,7 +11,7 @@ from spl.token.constants import ASSOCIATED_TOKEN_PROGRAM_ID, TOKEN_PROGRAM_ID
 
 from chain_client.chain.errors import ProgramError
 from chain_client.chain.funds import insufficient_funds
-from chain_client.chain.programs.ids import Programs
+from chain_client.chain.program_ids import Programs
 from chain_client.errors import UserError
 from chain_client.text import printable
 

@@ -15,7 +15,7 @@ from chain_client.chain.errors import RpcUnavailable
 from chain_client.chain.rpc.connection import Connection
 from chain_client.errors import UserError
 
-MOST_COMPUTE_UNITS = 1_400_000
+MAX_COMPUTE_UNITS = 1_400_000
 DEFAULT_CAP = 50_000
 PRICE_SECONDS = 120.0
 _UNITS_PER_INSTRUCTION = 200_000
@@ -38,14 +38,14 @@ class Fees:
     def __post_init__(self) -> None:
         if not all(0 <= amount < 2**64 for amount in (self.price or 0, self.cap)):
             raise UserError("a priority fee and its cap are whole numbers from 0 to 2^64 - 1")
-        if self.units is not None and not 0 < self.units <= MOST_COMPUTE_UNITS:
-            raise UserError(f"a compute limit is from 1 to {MOST_COMPUTE_UNITS:,} units")
+        if self.units is not None and not 0 < self.units <= MAX_COMPUTE_UNITS:
+            raise UserError(f"a compute limit is from 1 to {MAX_COMPUTE_UNITS:,} units")
 
 
 class ComputeBudget:
     def __init__(self, connection: Connection, fees: Fees) -> None:
         self._connection, self._fees = connection, fees
-        self._serials = itertools.count(random.randrange(MOST_COMPUTE_UNITS))
+        self._serials = itertools.count(random.randrange(MAX_COMPUTE_UNITS))
         self._accounts: list[str] = []
         self._recent, self._fetched = 0, 0.0
 
@@ -53,7 +53,7 @@ class ComputeBudget:
         """The compute budget's instructions, and the most lamports that they can add to the fee."""
         # The cluster drops a transaction whose bytes it has seen. A limit that varies tells ours apart.
         fees, spread = self._fees, 1_000 if self._fees.units else 20_000
-        most = min((fees.units or _UNITS_PER_INSTRUCTION * len(instructions)) + spread, MOST_COMPUTE_UNITS)
+        most = min((fees.units or _UNITS_PER_INSTRUCTION * len(instructions)) + spread, MAX_COMPUTE_UNITS)
         affordable = min(fees.cap * _MICRO // most, 2**64 - 1)
         if fees.price is None:
             price = affordable and min(await self._recent_price(instructions), affordable)

@@ -9,7 +9,7 @@ from solders.signature import Signature
 
 from chain_client.chain.amounts import format_amount
 from chain_client.chain.funds import format_sol
-from chain_client.chain.tx.prepared import PreparedTx
+from chain_client.chain.programs.prepared_tx import PreparedTx
 from chain_client.chain.tx.sender import Sender
 from chain_client.cli.common.options import Json, OptionGroup, option
 from chain_client.cli.common.output import note, report

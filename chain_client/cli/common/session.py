@@ -7,7 +7,7 @@ The first parameter's type says what the command needs, and so which options it 
 
 - `Connection`: the endpoints and program ids.
 - `Sender`: those, the wallet and the fees. The cluster and the payer are named before the command starts.
-- `Cluster` or `Chain`: the options of `Connection` or `Sender`, unopened. The command is not async.
+- `Cluster` or `ChainOptions`: the options of `Connection` or `Sender`, unopened. The command is not async.
 """
 
 import asyncio
@@ -23,10 +23,10 @@ from solders.pubkey import Pubkey
 from solders.signature import Signature
 
 from chain_client.chain.errors import FailedAfterLanding, OutcomeUnknown
-from chain_client.chain.programs.ids import Programs
+from chain_client.chain.program_ids import Programs
 from chain_client.chain.rpc.connection import Connection
 from chain_client.chain.rpc.endpoint import Endpoint, unquoted
-from chain_client.chain.tx.fees import DEFAULT_CAP, MOST_COMPUTE_UNITS, Fees
+from chain_client.chain.tx.fees import DEFAULT_CAP, MAX_COMPUTE_UNITS, Fees
 from chain_client.chain.tx.sender import Sender
 from chain_client.chain.wallet import load_wallet
 from chain_client.cli.common.options import (
@@ -95,14 +95,14 @@ class Cluster(OptionGroup):
 
 
 @dataclass(frozen=True, repr=False)
-class Chain(Cluster):
+class ChainOptions(Cluster):
     wallet: WalletPath = None
     priority_fee: Annotated[
         int | None, _fee("MICROLAMPORTS", "Priority fee per compute unit. Default: follows recent fees.")
     ] = None
     max_priority_fee: Annotated[int, _fee("LAMPORTS", "Priority fee cap per transaction.")] = DEFAULT_CAP
     compute_unit_limit: Annotated[
-        int | None, _fee("UNITS", "Per transaction. Default: 200,000 per instruction.", 1, MOST_COMPUTE_UNITS)
+        int | None, _fee("UNITS", "Per transaction. Default: 200,000 per instruction.", 1, MAX_COMPUTE_UNITS)
     ] = None
 
     @property
@@ -112,13 +112,13 @@ class Chain(Cluster):
 
 def chain_command(command: Callable[..., Any]) -> Callable[..., None]:
     first, *own = inspect.signature(command).parameters.values()
-    group = Cluster if first.annotation in (Connection, Cluster) else Chain
+    group = Cluster if first.annotation in (Connection, Cluster) else ChainOptions
 
     def run(settings: Cluster, **options: Any) -> None:
         action = partial(command, **options)
         if first.annotation is Connection:
             _run(_run_with_connection(settings, action))
-        elif first.annotation is Sender and isinstance(settings, Chain):
+        elif first.annotation is Sender and isinstance(settings, ChainOptions):
             _run_with_sender(settings, action)
         else:
             action(settings)
@@ -132,7 +132,7 @@ async def _run_with_connection(cluster: Cluster, action: Callable[[Connection], 
         await action(connection)
 
 
-def _run_with_sender(chain: Chain, action: Callable[[Sender], Awaitable[None]]) -> None:
+def _run_with_sender(chain: ChainOptions, action: Callable[[Sender], Awaitable[None]]) -> None:
     """However the command ends, the user learns of any transaction that has landed or still may."""
     payer = load_wallet(chain.wallet)
     sender = Sender(chain.connect(), payer, chain.fees, announce=_note_sent)

@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import Any
 
 from chain_client.chain.funds import LAMPORTS_PER_SOL
-from chain_client.chain.programs.coordinator.admin import create_run
 from chain_client.chain.programs.coordinator.history import witnesses
 from chain_client.chain.programs.coordinator.run import Run
+from chain_client.chain.programs.run_admin import create_run
 from chain_client.chain.rpc.connection import Connection
 from chain_client.chain.rpc.endpoint import Endpoint
 from chain_client.chain.tx.sender import Sender, airdrop

@@ -21,7 +21,7 @@ _SAMPLE_BYTES = 200
 def show(result: DemoResult, text: Text, *, kept: bool, as_json: bool) -> None:
     note("The run has finished. Trying the model.")
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # more threads are slower on so small a model
-    from trainer.models.generate import mean_loss, sample_tokens
+    from trainer.generate import mean_loss, sample_tokens
 
     checkpoint = result.clients[0].checkpoint
     curve = {step: fmean(losses) for step, losses in sorted(result.losses.items())}

@@ -23,7 +23,7 @@ from trainer.evals.questions import Question
 
 if TYPE_CHECKING:
     from trainer.evals.text import Tokenizer
-    from trainer.models.generate import LocalModel
+    from trainer.generate import LocalModel
 
 T = TypeVar("T")
 
@@ -117,7 +117,7 @@ def _tokenizer(folder: Path) -> "Tokenizer":
 
 
 def _model(folder: Path, device: str, seq_len: int | None) -> "LocalModel":
-    from trainer.models.generate import LocalModel
+    from trainer.generate import LocalModel
     from trainer.parallelism import discover
 
     return LocalModel(folder, max(discover(device).devices, key=lambda one: one.free_memory), seq_len)

@@ -54,7 +54,7 @@ def tokenize(
     as_json: Json = False,
 ) -> None:
     """Turn text into token files, or conversations into packed rows, for a run to train on."""
-    from trainer.corpus.pipeline import Options, prepare
+    from trainer.corpus.pipeline import TokenizeOptions, prepare
     from trainer.corpus.sources import find_sources
     from trainer.corpus.tokenizer import Tokenizer
     from trainer.parallelism import ModelShape
@@ -67,7 +67,9 @@ def tokenize(
     vocab_size = ModelShape.from_config(folder).vocab_size
     chosen = Tokenizer(_tokenizer_folder(tokenizer) if tokenizer else folder, tokenizer or model, vocab_size)
     with _exit_on_signals(), _progress(sum(source.size for source in sources)) as show:
-        prepared = prepare(sources, chosen, out, Options(field, held_out or 0.0, seq_len, shuffle), show)
+        prepared = prepare(
+            sources, chosen, out, TokenizeOptions(field, held_out or 0.0, seq_len, shuffle), show
+        )
     if prepared.too_long:
         warn(
             f"skipped {prepared.too_long:,} of the examples for having over {prepared.seq_len:,} tokens; "
@@ -140,7 +142,7 @@ def _progress(total: int) -> Iterator[Callable[[int, int], None]]:
 
 
 def _lines(prepared: "Prepared", out: Path) -> list[str]:
-    from trainer.corpus.prepared import HELD_OUT, TRAIN
+    from trainer.corpus.prepared import TRAIN, VALIDATION
 
     def shown(part: "Part", name: str) -> str:
         rows = f" in {part.rows:,} rows of {prepared.seq_len:,}" if part.rows else ""
@@ -151,6 +153,6 @@ def _lines(prepared: "Prepared", out: Path) -> list[str]:
         {
             "Documents" if prepared.seq_len is None else "Examples": f"{prepared.documents:,}{empty}",
             "Training": shown(prepared.train, TRAIN),
-            "Validation": prepared.held_out and shown(prepared.held_out, HELD_OUT),
+            "Validation": prepared.held_out and shown(prepared.held_out, VALIDATION),
         }
     )

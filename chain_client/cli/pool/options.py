@@ -5,11 +5,11 @@ from typing import Annotated, Any
 
 import typer
 
-from chain_client.chain.amounts import MOST_UNITS, read_amount
+from chain_client.chain.amounts import MAX_UNITS, read_amount
 
 
 def _parse_index(text: str) -> int:
-    if not re.fullmatch(r"[0-9]{1,20}", text.strip()) or int(text) > MOST_UNITS:
+    if not re.fullmatch(r"[0-9]{1,20}", text.strip()) or int(text) > MAX_UNITS:
         raise typer.BadParameter("give the pool's index, a whole number that `chain-client pool list` shows")
     return int(text)
 

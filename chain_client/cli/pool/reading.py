@@ -9,7 +9,7 @@ import typer
 from solders.pubkey import Pubkey
 
 from chain_client.chain.amounts import format_amount
-from chain_client.chain.programs.mining_pool.depositors import MOST_TRANSACTIONS, Ranking, rank
+from chain_client.chain.programs.mining_pool.depositors import MAX_TRANSACTIONS, Ranking, rank
 from chain_client.chain.programs.mining_pool.state import Lender, Pool, list_pools, read_pool
 from chain_client.chain.programs.mining_pool.summary import position, summarise
 from chain_client.chain.rpc.connection import Connection
@@ -29,7 +29,7 @@ async def show(
     top: Annotated[int, typer.Option(min=0, help="How many depositors to print. JSON has them all.")] = 10,
     max_transactions: Annotated[
         int, typer.Option(min=0, help="Transactions to read to find depositors. 0 skips the search.")
-    ] = MOST_TRANSACTIONS,
+    ] = MAX_TRANSACTIONS,
     as_json: Json = False,
 ) -> None:
     """Show a pool, its largest depositors, and this wallet's share. Works without a wallet."""

@@ -10,8 +10,8 @@ from chain_client.chain.rpc.connection import Connection
 from chain_client.chain.wallet import load_wallet
 from chain_client.cli.common.options import Json, RunId, WalletPath
 from chain_client.cli.common.output import note, report
+from chain_client.cli.common.peers import DiscoveryOptions
 from chain_client.cli.common.session import chain_command
-from chain_client.cli.train.options.peers import DiscoveryOptions
 from chain_client.observe.log import TextLog
 
 
@@ -26,7 +26,7 @@ async def fetch(
 ) -> None:
     """As a run's owner, download the latest checkpoint that its clients signed."""
     from chain_client.node.access import AccessPolicy
-    from chain_client.node.checkpoint.fetch import fetch
+    from chain_client.node.fetch import fetch
     from chain_client.node.settings import Settings
 
     network = peers.network(connection.is_loopback)

@@ -7,10 +7,9 @@ import typer
 from solders.pubkey import Pubkey
 
 from chain_client.chain.funds import format_sol
-from chain_client.chain.programs import authorizer
-from chain_client.chain.programs.coordinator import admin
+from chain_client.chain.programs import authorizer, run_admin
 from chain_client.chain.programs.coordinator.run import Run
-from chain_client.chain.programs.coordinator.update import Changes, plan_update
+from chain_client.chain.programs.run_update import Changes, plan_update
 from chain_client.chain.tx.sender import Sender
 from chain_client.cli.common.confirm import Confirmation, DryRun, spend
 from chain_client.cli.common.options import MAX_U64, Json, RunId, TreasurerIndex, key_option, option
@@ -47,7 +46,7 @@ async def create_run(
     _warn_of_another_client(client_version)
     authority = join_authority or sender.payer.pubkey()
     public = await authorizer.read_authorization(sender.connection, authority, authorizer.EVERYONE)
-    created = await admin.create_run(
+    created = await run_admin.create_run(
         sender,
         run_id,
         file.config if file else None,
@@ -104,7 +103,7 @@ async def update_config(
     )
     _warn_of_another_client(client_version)
     run = await Run.find(sender.connection, run_id)
-    controls = await admin.controls_of(run, sender.payer.pubkey(), treasurer_index)
+    controls = await run_admin.owner_instructions(run, sender.payer.pubkey(), treasurer_index)
     signatures = []
     for part, instructions in plan_update(controls, (await run.read()).state, changes).items():
         signatures.append(await sender.send(instructions))
@@ -123,7 +122,7 @@ async def set_paused(
 ) -> None:
     """Pause a run, or start or resume it. A pause in mid-epoch cancels that epoch's rewards."""
     run = await Run.find(sender.connection, run_id)
-    signature = await admin.set_paused(sender, run, not resume, treasurer_index)
+    signature = await run_admin.set_paused(sender, run, not resume, treasurer_index)
     coordinator = (await run.read()).state.coordinator
     state, pending = coordinator.run_state, coordinator.pending_pause
     outcome = "will pause after this round and its cooldown" if pending else f"is {state}"
@@ -134,11 +133,11 @@ async def set_paused(
 @chain_command
 async def close_run(sender: Sender, run_id: RunId, dry_run: DryRun = False, as_json: Json = False) -> None:
     """Delete a paused, finished or unstarted run, and reclaim its rent."""
-    tx = await admin.closing(await Run.find(sender.connection, run_id), sender.payer.pubkey())
+    tx = await run_admin.closing(await Run.find(sender.connection, run_id), sender.payer.pubkey())
     await spend(sender, tx, Confirmation(yes=True, dry_run=dry_run, as_json=as_json))
 
 
-def _report_creation(created: admin.CreatedRun, state: RunState, is_open: bool, as_json: bool) -> None:
+def _report_creation(created: run_admin.CreatedRun, state: RunState, is_open: bool, as_json: bool) -> None:
     run, treasury = created.run, created.treasury
     document = {
         "run_id": run.run_id,

@@ -9,7 +9,7 @@ from chain_client.chain.tx.sender import Sender
 from chain_client.chain.wallet import load_wallet
 from chain_client.cli.common.options import OptionalRunId, key_option
 from chain_client.cli.common.output import warn
-from chain_client.cli.common.session import Chain, chain_command
+from chain_client.cli.common.session import ChainOptions, chain_command
 from chain_client.cli.common.signals import run_until_signal
 from chain_client.cli.run.list_runs import choose_run
 from chain_client.cli.train.options import unsupported
@@ -22,7 +22,7 @@ CONTEXT = {"allow_extra_args": True, "ignore_unknown_options": True}
 
 @chain_command
 def train(
-    chain: Chain,
+    chain: ChainOptions,
     context: typer.Context,
     *,
     run_id: OptionalRunId = None,

@@ -9,13 +9,13 @@ import typer
 from chain_client.chain.wallet import load_wallet
 from chain_client.cli.common.options import Json, RunId
 from chain_client.cli.common.output import say, say_json
-from chain_client.cli.common.session import Chain, chain_command
+from chain_client.cli.common.session import ChainOptions, chain_command
 from chain_client.cli.common.signals import run_until_signal
 from chain_client.cli.train.options.client import ClientOptions
 
 
 @chain_command
-def doctor(chain: Chain, run_id: RunId, client: ClientOptions, as_json: Json = False) -> None:
+def doctor(chain: ChainOptions, run_id: RunId, client: ClientOptions, as_json: Json = False) -> None:
     """Check that this machine and wallet can train a run, say what to fix, and estimate a day's fees."""
     from chain_client.doctor import CheckResult, CheckStatus, Doctor
 

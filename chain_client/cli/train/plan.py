@@ -95,7 +95,7 @@ def _find_job(
 
     from chain_client.node.access import AccessPolicy
     from chain_client.node.checkpoint.model_source import model_config
-    from chain_client.node.training.run_config import job_for, require_trainable
+    from chain_client.node.run_config import job_for, require_trainable
 
     state, is_local = asyncio.run(_read_run(cluster, run_id))
     require_trainable(state)

@@ -7,7 +7,7 @@ from typing import Any
 
 from chain_client.cli.common.output import aligned
 from trainer.parallelism import Job, Machine, Plan
-from trainer.parallelism.estimate import Estimate, amount, describe, duration
+from trainer.parallelism.estimate import Estimate, describe, format_bytes, format_seconds
 
 WIDTH, BAR = 80, 40
 
@@ -44,19 +44,19 @@ def _facts(estimate: Estimate) -> dict[str, Any]:
 
 def lines(job: Job, machine: Machine, chosen: Plan) -> Iterator[str]:
     estimate, timing = chosen.estimate, chosen.estimate.timing
-    limit = f", within {duration(job.deadline)}" if job.deadline else ""
+    limit = f", within {format_seconds(job.deadline)}" if job.deadline else ""
     parts = {
         "compute": timing.compute,
         "communication": timing.communication,
         "optimizer step": timing.update,
     }
-    host = "enough" if machine.host_memory is None else amount(machine.host_memory)
+    host = "enough" if machine.host_memory is None else format_bytes(machine.host_memory)
     rows = {
         "Model": f"{job.model.family}, {_count(job.model.parameters)} parameters",
         "Round": f"{job.samples:,} samples of {job.seq_len:,} tokens{limit}",
         "Machine": f"{machine}, with {host} host memory",
         "Plan": describe(chosen.layout),
-        "Time": f"{'very roughly' if estimate.rough else 'about'} {duration(estimate.seconds)}: "
+        "Time": f"{'very roughly' if estimate.rough else 'about'} {format_seconds(estimate.seconds)}: "
         + ", ".join(
             f"{part / timing.total:.0%} {name}" for name, part in parts.items() if part > timing.total / 200
         ),
@@ -67,7 +67,7 @@ def lines(job: Job, machine: Machine, chosen: Plan) -> Iterator[str]:
     if chosen.runners_up:
         yield from ("", "Runners-up")
     for other in chosen.runners_up:
-        costs = f"  {duration(other.seconds):>8} {amount(other.memory.total):>10}  "
+        costs = f"  {format_seconds(other.seconds):>8} {format_bytes(other.memory.total):>10}  "
         yield from textwrap.wrap(
             describe(other.layout), WIDTH, initial_indent=costs, subsequent_indent=" " * len(costs)
         )
@@ -81,11 +81,12 @@ def lines(job: Job, machine: Machine, chosen: Plan) -> Iterator[str]:
 
 def _memory(estimate: Estimate) -> Iterator[str]:
     memory = estimate.memory
-    yield f"Memory of each worker: {amount(memory.total)}, of {amount(estimate.usable_memory)} usable"
+    usable = format_bytes(estimate.usable_memory)
+    yield f"Memory of each worker: {format_bytes(memory.total)}, of {usable} usable"
     for part, size in asdict(memory).items():
-        yield f"  {part:<12}{amount(size):>10}  {'#' * round(BAR * size / memory.total)}".rstrip()
+        yield f"  {part:<12}{format_bytes(size):>10}  {'#' * round(BAR * size / memory.total)}".rstrip()
     if estimate.host_memory:
-        yield f"  {'on the host':<12}{amount(estimate.host_memory):>10}  for all workers"
+        yield f"  {'on the host':<12}{format_bytes(estimate.host_memory):>10}  for all workers"
 
 
 def _count(parameters: int) -> str:

@@ -9,9 +9,9 @@ from chain_client.node import events
 from chain_client.node.checkpoint.manager import CheckpointManager
 from chain_client.node.checkpoint.progress import reporting
 from chain_client.node.checkpoint.store import Checkpoint
-from chain_client.node.checkpoint.upload_backends import UploadBackend
 from chain_client.node.onchain.transactions import TxSubmitter
 from chain_client.node.status import RunStateCache
+from chain_client.node.upload_backends import UploadBackend
 from chain_client.protocol.checkpoint_choice import CheckpointId
 from chain_client.protocol.model import GcsCheckpoint, HubCheckpoint, location_of
 from trainer.errors import TrainerError

@@ -9,10 +9,9 @@ from solders.keypair import Keypair
 
 from chain_client.concurrency import Signal, in_daemon_thread
 from chain_client.errors import UserError
-from chain_client.node import events
+from chain_client.node import events, run_config
 from chain_client.node.ports import ModelSource, StartingWeights
 from chain_client.node.settings import Settings
-from chain_client.node.training import run_config
 from chain_client.node.training.data_loader import DataLoader
 from chain_client.node.training.dataset import require_data
 from chain_client.protocol import duties
@@ -24,10 +23,9 @@ from trainer.data.retry import DataUnavailable
 from trainer.distro.payload import PayloadSchema
 from trainer.engine import Engine, StepResult
 from trainer.errors import TrainerError
-from trainer.models.folder import CONFIG
+from trainer.models.folder import CONFIG, TABLE_NAME
 from trainer.parallelism import Job, Machine, ModelShape, NoPlan, discover, plan, record_probe
 from trainer.parallelism.estimate import describe
-from trainer.parallelism.table import TABLE_NAME
 
 _HUNG_AFTER_ROUNDS = 10
 _HUNG_AFTER_SECONDS = 600  # at the least

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from solders.hash import Hash
 
-from chain_client.chain.clock import Estimate, Sample, read_timestamp
+from chain_client.chain.clock import ClockEstimate, Sample, read_timestamp
 from chain_client.chain.errors import RpcUnavailable
 from chain_client.chain.rpc.connection import LOCAL_NETWORK, Connection
 from chain_client.concurrency import Tasks
@@ -46,7 +46,7 @@ class ClusterReader:
         self.rates = rates = LOCAL if name == LOCAL_NETWORK else REMOTE
         self.history_limiter = RateLimiter(history_rate or rates.history_per_second, rates.max_backoff)
         self._limiter = RateLimiter(rates.reads_per_second, rates.max_backoff)
-        self._estimate = Estimate(lag=2.0)
+        self._estimate = ClockEstimate(lag=2.0)
         self._clock = self.cached(self._read_clock, rates.list_seconds)
 
     def cached(self, read: Callable[[], Awaitable[T]], max_age: float) -> CachedRead[T]:

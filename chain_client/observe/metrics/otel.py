@@ -33,7 +33,7 @@ _EARLY_EVENTS = 1000
 
 
 @dataclass(frozen=True, repr=False)
-class Collector:
+class OtlpSettings:
     """Where to export, and how often. It has no repr, since the URLs and the header may hold API keys."""
 
     metrics_url: str | None
@@ -46,7 +46,7 @@ class Collector:
         return {"authorization": self.authorization} if self.authorization else {}
 
 
-def export(collector: Collector, observer: Observer, stream: Iterator[events.Event]) -> None:
+def export(collector: OtlpSettings, observer: Observer, stream: Iterator[events.Event]) -> None:
     early = deque[events.Event](maxlen=_EARLY_EVENTS)  # held until the run and the wallet are known
     for event in stream:
         early.append(event)
@@ -77,9 +77,9 @@ def _resource(started: events.Started) -> Resource:
     )
 
 
-def _start_metrics(collector: Collector, resource: Resource, observer: Observer, stack: ExitStack) -> None:
+def _start_metrics(collector: OtlpSettings, resource: Resource, observer: Observer, stack: ExitStack) -> None:
     def observe(metric: Metric, _: CallbackOptions) -> list[Observation]:
-        return [Observation(value, labels) for labels, value in metric.samples(observer.picture)]
+        return [Observation(value, labels) for labels, value in metric.samples(observer.status)]
 
     exporter = OTLPMetricExporter(collector.metrics_url, headers=collector.headers)
     reader = PeriodicExportingMetricReader(exporter, 1000 * collector.interval)
@@ -94,7 +94,7 @@ def _start_metrics(collector: Collector, resource: Resource, observer: Observer,
     stack.callback(provider.shutdown)  # which exports once more
 
 
-def _start_logs(collector: Collector, resource: Resource, stack: ExitStack) -> events.Report:
+def _start_logs(collector: OtlpSettings, resource: Resource, stack: ExitStack) -> events.Report:
     def emit(line: str) -> None:
         severity = SeverityNumber.WARN if line.startswith("warning: ") else SeverityNumber.INFO
         logger.emit(body=line, severity_number=severity, severity_text=severity.name)

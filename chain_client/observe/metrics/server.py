@@ -38,12 +38,12 @@ class _StatusCollector(Collector):
 
 
 async def _send_metrics(observer: Observer, _: web.Request) -> web.Response:
-    body = generate_latest(_StatusCollector(observer.picture))
+    body = generate_latest(_StatusCollector(observer.status))
     return web.Response(body=body, headers={"Content-Type": _TEXT_FORMAT})
 
 
 async def _send_health(observer: Observer, _: web.Request) -> web.Response:
-    phase, reason = observer.picture.phase, observer.picture.unhealthy_reason(time.monotonic())
+    phase, reason = observer.status.phase, observer.status.unhealthy_reason(time.monotonic())
     progress = {name: phase and getattr(phase, name) for name in ("run_state", "role", "step")}
     document = {"healthy": reason is None, "reason": reason, **progress}
     return web.json_response(document, status=200 if reason is None else 503)

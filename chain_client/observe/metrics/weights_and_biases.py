@@ -24,7 +24,7 @@ _TEARDOWN_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
-class Destination:
+class WandbSettings:
     project: str | None
     run: str | None
     group: str | None
@@ -32,11 +32,11 @@ class Destination:
 
 
 @contextmanager
-def exporting(destination: Destination, observer: Observer) -> Iterator[events.Report]:
+def exporting(destination: WandbSettings, observer: Observer) -> Iterator[events.Report]:
     export = partial(_export, destination, observer)
     try:
         with background_sink("Weights & Biases", export, observer.warn) as put:
-            yield lambda _: put(observer.picture)
+            yield lambda _: put(observer.status)
     finally:
         _stop_service()
 
@@ -52,7 +52,7 @@ def _stop_service() -> None:
                 child.kill()
 
 
-def _export(destination: Destination, observer: Observer, statuses: Iterator[ClientStatus]) -> None:
+def _export(destination: WandbSettings, observer: Observer, statuses: Iterator[ClientStatus]) -> None:
     started = next((status.started for status in statuses if status.started), None)
     if started is None:
         return

@@ -105,7 +105,7 @@ class _Screen:
         try:
             yield
         finally:
-            self._unprinted.extend(exit_summary(self._observer.picture))
+            self._unprinted.extend(exit_summary(self._observer.status))
             self._closing.set()
             thread.join(_STALLED_SECONDS)
             if thread.is_alive():
@@ -152,6 +152,4 @@ class _Screen:
         elif int(now) == self._second:
             return
         self._second = int(now)
-        self._tty.paint(
-            draw(self._observer.picture, self._log.copy(), now, size, is_unicode=self._is_unicode)
-        )
+        self._tty.paint(draw(self._observer.status, self._log.copy(), now, size, is_unicode=self._is_unicode))

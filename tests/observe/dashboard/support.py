@@ -9,7 +9,7 @@ from dataclasses import replace
 import aiohttp
 
 from chain_client.chain.programs.authorizer import find_authorization
-from chain_client.chain.programs.coordinator.admin import create_run
+from chain_client.chain.programs.run_admin import create_run
 from chain_client.observe.dashboard.server import serve
 from chain_client.protocol.bloom import Bloom
 from chain_client.protocol.committee import Selection

@@ -5,7 +5,7 @@ import socket
 import pytest
 from solders.instruction import AccountMeta, Instruction
 
-from chain_client.chain.programs.coordinator.admin import set_rates
+from chain_client.chain.programs.run_admin import set_rates
 from chain_client.chain.rpc.connection import Connection
 from chain_client.errors import UserError
 from chain_client.observe.dashboard.api import ROUTES

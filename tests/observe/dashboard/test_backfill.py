@@ -115,7 +115,7 @@ async def test_requests_do_not_grow_with_viewers(scripted, relay, tmp_path, rate
 
 async def test_an_account_that_is_created_again_starts_a_new_history(owner, dashboard, monkeypatch):
     key = Keypair()
-    monkeypatch.setattr("chain_client.chain.programs.coordinator.admin.Keypair", lambda: key)
+    monkeypatch.setattr("chain_client.chain.programs.run_admin.Keypair", lambda: key)
     old = await (await (await ScriptedRun.create(owner)).begin()).train(9.0, 8.0, 7.0)
     await dashboard.history(old, 3)
     await old.close()

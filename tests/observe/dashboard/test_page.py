@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 import pytest_asyncio
 
-from chain_client.chain.programs.coordinator.admin import set_rates
+from chain_client.chain.programs.run_admin import set_rates
 from chain_client.chain.rpc import failover
 from chain_client.chain.rpc.connection import Connection
 from chain_client.chain.rpc.endpoint import Endpoint

@@ -3,7 +3,7 @@ from itertools import count
 import pytest
 
 from tests.trainer.corpus.support import VOCAB, write_model
-from trainer.corpus.pipeline import Options, prepare
+from trainer.corpus.pipeline import TokenizeOptions, prepare
 from trainer.corpus.sources import find_sources
 from trainer.corpus.tokenizer import Tokenizer
 
@@ -16,7 +16,7 @@ def run(tmp_path):
     def run(*inputs, kind="bytes", vocab=VOCAB, settings=None, out=None, progress=lambda *_: None, **options):
         model = write_model(tmp_path / ".model", kind, vocab=vocab, **settings or {})
         out = out or tmp_path / f"out{next(numbers)}"
-        options = Options(**{"shuffle": False} | options)
+        options = TokenizeOptions(**{"shuffle": False} | options)
         return out, prepare(find_sources(inputs)[0], Tokenizer(model, "tiny", vocab), out, options, progress)
 
     return run

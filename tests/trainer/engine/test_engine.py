@@ -19,8 +19,8 @@ from trainer.data import Batch, LocalTokens
 from trainer.distro.settings import DistroSettings
 from trainer.engine import Engine
 from trainer.errors import TrainerError
+from trainer.generate import mean_loss
 from trainer.layout import Layout
-from trainer.models.generate import mean_loss
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 

@@ -55,7 +55,7 @@ def questions_of(name, seed=0, limit=None):
 
 
 def test_arc_gets_the_scores_of_a_direct_computation(tmp_path):
-    from trainer.models.generate import LocalModel
+    from trainer.generate import LocalModel
 
     asked = make_questions(40)
     rows = [

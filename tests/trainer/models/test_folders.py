@@ -11,10 +11,10 @@ from safetensors.numpy import load_file, save_file
 from tests.tiny import random_batch, write_llama
 from tests.trainer.engine import reference
 from trainer.errors import TrainerError
+from trainer.generate import mean_loss, sample_tokens
 from trainer.models.build import check_length, meta_model
 from trainer.models.deepseek import reconcile
 from trainer.models.folder import CONFIG, INDEX, WEIGHTS, list_tensors, read_config
-from trainer.models.generate import mean_loss, sample_tokens
 from trainer.models.weights import find_weights
 from trainer.models.writer import write_side_files, write_weights
 from trainer.parallelism import ModelShape

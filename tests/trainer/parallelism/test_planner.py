@@ -12,8 +12,8 @@ from tests.trainer.parallelism.shapes import CONFIG_8B, LLAMA_1B, LLAMA_8B, LLAM
 from trainer.errors import TrainerError
 from trainer.layout import Layout
 from trainer.parallelism import Job, Machine, ModelShape, NoPlan, Pins, discover, plan
-from trainer.parallelism.estimate import duration
 from trainer.parallelism.estimate import estimate as estimate_of
+from trainer.parallelism.estimate import format_seconds
 from trainer.parallelism.gpu_specs import GPUS
 from trainer.parallelism.machine import weakest
 from trainer.parallelism.speed import PAGEABLE_COPY
@@ -198,8 +198,8 @@ def test_a_rough_estimate_refuses_only_a_far_miss():
     job = Job(LLAMA_1B, 2048, 64)
     seconds = plan(job, machine).seconds
     assert "probe" in plan(replace(job, deadline=seconds / 5), machine).notes[-1]
-    assert duration(seconds / 5) in refusal(replace(job, deadline=seconds / 5), H100)
-    assert duration(seconds / 20) in refusal(replace(job, deadline=seconds / 20), machine)
+    assert format_seconds(seconds / 5) in refusal(replace(job, deadline=seconds / 5), H100)
+    assert format_seconds(seconds / 20) in refusal(replace(job, deadline=seconds / 20), machine)
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,8 @@ from solders.instruction import CompiledInstruction
 from solders.pubkey import Pubkey
 from solders.signature import Signature
 
+from chain_client.chain.program_ids import Programs
 from chain_client.chain.programs.coordinator.run import Run
-from chain_client.chain.programs.ids import Programs
 from chain_client.chain.rpc.history import Landed, read_transaction, signature_pages
 from chain_client.idl.program import DecodeError, Program
 from chain_client.protocol.state import WitnessMetadata

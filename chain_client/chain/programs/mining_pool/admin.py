@@ -9,9 +9,9 @@ from spl.token.constants import ACCOUNT_LEN
 from chain_client.chain.amounts import Amount
 from chain_client.chain.programs.mining_pool.lender import identify, require_unfrozen
 from chain_client.chain.programs.mining_pool.state import METADATA_BYTES, POOL_SIZE, Pool, pool_address
+from chain_client.chain.programs.prepared_tx import PreparedTx
 from chain_client.chain.programs.token import Mint, TokenShortage, read_mint, read_token_account
 from chain_client.chain.rpc.connection import Connection
-from chain_client.chain.tx.prepared import PreparedTx
 from chain_client.errors import UserError
 
 _NO_CHANGE = {"max_deposit_collateral_amount": None, "freeze": None, "metadata": None}

@@ -17,7 +17,7 @@ from chain_client.chain.programs.mining_pool.state import Lender, Pool
 from chain_client.chain.rpc.history import read_transaction, signature_pages
 
 PAGE_SIZE = 1000
-MOST_TRANSACTIONS = 1000  # by default
+MAX_TRANSACTIONS = 1000  # by default
 # Solana's public endpoints allow four requests of one kind a second.
 _PAUSE_SECONDS = 0.3
 _TRANSACTIONS_PER_CHECK = 20

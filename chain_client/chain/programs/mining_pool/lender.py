@@ -4,8 +4,8 @@ from solders.pubkey import Pubkey
 
 from chain_client.chain.amounts import Amount
 from chain_client.chain.programs.mining_pool.state import LENDER_SIZE, Lender, Pool
+from chain_client.chain.programs.prepared_tx import PreparedTx
 from chain_client.chain.programs.token import TokenAccount, TokenShortage, read_token_account
-from chain_client.chain.tx.prepared import PreparedTx
 from chain_client.errors import UserError
 
 

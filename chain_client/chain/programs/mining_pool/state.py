@@ -8,9 +8,9 @@ from solders.account import Account
 from solders.instruction import Instruction
 from solders.pubkey import Pubkey
 
-from chain_client.chain.amounts import MOST_UNITS
+from chain_client.chain.amounts import MAX_UNITS
 from chain_client.chain.errors import RpcUnavailable
-from chain_client.chain.programs.ids import decode_owned
+from chain_client.chain.program_ids import decode_owned
 from chain_client.chain.programs.token import TokenAccount, associated_address, decode_mint
 from chain_client.chain.rpc.connection import Connection
 from chain_client.errors import UserError
@@ -27,8 +27,8 @@ class PoolNotFound(UserError):
 
 
 def pool_address(program: Program, index: int) -> Pubkey:
-    if type(index) is not int or not 0 <= index <= MOST_UNITS:
-        raise UserError(f"a pool's index is a whole number from 0 to {MOST_UNITS}; check --pool")
+    if type(index) is not int or not 0 <= index <= MAX_UNITS:
+        raise UserError(f"a pool's index is a whole number from 0 to {MAX_UNITS}; check --pool")
     return Pubkey.find_program_address([b"Pool", index.to_bytes(8, "little")], program.address)[0]
 
 

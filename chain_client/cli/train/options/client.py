@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Annotated
 from chain_client.cli.common.env_file import EnvFile
 from chain_client.cli.common.options import Authorizer, panel
 from chain_client.cli.common.output import warn
+from chain_client.cli.common.peers import PeerOptions
 from chain_client.cli.train.options.evals import EvalOptions
 from chain_client.cli.train.options.machine import AccessOptions, CheckpointOptions, DeviceOptions
-from chain_client.cli.train.options.peers import PeerOptions
 from chain_client.cli.train.options.uploads import UploadOptions
 
 if TYPE_CHECKING:

@@ -124,7 +124,7 @@ class ReportOptions(OptionGroup):
                 "the event log", partial(write_event_files, root, self.keep_event_files), observer.warn
             )
         )
-        observer.sinks.append(JsonLog(lambda line: put((line, observer.picture))))
+        observer.sinks.append(JsonLog(lambda line: put((line, observer.status))))
 
     def _otel(self, observer: Observer, stack: AsyncExitStack) -> None:
         urls = {"--oltp-metrics-url": self.oltp_metrics_url, "--oltp-logs-url": self.oltp_logs_url}
@@ -149,7 +149,7 @@ class ReportOptions(OptionGroup):
             from chain_client.observe.metrics import otel
         except ImportError:
             raise missing_extra("otel", "OpenTelemetry") from None
-        collector = otel.Collector(
+        collector = otel.OtlpSettings(
             self.oltp_metrics_url, self.oltp_logs_url, header, max(interval, _MIN_REPORT_SECONDS)
         )
         observer.sinks.append(
@@ -174,7 +174,7 @@ class ReportOptions(OptionGroup):
             # The key alone may be there for some other program.
             warn(f"WANDB_API_KEY has no effect: {missing_extra('wandb', 'Weights & Biases')}")
             return
-        observer.sinks.append(stack.enter_context(service.exporting(service.Destination(*names), observer)))
+        observer.sinks.append(stack.enter_context(service.exporting(service.WandbSettings(*names), observer)))
 
     async def _metrics_server(self, observer: Observer, stack: AsyncExitStack) -> None:
         if self.metrics_local_port is not None:

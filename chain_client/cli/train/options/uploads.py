@@ -12,7 +12,7 @@ from chain_client.cli.common.options import OptionGroup, panel
 from chain_client.errors import UserError
 
 if TYPE_CHECKING:
-    from chain_client.node.checkpoint.upload_backends import UploadBackend
+    from chain_client.node.upload_backends import UploadBackend
 
 _REPO = re.compile(r"\w([\w.-]*\w)?/\w([\w.-]*\w)?", re.ASCII)
 
@@ -49,7 +49,7 @@ class UploadOptions(OptionGroup):
 def _hub(repo: str) -> "UploadBackend":
     from huggingface_hub import get_token
 
-    from chain_client.node.checkpoint.upload_backends import HubBackend
+    from chain_client.node.upload_backends import HubBackend
 
     # The text is not repeated: it may be the token, pasted by mistake.
     if not _REPO.fullmatch(repo) or "--" in repo or ".." in repo or repo.endswith(".git"):
@@ -61,7 +61,7 @@ def _hub(repo: str) -> "UploadBackend":
 
 
 def _gcs(bucket: str, prefix: str) -> "UploadBackend":
-    from chain_client.node.checkpoint.upload_backends import LONGEST_PREFIX, GcsBackend
+    from chain_client.node.upload_backends import LONGEST_PREFIX, GcsBackend
     from trainer.models import gcs
 
     if not gcs.BUCKET_NAME.fullmatch(bucket):

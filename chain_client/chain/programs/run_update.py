@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 
 from solders.instruction import Instruction
 
-from chain_client.chain.programs.coordinator.admin import CLIENT_VERSION_BYTES, OwnerInstructions
 from chain_client.chain.programs.coordinator.run import check_text
+from chain_client.chain.programs.run_admin import CLIENT_VERSION_BYTES, OwnerInstructions
 from chain_client.errors import UserError
 from chain_client.protocol.assignment import data_index_for_step
 from chain_client.protocol.model import DummyCheckpoint, HubCheckpoint, Model, P2PCheckpoint

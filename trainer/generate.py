@@ -18,7 +18,7 @@ from trainer.models.build import allocate, check_length, empty_model, meta_model
 from trainer.models.folder import read_config
 from trainer.models.packing import Document, unpack
 from trainer.models.weights import find_weights
-from trainer.parallelism.estimate import amount
+from trainer.parallelism.estimate import format_bytes
 from trainer.parallelism.machine import Device
 
 _TOKENS_AT_ONCE = 2048
@@ -37,8 +37,8 @@ class LocalModel:
         weights = find_weights(folder, shapes)
         if device and (size := shapes.num_parameters() * dtype.itemsize) > device.free_memory:
             raise TrainerError(
-                f"the model needs {amount(size)}, and {device.id} has {amount(device.free_memory)} free: "
-                "choose another --device"
+                f"the model needs {format_bytes(size)}, and {device.id} has "
+                f"{format_bytes(device.free_memory)} free: choose another --device"
             )
         stated = getattr(shapes.config.get_text_config(), "max_position_embeddings", None)
         self.seq_len: int = seq_len or (stated if stated and stated > 1 else _DEFAULT_SEQ_LEN)

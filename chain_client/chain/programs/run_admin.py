@@ -14,9 +14,9 @@ from chain_client.chain.funds import format_sol, require_funds
 from chain_client.chain.programs import authorizer
 from chain_client.chain.programs.coordinator.run import INSTANCE_SIZE, Run, check_text, instance_address
 from chain_client.chain.programs.grants import prepare_grant
+from chain_client.chain.programs.prepared_tx import PreparedTx
 from chain_client.chain.programs.token import read_mint
 from chain_client.chain.programs.treasurer import RUN_SIZE, Treasury, default_index, treasury_address
-from chain_client.chain.tx.prepared import PreparedTx
 from chain_client.chain.tx.sender import Sender
 from chain_client.errors import UserError
 from chain_client.protocol.layout import ACCOUNT_SIZE
@@ -113,7 +113,7 @@ async def create_run(
 
 
 async def set_paused(sender: Sender, run: Run, paused: bool, treasurer_index: int | None = None) -> Signature:
-    builder = await controls_of(run, sender.payer.pubkey(), treasurer_index)
+    builder = await owner_instructions(run, sender.payer.pubkey(), treasurer_index)
     coordinator = (await run.read()).state.coordinator
     state = coordinator.run_state
     if state is RunState.Finished:
@@ -142,7 +142,7 @@ async def set_rates(
     treasurer_index: int | None = None,
 ) -> Signature:
     """For the epochs that have yet to begin. In whole tokens, or in points if the run has no treasurer."""
-    builder = await controls_of(run, sender.payer.pubkey(), treasurer_index)
+    builder = await owner_instructions(run, sender.payer.pubkey(), treasurer_index)
 
     def points(amount: Amount | None) -> int | None:
         if amount is None:
@@ -155,7 +155,7 @@ async def set_rates(
 
 
 async def closing(run: Run, wallet: Pubkey) -> PreparedTx:
-    if isinstance(await controls_of(run, wallet), Treasury):
+    if isinstance(await owner_instructions(run, wallet), Treasury):
         raise UserError(
             f"run {run.run_id!r} belongs to the treasurer, which cannot close a run, so its rent is locked "
             "for good; stop it with `chain-client set-paused`"
@@ -169,7 +169,9 @@ async def closing(run: Run, wallet: Pubkey) -> PreparedTx:
     return PreparedTx(action, [run.free(wallet)], facts={"run_id": run.run_id, "returned_lamports": rent})
 
 
-async def controls_of(run: Run, wallet: Pubkey, treasurer_index: int | None = None) -> OwnerInstructions:
+async def owner_instructions(
+    run: Run, wallet: Pubkey, treasurer_index: int | None = None
+) -> OwnerInstructions:
     """Raises unless `wallet` is the run's owner."""
     builder = await Treasury.find(run, treasurer_index) or run
     if wallet == builder.main_authority:
