@@ -3,7 +3,6 @@
 import dataclasses
 import inspect
 from importlib import import_module
-from typing import get_args
 
 from typer.main import get_command
 
@@ -65,7 +64,7 @@ def python():
 
 
 def events():
-    for event in get_args(Event):
+    for event in Event.__subclasses__():
         yield f"event {event.__name__}: {', '.join(field.name for field in dataclasses.fields(event))}"
 
 

@@ -5,7 +5,6 @@ import json
 import re
 import shlex
 from dataclasses import fields
-from typing import get_args
 
 import pytest
 
@@ -118,12 +117,14 @@ def test_the_readme_links_to_every_page():
 def test_the_reference_lists_exactly_the_metrics_and_events():
     page = (ROOT / "docs/metrics-and-events.md").read_text()
     rows = {name: cells.split("|") for name, cells in re.findall(r"(?m)^\| `(\w+)[^|]*\|(.*)\|$", page)}
-    assert rows.keys() == {metric.name for metric in METRICS} | {event.__name__ for event in get_args(Event)}
+    assert rows.keys() == {metric.name for metric in METRICS} | {
+        event.__name__ for event in Event.__subclasses__()
+    }
     for metric in METRICS:
         kind, _, wandb_key = map(str.strip, rows[metric.name])
         assert kind == ("counter" if metric.is_counter else "gauge")
         assert wandb_key.strip("`") == (metric.wandb or "").format(f"<{metric.label}>")
-    for event in get_args(Event):
+    for event in Event.__subclasses__():
         assert re.findall(r"`(\w+)`", rows[event.__name__][0]) == [field.name for field in fields(event)]
 
 

@@ -1,11 +1,20 @@
-"""What the node reports. It never prints: whoever runs it chooses what to do with these."""
+"""What the node reports. It never prints: its caller decides what to do with each event."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import dataclass_transform
 
 
+@dataclass_transform(frozen_default=True, field_specifiers=(field,))
 @dataclass(frozen=True)
-class Started:
+class Event:
+    """Every subclass is a frozen dataclass. Its name and fields are public, as the keys of `--logs json`."""
+
+    def __init_subclass__(cls) -> None:
+        dataclass(frozen=True)(cls)
+
+
+class Started(Event):
     run_id: str
     cluster: str
     wallet: str
@@ -13,8 +22,7 @@ class Started:
     checkpoint_dir: str
 
 
-@dataclass(frozen=True)
-class Described:
+class Described(Event):
     """The run's metadata, as the chain holds it."""
 
     name: str
@@ -22,39 +30,33 @@ class Described:
     checkpoint: str
 
 
-@dataclass(frozen=True)
-class Listening:
+class Listening(Event):
     peer_id: str
     addresses: tuple[str, ...]
 
 
-@dataclass(frozen=True)
-class Planned:
+class Planned(Event):
     summary: str
     notes: tuple[str, ...]
 
 
-@dataclass(frozen=True)
-class Loaded:
+class Loaded(Event):
     source: str
     weights_hash: str
 
 
-@dataclass(frozen=True)
-class Probed:
+class Probed(Event):
     samples: int
     seconds: float
     peak_bytes: int
     micro_batch: int
 
 
-@dataclass(frozen=True)
-class Joined:
+class Joined(Event):
     signature: str
 
 
-@dataclass(frozen=True)
-class PhaseChanged:
+class PhaseChanged(Event):
     run_state: str
     epoch: int
     step: int
@@ -69,8 +71,7 @@ class PhaseChanged:
     seconds_in_all: float | None = field(compare=False)
 
 
-@dataclass(frozen=True)
-class Trained:
+class Trained(Event):
     step: int
     first_sample: int
     last_sample: int
@@ -83,8 +84,7 @@ class Trained:
     learning_rate: float
 
 
-@dataclass(frozen=True)
-class Received:
+class Received(Event):
     """A peer's result is here and has passed every check."""
 
     step: int
@@ -94,8 +94,7 @@ class Received:
     seconds: float
 
 
-@dataclass(frozen=True)
-class Transferring:
+class Transferring(Event):
     """Progress, at most about once a second. The last one of a transfer that succeeds has done == total."""
 
     what: str  # "weights from peers", "model download" or "upload"
@@ -103,36 +102,31 @@ class Transferring:
     total_bytes: int
 
 
-@dataclass(frozen=True)
-class PeersChanged:
+class PeersChanged(Event):
     connected: tuple[str, ...]  # wallets
 
 
-@dataclass(frozen=True)
-class Applied:
+class Applied(Event):
     step: int
     results: int
     untrained: tuple[tuple[int, int], ...]
     seconds: float
 
 
-@dataclass(frozen=True)
-class Refused:
+class Refused(Event):
     step: int
     wallet: str
     reason: str
 
 
-@dataclass(frozen=True)
-class Audited:
+class Audited(Event):
     step: int
     wallet: str
     score: float
     own_score: float
 
 
-@dataclass(frozen=True)
-class Judged:
+class Judged(Event):
     """The scores are means over the audited rounds."""
 
     step: int
@@ -143,27 +137,23 @@ class Judged:
     own_score: float
 
 
-@dataclass(frozen=True)
-class Witnessed:
+class Witnessed(Event):
     step: int
 
 
-@dataclass(frozen=True)
-class Earned:
+class Earned(Event):
     """This wallet's points in the run, over its whole life. The chain adds to them at an epoch's end."""
 
     points: int
     slashed: int
 
 
-@dataclass(frozen=True)
-class BalanceRead:
+class BalanceRead(Event):
     lamports: int
     spent: int  # the sum of the balance's falls since the start: our fees, if nothing else uses the wallet
 
 
-@dataclass(frozen=True)
-class Evaluated:
+class Evaluated(Event):
     """A running average over `documents` of the task's `total_documents`."""
 
     task: str
@@ -173,86 +163,48 @@ class Evaluated:
     total_documents: int
 
 
-@dataclass(frozen=True)
-class Generated:
+class Generated(Event):
     prompt: str
     text: str
 
 
-@dataclass(frozen=True)
-class Dropped:
+class Dropped(Event):
     step: int
     wallet: str
     is_us: bool
 
 
-@dataclass(frozen=True)
-class Saved:
+class Saved(Event):
     step: int
     folder: str
     weights_hash: str
 
 
-@dataclass(frozen=True)
-class Uploaded:
+class Uploaded(Event):
     step: int
     location: str
     signature: str | None  # of the transaction that told the chain, if one did
 
 
-@dataclass(frozen=True)
-class Finished:
+class Finished(Event):
     step: int
     folder: str
     weights_hash: str
 
 
-@dataclass(frozen=True)
-class HealthChanged:
+class HealthChanged(Event):
     healthy: bool
     reason: str
 
 
-@dataclass(frozen=True)
-class Notice:
+class Notice(Event):
     message: str
 
 
-@dataclass(frozen=True)
-class Trouble:
+class Trouble(Event):
     """A warning: something is wrong, and the node continues."""
 
     message: str
 
 
-Event = (
-    Started
-    | Described
-    | Listening
-    | Planned
-    | Loaded
-    | Probed
-    | Joined
-    | PhaseChanged
-    | Trained
-    | Received
-    | Transferring
-    | PeersChanged
-    | Applied
-    | Refused
-    | Audited
-    | Judged
-    | Witnessed
-    | Earned
-    | BalanceRead
-    | Evaluated
-    | Generated
-    | Dropped
-    | Saved
-    | Uploaded
-    | Finished
-    | HealthChanged
-    | Notice
-    | Trouble
-)
 Report = Callable[[Event], None]

@@ -38,7 +38,6 @@ class GcsRepo:
     prefix: str | None = None
 
 
-@dataclass(frozen=True)
 class EphemeralCheckpoint(Variant, name="Ephemeral"): ...
 
 
@@ -74,12 +73,10 @@ def describe_checkpoint(checkpoint: CheckpointLocation) -> str:
     return checkpoint.variant
 
 
-@dataclass(frozen=True)
 class SingleUrl(Variant, name="SingleUrl", bare=True):
     url: str
 
 
-@dataclass(frozen=True)
 class NumberedFiles(Variant, name="NumberedFiles"):
     url_template: str
     start_index: int
@@ -87,7 +84,6 @@ class NumberedFiles(Variant, name="NumberedFiles"):
     num_files: int
 
 
-@dataclass(frozen=True)
 class GcpFiles(Variant, name="Gcp"):
     bucket_name: str
     filter_directory: str
@@ -96,11 +92,9 @@ class GcpFiles(Variant, name="Gcp"):
 HttpLocation = SingleUrl | NumberedFiles | GcpFiles
 
 
-@dataclass(frozen=True)
 class DontShuffle(Variant, name="DontShuffle"): ...
 
 
-@dataclass(frozen=True)
 class Seeded(Variant, name="Seeded", bare=True):
     seed: bytes
 
@@ -108,33 +102,27 @@ class Seeded(Variant, name="Seeded", bare=True):
 Shuffle = DontShuffle | Seeded
 
 
-@dataclass(frozen=True)
 class DummyData(Variant, name="Dummy"): ...
 
 
-@dataclass(frozen=True)
 class ServerData(Variant, name="Server", bare=True):
     address: str
 
 
-@dataclass(frozen=True)
 class LocalData(Variant, name="Local", bare=True):
     path: str
 
 
-@dataclass(frozen=True)
 class HttpData(Variant, name="Http"):
     location: HttpLocation
     token_size_in_bytes: TokenSize
     shuffle: Shuffle
 
 
-@dataclass(frozen=True)
 class WeightedHttpData(Variant, name="WeightedHttp", bare=True):
     url: str
 
 
-@dataclass(frozen=True)
 class PreprocessedData(Variant, name="Preprocessed", bare=True):
     source: str
 
@@ -142,14 +130,12 @@ class PreprocessedData(Variant, name="Preprocessed", bare=True):
 DataLocation = DummyData | ServerData | LocalData | HttpData | WeightedHttpData | PreprocessedData
 
 
-@dataclass(frozen=True)
 class ConstantLR(Variant, name="Constant"):
     base_lr: float
     warmup_init_lr: float
     warmup_steps: int
 
 
-@dataclass(frozen=True)
 class LinearLR(Variant, name="Linear"):
     base_lr: float
     warmup_init_lr: float
@@ -158,7 +144,6 @@ class LinearLR(Variant, name="Linear"):
     total_steps: int
 
 
-@dataclass(frozen=True)
 class CosineLR(Variant, name="Cosine"):
     base_lr: float
     warmup_init_lr: float
@@ -167,7 +152,6 @@ class CosineLR(Variant, name="Cosine"):
     total_steps: int
 
 
-@dataclass(frozen=True)
 class WarmupStableDecayLR(Variant, name="WarmupStableDecay"):
     base_lr: float
     warmup_init_lr: float
@@ -182,11 +166,9 @@ class WarmupStableDecayLR(Variant, name="WarmupStableDecay"):
 LearningRateSchedule = ConstantLR | LinearLR | CosineLR | WarmupStableDecayLR
 
 
-@dataclass(frozen=True)
 class DummyOptimizer(Variant, name="Dummy"): ...
 
 
-@dataclass(frozen=True)
 class AdamWOptimizer(Variant, name="AdamW"):
     betas: tuple[float, float]
     weight_decay: float
@@ -194,7 +176,6 @@ class AdamWOptimizer(Variant, name="AdamW"):
     clip_grad_norm: float | None
 
 
-@dataclass(frozen=True)
 class DistroOptimizer(Variant, name="Distro"):
     clip_grad_norm: float | None
     weight_decay: float | None

@@ -1,12 +1,13 @@
 """Rust-style enums as dataclasses, and the plain form that run files and JSON reports share."""
 
-from dataclasses import fields, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from enum import Enum
-from typing import Any, ClassVar
+from typing import Any, ClassVar, dataclass_transform
 
 
+@dataclass_transform(frozen_default=True)
 class Variant:
-    """One case of an on-chain enum. `name` is the chain's name for it.
+    """One case of an on-chain enum, as a frozen dataclass. `name` is the chain's name for it.
 
     A `bare` variant wraps one unnamed value, so its plain form is `{"Local": "path"}` with no field name.
     """
@@ -16,6 +17,7 @@ class Variant:
 
     def __init_subclass__(cls, name: str = "", bare: bool = False) -> None:
         cls.variant, cls.bare = name, bare
+        dataclass(frozen=True)(cls)
 
 
 def to_plain(value: Any) -> Any:
