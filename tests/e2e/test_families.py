@@ -25,5 +25,5 @@ def test_the_loss_falls_and_the_checkpoints_are_equal(testbed, family):
     before, after = (
         reference.backward(reference.load(one), testbed.text.held_out)[0] for one in (model, checkpoint)
     )
-    print(f"{family}: held-out loss {before:.2f} -> {after:.2f}")
+    print(f"{family}: validation loss {before:.2f} -> {after:.2f}")
     assert after < before - 0.5

@@ -103,11 +103,9 @@ class Uploader:
                 raise TransferCancelled  # the final checkpoint is waiting
             show(done, total)
 
+        run_id = self._latest.state.coordinator.run_id
         try:
-            folder, run_id = (
-                await in_daemon_thread(store.pin, checkpoint),
-                self._latest.state.coordinator.run_id,
-            )
+            folder = await in_daemon_thread(store.pin, checkpoint)
             return await in_daemon_thread(self._backend.upload, folder, run_id, checkpoint.id, progress)
         finally:
             await asyncio.to_thread(store.unpin)
@@ -139,14 +137,9 @@ class Uploader:
         def is_obsolete() -> bool:
             return self._unreported is not upload or not self._is_reportable()
 
-        signature = None
-        if (
-            not await self._checkpoints.is_already_reported(upload.checkpoint, upload.place)
-            and not is_obsolete()
-        ):
-            signature = await unless(
-                self._submitter.checkpoint(upload.place), self._changed.until(is_obsolete)
-            )
+        signature, place = None, upload.place
+        if not await self._checkpoints.is_already_reported(upload.checkpoint, place) and not is_obsolete():
+            signature = await unless(self._submitter.checkpoint(place), self._changed.until(is_obsolete))
         if signature is None and is_obsolete():
             self._log(upload, None)
             return
