@@ -6,8 +6,7 @@ import re
 
 from trainer.errors import TrainerError
 from trainer.parallelism import host
-from trainer.parallelism.gpu_specs import find_gpu
-from trainer.parallelism.machine import GIB, Device, Machine, pcie_speed
+from trainer.parallelism.machine import GIB, Device, Machine, find_gpu, pcie_speed
 from trainer.parallelism.nvml import GpuStatus, read_gpus
 from trainer.parallelism.torch_devices import NO_GPU, CudaGpu, TorchDevices, ask_torch
 

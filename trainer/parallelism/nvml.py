@@ -10,7 +10,7 @@ from trainer.parallelism.machine import pcie_speed
 
 T = TypeVar("T")
 
-NVLINK_LANE = 25e9  # bytes a second, one way; Blackwell's are faster, as gpu_specs records
+NVLINK_LANE = 25e9  # bytes a second, one way; Blackwell's are faster, as `machine.GPUS` records
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import hashlib
 import json
 import tempfile
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, astuple, dataclass, replace
 from importlib import metadata
 from pathlib import Path
 from statistics import median
@@ -58,15 +58,11 @@ class Corrections:
     def __call__(self, guess: Estimate) -> Estimate:
         if not self.measured:
             return guess
-        ratios, memory, timing = self.measured.get(guess.layout, self._typical), guess.memory, guess.timing
+        ratios, memory = self.measured.get(guess.layout, self._typical), guess.memory
         # The counted tensors are certain, so the difference is attributed to the workspace.
         workspace = max(0, memory.workspace + round(memory.total * (ratios.memory - 1)))
-        parts = (timing.compute, timing.communication, timing.update)
-        return replace(
-            guess,
-            memory=replace(memory, workspace=workspace),
-            timing=Timing(*(part * ratios.seconds for part in parts)),
-        )
+        timing = Timing(*(part * ratios.seconds for part in astuple(guess.timing)))
+        return replace(guess, memory=replace(memory, workspace=workspace), timing=timing)
 
     def _add(self, record: dict[str, Any], job: Job, machine: Machine) -> None:
         layout = Layout(**{**record["layout"], "devices": tuple(record["layout"]["devices"])})

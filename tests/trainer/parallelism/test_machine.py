@@ -2,7 +2,7 @@ import pytest
 
 from trainer.errors import TrainerError
 from trainer.parallelism import Machine
-from trainer.parallelism.gpu_specs import GPUS, find_gpu
+from trainer.parallelism.machine import GPUS, find_gpu
 
 
 @pytest.mark.parametrize(

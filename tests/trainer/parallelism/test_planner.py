@@ -14,8 +14,7 @@ from trainer.layout import Layout
 from trainer.parallelism import Job, Machine, ModelShape, NoPlan, Pins, discover, plan
 from trainer.parallelism.estimate import estimate as estimate_of
 from trainer.parallelism.estimate import format_seconds
-from trainer.parallelism.gpu_specs import GPUS
-from trainer.parallelism.machine import weakest
+from trainer.parallelism.machine import GPUS, weakest
 from trainer.parallelism.speed import PAGEABLE_COPY
 
 GIB = 1 << 30
