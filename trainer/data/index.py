@@ -96,9 +96,3 @@ def _assign_sources(
         stale = np.flatnonzero((drawn[1:] != ends[:-1]).any(axis=1)) + 1
         drawn[stale] = ends[stale - 1]
     return picks, drawn
-
-
-def numbered_urls(template: str, start: int, count: int, width: int) -> list[str]:
-    if template.count("{}") != 1:
-        raise TrainerError("the data's url_template must hold {} exactly once, for the file's number")
-    return [template.replace("{}", str(number).zfill(width)) for number in range(start, start + count)]

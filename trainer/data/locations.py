@@ -8,14 +8,13 @@ from urllib.parse import quote
 from httpx import URL
 from pydantic import BaseModel, Field, StringConstraints, ValidationError, with_config
 
-from trainer.data.index import numbered_urls
-from trainer.data.remote_file import MAX_FILE_BYTES, RemoteFile
 from trainer.data.token_files import SUFFIXES
 from trainer.data.web import WebClient, parse_url, redacted
 from trainer.errors import TrainerError
 
 MAX_FILES = 100_000
 MAX_PAGES = 1000
+_MAX_FILE_BYTES = 10**13 - 1
 _MAX_PAGE_BYTES = 4 << 20  # a page lists 1,000 objects at most
 _STORAGE = "https://storage.googleapis.com"
 
@@ -47,7 +46,7 @@ Location = str | Numbered | Bucket
 
 class _ListedFile(BaseModel):
     name: str = Field(max_length=1024)
-    size: int = Field(ge=0, le=MAX_FILE_BYTES)
+    size: int = Field(ge=0, le=_MAX_FILE_BYTES)
     link: str = Field(alias="mediaLink", max_length=4096)
 
 
@@ -56,18 +55,24 @@ class _Page(BaseModel):
     next_page: str = Field("", alias="nextPageToken", max_length=4096)
 
 
-def files_at(location: Location, web: WebClient, limit: int = MAX_FILES) -> list[RemoteFile]:
-    """The files in Psyche's order. Raises if there are more than `limit`."""
+def files_at(location: Location, web: WebClient, limit: int) -> list[tuple[URL, int | None]]:
+    """Each file's URL and its size, if listed, in Psyche's order. Raises if there are more than `limit`."""
     match location:
         case Numbered(template, start, width, count):
             _check_count(count, limit)
-            return [RemoteFile(web, parse_url(url)) for url in numbered_urls(template, start, count, width)]
+            return [(parse_url(url), None) for url in numbered_urls(template, start, count, width)]
         case Bucket():
             listed = sorted(_listing(location, web, limit), key=lambda item: item.link)
-            return [RemoteFile(web, parse_url(item.link), item.size) for item in listed]
+            return [(parse_url(item.link), item.size) for item in listed]
         case str():
             _check_count(1, limit)
-            return [RemoteFile(web, parse_url(location))]
+            return [(parse_url(location), None)]
+
+
+def numbered_urls(template: str, start: int, count: int, width: int) -> list[str]:
+    if template.count("{}") != 1:
+        raise TrainerError("the data's url_template must hold {} exactly once, for the file's number")
+    return [template.replace("{}", str(number).zfill(width)) for number in range(start, start + count)]
 
 
 def _listing(bucket: Bucket, web: WebClient, limit: int) -> list[_ListedFile]:

@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
+from glob import escape
 from itertools import accumulate
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from trainer.data.parquet_files import training_files
 from trainer.data.samples import (
     ENDLESS,
     Batch,
@@ -41,12 +41,12 @@ def open_preprocessed(source: Path | str, seq_len: int, vocab_size: int) -> Samp
 
     Sample numbers past the last row start again from the first.
     """
-    return _ParquetSamples(training_files(source), seq_len, vocab_size)
+    return _ParquetSamples(_training_files(source), seq_len, vocab_size)
 
 
 def row_length(source: Path | str) -> int:
     """The sequence length that the data was prepared for. Blocks."""
-    for file in training_files(source):
+    for file in _training_files(source):
         with _opened(file) as parquet:
             _require_columns(file, parquet.schema_arrow)
             for row in parquet.iter_batches(1, columns=[INPUTS]):
@@ -136,7 +136,7 @@ def _column(rows: Any, name: str) -> Sequence[NDArray[Any] | None]:
 
 
 def _row_groups(file: Path, seq_len: int) -> Iterator[_RowGroup]:
-    """Reads only the footer, number shows a row group that is too large or has another sequence length."""
+    """Reads only the footer, which shows a row group that is too large or has another sequence length."""
     with _opened(file) as parquet:
         columns, footer = _require_columns(file, parquet.schema_arrow), parquet.metadata
         for number in range(footer.num_row_groups):
@@ -182,3 +182,51 @@ def _opened(file: Path) -> Iterator[Any]:
         raise TrainerError(
             f"cannot read {str(file)!r} as Parquet ({str(error)!r:.120}): download or write it again"
         ) from None
+
+
+def _training_files(source: Path | str) -> list[Path]:
+    """The files that a `Preprocessed` location means, in order, by Psyche's rules."""
+    folder = _download(source) if isinstance(source, str) else source.absolute()
+    try:
+        files = [file for file in folder.glob(_pattern(folder)) if _is_parquet(file) and not file.is_dir()]
+        if not files and not isinstance(source, str):
+            next(folder.iterdir(), None)  # glob ignores a folder that it cannot list
+    except OSError as error:
+        raise TrainerError(
+            f"cannot read {str(source)!r} ({error.strerror}): give a folder of Parquet files"
+        ) from None
+    if not files:
+        raise _no_files(source)
+    return sorted(files, key=lambda file: file.stem)
+
+
+def _pattern(folder: PurePath) -> str:
+    return "*.parquet" if folder.name.split("-")[0].lower() == "train" else "train*.parquet"
+
+
+def _is_parquet(file: PurePath) -> bool:
+    return file.suffix == ".parquet" and not file.name.startswith(".")
+
+
+def _no_files(source: Path | str) -> TrainerError:
+    return TrainerError(
+        f"{str(source)!r} has no train*.parquet file: rename the files, or their folder to train"
+    )
+
+
+def _download(name: str) -> Path:
+    """The folder of the dataset's first Parquet file, with only the training files downloaded."""
+    from huggingface_hub import snapshot_download  # slow to import, and a local folder does not need it
+
+    from trainer.hub import hub_access, list_files, resolve_commit
+
+    with hub_access(f"download the dataset {name!r}"):
+        commit = resolve_commit(name, None, "dataset")
+        files = [PurePath(file) for file in sorted(list_files(name, commit, "dataset"))]
+        folder = next((file.parent for file in files if _is_parquet(file)), None)
+        if folder is None or folder.is_absolute() or ".." in folder.parts:
+            raise _no_files(name)
+        wanted = str(PurePath(escape(str(folder)), _pattern(folder)))
+        return Path(
+            snapshot_download(name, repo_type="dataset", revision=commit, allow_patterns=wanted), folder
+        )

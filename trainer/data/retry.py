@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 TIMEOUT = 10.0  # seconds without a byte received
 LONGEST_REPLY = 120.0  # seconds
-BACKOFF_SECONDS = (0.0, 0.5, 1.0, 2.0, 4.0)  # seconds; the first retry is for a stale keep-alive connection
+BACKOFF_SECONDS = (0.0, 0.5, 1.0, 2.0, 4.0)  # the first retry is for a stale keep-alive connection
 
 
 class DataUnavailable(TrainerError):

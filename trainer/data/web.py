@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
-from http import HTTPStatus
+from http.client import responses
 
 import httpcore
 import httpx
@@ -68,12 +68,10 @@ class WebResponse:
 
     def require_success(self) -> None:
         if not 200 <= self.status < 300:
-            phrase = next((f" {status.phrase}" for status in HTTPStatus if status == self.status), "")
+            status = f"HTTP {self.status} {responses.get(self.status, '')}".rstrip()
             if self.status in _RETRYABLE or self.status >= 500:
-                raise DataUnavailable(self.name, f"HTTP {self.status}{phrase}")
-            raise TrainerError(
-                f"{self.name} returned HTTP {self.status}{phrase}: check that it exists and is public"
-            )
+                raise DataUnavailable(self.name, status)
+            raise TrainerError(f"{self.name} returned {status}: check that it exists and is public")
         if self.headers.get("content-encoding", "").lower() not in ("", "identity"):
             raise TrainerError(f"{self.name} is sent compressed: serve it with no Content-Encoding")
 

@@ -94,7 +94,7 @@ def test_a_redirect_is_checked_too(site, forbidden):
             action()
 
 
-def test_so_is_a_url_in_a_mix_or_a_listing(site, forbidden, monkeypatch):
+def test_a_url_in_a_mix_or_a_listing_is_checked_too(site, forbidden, monkeypatch):
     source = {
         "location": {"SingleUrl": forbidden},
         "token_size_in_bytes": "TwoBytes",
@@ -111,7 +111,7 @@ def test_so_is_a_url_in_a_mix_or_a_listing(site, forbidden, monkeypatch):
     assert len(site.requests) == 2
 
 
-def test_the_address_that_was_checked_is_the_one_dialled(site, lookups):
+def test_the_address_that_was_checked_is_the_one_connected_to(site, lookups):
     opened(by_name(site.add("a.ds", bytes(99))), Hosts(allowed=("127.0.0.1",)))
     assert lookups == ["localhost", "127.0.0.1"]
     assert site.requests[0].headers["Host"] == f"localhost:{site.port}"
@@ -158,7 +158,7 @@ def secure(tmp_path, monkeypatch):
     web._tls.cache_clear()
 
 
-def test_tls_is_checked_against_the_name_and_never_given_up(site, secure):
+def test_tls_is_checked_against_the_name_and_never_downgraded(site, secure):
     url, anywhere = secure.add("a.ds", bytes(range(99))), Hosts(all_private=True)
     assert open_http(Source(url, 2), 2, 1000, anywhere).read(0, 0).input_ids.tolist() == [[256, 770]]
     with pytest.raises(TrainerError, match="CERTIFICATE_VERIFY_FAILED"):

@@ -205,7 +205,7 @@ def test_an_invalid_url_is_refused(text):
     assert_refused(lambda: opened(f"{text}?{SECRET}"), "https://")
 
 
-def test_limits_are_met_before_the_work_that_they_bound(site, url, monkeypatch):
+def test_limits_are_checked_before_the_work_that_they_bound(site, url, monkeypatch):
     assert_refused(lambda: opened(Numbered(url + "{}", 0, 0, 2**32 - 1)), "100,000 files")
     assert_refused(lambda: opened(Numbered(url, 0, 0, 1)), "url_template")
     assert_refused(lambda: opened(Bucket("", "")), "bucket_name")

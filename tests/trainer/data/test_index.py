@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from tests import conformance
-from trainer.data.index import FileIndex, MixIndex, numbered_urls
+from trainer.data.index import FileIndex, MixIndex
+from trainer.data.locations import numbered_urls
 from trainer.data.shuffle import MAX_SHUFFLED, ChaCha8, mix_order, sample_order
 from trainer.errors import TrainerError
 
