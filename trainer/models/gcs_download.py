@@ -1,10 +1,9 @@
 """Models from Google Cloud Storage, through a cache whose folders are created atomically."""
 
-import io
 import json
 import re
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from typing import Any
 import platformdirs
 from filelock import FileLock
 from safetensors import SafetensorError, safe_open
+from tqdm.utils import CallbackIOWrapper  # type: ignore[import-untyped]
 
 from trainer.errors import TrainerError
 from trainer.models.folder import (
@@ -25,7 +25,7 @@ from trainer.models.folder import (
     shard_names,
 )
 from trainer.models.gcs import BucketFolder, is_same, open_folder
-from trainer.models.transfer import Progress, ProgressCounter, no_progress, require_room
+from trainer.models.transfer import Progress, ProgressCounter, no_progress, require_free_space
 
 Generations = dict[str, int]  # by file name
 
@@ -107,7 +107,7 @@ def _fetch(remote: BucketFolder, files: Generations, progress: Progress = no_pro
         sizes = {name: blob.size for name, blob in blobs.items()}
         partial.mkdir(exist_ok=True)
         downloaded = sum(path.stat().st_size for path in partial.iterdir())
-        require_room(cache, sum(sizes.values()) - downloaded, "XDG_CACHE_HOME")
+        require_free_space(cache, sum(sizes.values()) - downloaded, "XDG_CACHE_HOME")
         counter = ProgressCounter(sizes, progress)
         for name, blob in blobs.items():
             _download(blob, partial / name, counter)
@@ -132,36 +132,25 @@ def _find(remote: BucketFolder, name: str, generation: int) -> Any:
     return blob
 
 
-class _ProgressWriter(io.BufferedWriter):
-    def __init__(self, path: Path, on_position: Callable[[int], None]) -> None:
-        super().__init__(io.FileIO(path, "ab"))
-        self._reached = on_position
-
-    def write(self, data: Any) -> int:
-        written = super().write(data)
-        self._reached(self.tell())
-        return written
-
-
 def _download(blob: Any, path: Path, counter: ProgressCounter) -> None:
     """Resumes a partial file, and verifies its checksum, which the library skips for a resumed download."""
     from google.api_core.exceptions import ServerError, TooManyRequests
     from requests import RequestException
     from urllib3.exceptions import HTTPError
 
-    def on_position(position: int) -> None:
-        if position > blob.size:
+    def on_write(_length: int) -> None:
+        if file.tell() > blob.size:
             raise TrainerError(f"{path.name!r} is longer than the bucket said: try again")
-        counter.update(path.name, position)
+        counter.update(path.name, file.tell())
 
-    path.touch()
     furthest = failures = 0
     while True:
         try:
-            with _ProgressWriter(path, on_position) as file:
+            with path.open("ab") as file:
                 if file.tell() < blob.size:
+                    sink = CallbackIOWrapper(on_write, file, "write")
                     blob.download_to_file(
-                        file, start=file.tell(), raw_download=True, checksum=None, retry=None
+                        sink, start=file.tell(), raw_download=True, checksum=None, retry=None
                     )
             if is_same(path, blob):
                 return counter.update(path.name, blob.size)

@@ -1,10 +1,11 @@
 """Uploading a model's folder to Google Cloud Storage: the files first, and their manifest last."""
 
-import io
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
+
+from tqdm.utils import CallbackIOWrapper  # type: ignore[import-untyped]
 
 from trainer.models.gcs import MANIFEST, BucketFolder, GcsManifest, StoredFile, is_same, open_folder
 from trainer.models.transfer import Progress, ProgressCounter
@@ -38,16 +39,6 @@ def upload(
     counter.finish()
 
 
-class _ProgressReader(io.BufferedReader):
-    def __init__(self, path: Path, on_position: Callable[[int], None]) -> None:
-        super().__init__(io.FileIO(path))
-        self._reached = on_position
-
-    def read(self, size: int | None = -1) -> bytes:
-        self._reached(self.tell())
-        return super().read(size)
-
-
 def _store(remote: BucketFolder, path: Path, counter: ProgressCounter) -> StoredFile:
     size, stored = path.stat().st_size, remote.find(path.name)
     if stored is None or not is_same(path, stored):
@@ -60,11 +51,13 @@ def _send(remote: BucketFolder, path: Path, replaced: int, counter: ProgressCoun
     from google.api_core.exceptions import PreconditionFailed
 
     blob = remote.bucket.blob(remote.prefix + path.name, chunk_size=_CHUNK_BYTES)
-    with _ProgressReader(path, lambda position: counter.update(path.name, position)) as file:
+    with path.open("rb") as file:
+        # The chunk that was just read has not been sent yet.
+        source = CallbackIOWrapper(lambda length: counter.update(path.name, file.tell() - length), file)
         try:
             # Never overwrite another client's copy: its manifest may already pin that generation.
             blob.upload_from_file(
-                file,
+                source,
                 size=path.stat().st_size,
                 checksum="crc32c",
                 if_generation_match=replaced,

@@ -20,7 +20,7 @@ from trainer.models.folder import (
     read_config,
     shard_names,
 )
-from trainer.models.transfer import Progress, ProgressCounter, no_progress, require_room
+from trainer.models.transfer import Progress, ProgressCounter, no_progress, require_free_space
 from trainer.threads import in_parallel
 
 CONCURRENT_DOWNLOADS = 3
@@ -127,5 +127,5 @@ def _all_but_weights(repo_id: str, revision: str | None, concurrency: int) -> tu
         if not (folder / name).exists()
     ]
     sizes = {file.filename: file.file_size or 0 for file in found}
-    require_room(folder, sum(file.file_size or 0 for file in found if not file.is_cached), "HF_HOME")
+    require_free_space(folder, sum(file.file_size or 0 for file in found if not file.is_cached), "HF_HOME")
     return folder, sizes

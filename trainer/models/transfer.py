@@ -36,7 +36,7 @@ class ProgressCounter:
             self._progress(self._total, self._total)
 
 
-def require_room(folder: Path, size: int, variable: str) -> None:
+def require_free_space(folder: Path, size: int, variable: str) -> None:
     if (free := shutil.disk_usage(folder).free) < size:
         raise TrainerError(
             f"the model takes {size / 1e9:.1f} GB, and {folder} has {free / 1e9:.1f} GB free: "

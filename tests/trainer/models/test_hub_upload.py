@@ -42,7 +42,7 @@ def test_one_commit_replaces_the_weights_and_keeps_the_card(hub, upload):
     assert repository.titles == ["initial commit", "step 9"]
 
 
-def test_a_broken_transfer_is_sent_again_in_silence(hub, upload, capfd, caplog):
+def test_a_broken_transfer_is_retried_without_output(hub, upload, capfd, caplog):
     fault = hub.fail("PUT /lfs", CUT, after=1)
     upload()
     assert fault.hits == 1 and hub.repository(REPO).files.items() >= MODEL.items()

@@ -55,7 +55,7 @@ def test_only_what_training_needs_is_fetched(capfd):
 
 
 @pytest.mark.parametrize("fetch", [lambda repo: fetch_config(repo).parent, fetch_model])
-def test_the_planners_table_comes_along(fetch):
+def test_the_planners_table_is_fetched_with_the_config(fetch):
     assert "parallelism_data.json" in names(fetch("owner/tuned"))
 
 
@@ -79,7 +79,7 @@ def test_a_broken_download_resumes(hub, monkeypatch):
     assert seen == sorted(seen) and (10_000, 20_000) in seen and seen[-1] == (20_000, 20_000)
 
 
-def test_a_failed_download_is_no_model_even_offline(hub, monkeypatch):
+def test_a_failed_download_is_not_used_even_offline(hub, monkeypatch):
     hub.fail("GET .*safetensors", 400)
     with pytest.raises(TrainerError, match="400"):
         fetch_model("owner/sharded")
@@ -128,7 +128,7 @@ def test_a_side_file_past_the_limit_is_not_downloaded(hub, monkeypatch, name):
     assert not (fetch_config("owner/large").parent / name).exists()
 
 
-def test_a_tokenizer_that_cannot_be_listed_does_not_pass_for_absent(hub, monkeypatch):
+def test_a_tokenizer_that_cannot_be_listed_is_not_treated_as_absent(hub, monkeypatch):
     commit = hub.repository("owner/whole").head
     hub.fail("GET .*/tree/", 400)
     with pytest.raises(TrainerError, match="network"):
@@ -143,7 +143,7 @@ def test_a_check_fetches_no_weights(hub):
     assert not hub.asked("GET", "safetensors$")
 
 
-def test_offline_only_the_cache_serves(monkeypatch):
+def test_offline_only_the_cache_is_used(monkeypatch):
     folder = fetch_model("owner/sharded", None)
     assert fetch_side_file("owner/sharded", None, "absent.json") is None
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
