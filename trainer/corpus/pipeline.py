@@ -63,10 +63,8 @@ def prepare(
             seq_len, dtype = options.seq_len or DEFAULT_SEQ_LEN, "<i4"
             encoded = _encoded_examples(documents, tokenizer, seq_len, skipped)
         with closing(Spool(scratch, dtype)) as spool:
-            for tokens, is_last in encoded:
-                spool.add(tokens)
-                if is_last:
-                    spool.end_document()
+            for tokens, ends_document in encoded:
+                spool.add(tokens, ends_document)
                 progress(reader.done, spool.tokens)
             _require_documents(spool, skipped, seq_len)
             parts = _write(spool, draft, options, seq_len, padding=int(tokenizer.end[0]))

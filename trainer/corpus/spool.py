@@ -22,14 +22,13 @@ class Spool:
         with self._tokens:
             self._spans.close()
 
-    def add(self, tokens: NDArray[Any]) -> None:
+    def add(self, tokens: NDArray[Any], ends_document: bool) -> None:
         self._tokens.write(tokens.astype(self._dtype).tobytes())
         self.tokens += len(tokens)
-
-    def end_document(self) -> None:
-        self._spans.write(np.array([self._start, self.tokens], np.int64).tobytes())
-        self._start = self.tokens
-        self.documents += 1
+        if ends_document:
+            self._spans.write(np.array([self._start, self.tokens], np.int64).tobytes())
+            self._start = self.tokens
+            self.documents += 1
 
     def spans(self, *, shuffle: bool) -> Iterator[tuple[int, int]]:
         """Each document's first token and its end. The shuffle is the same every time."""

@@ -54,7 +54,7 @@ def test_an_answer_of_no_weight_is_not_learned(run, tmp_path):
     assert only_example(run(file)[0]) == (RENDERED, "Two é</s>\n")
 
 
-def test_a_system_prompt_may_lie_beside_the_conversation(run, tmp_path):
+def test_a_system_prompt_may_be_a_separate_key(run, tmp_path):
     records = [{"system": "Be brief.", "messages": messages} for messages in (MESSAGES[1:], MESSAGES)]
     records.append({"system": "Be brief.", "prompt": MESSAGES[1:4], "completion": MESSAGES[4:]})
     for record, learned in zip(records, ["Hi</s>\n", "Hi</s>\n", ""], strict=True):
