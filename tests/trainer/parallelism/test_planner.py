@@ -186,7 +186,7 @@ def test_the_host_memory_that_a_refusal_asks_for_is_enough():
     assert plan(job, replace(H100, host_memory=int((32.1 + more) * GIB)))
 
 
-def test_the_share_that_a_refusal_suggests_is_in_time():
+def test_the_share_that_a_refusal_suggests_meets_the_deadline():
     job = Job(LLAMA_1B, 2048, 1024, deadline=10)
     samples = int(re.search(r"at most (\d+)", refusal(job, H100))[1])
     assert 5 < plan(replace(job, samples=samples), H100).seconds <= 10

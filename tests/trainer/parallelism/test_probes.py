@@ -52,7 +52,7 @@ def test_a_bad_probe_never_locks_a_client_out():
     assert plan(replace(JOB, deadline=first.seconds * 2), H100).layout == first.layout
 
 
-def test_a_probe_speaks_only_for_its_own_setup(monkeypatch):
+def test_a_probe_applies_only_to_its_own_setup(monkeypatch):
     probe(slower=3)
     assert not plan(replace(JOB, seq_len=1024), H100).notes
     assert not plan(replace(JOB, model=replace(LLAMA_1B, vocab_size=32001)), H100).notes
