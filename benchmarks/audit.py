@@ -22,7 +22,7 @@ from chain_client.cli.demo import assets
 from chain_client.protocol.audit import ROUNDS, PeerScores, Scores, Verdict, margin
 from trainer import Distro
 from trainer.data import LocalTokens
-from trainer.distro.payload import PayloadSchema, Result
+from trainer.distro.payload import PayloadSchema, TensorResult
 from trainer.distro.score import count_votes, support
 from trainer.distro.settings import DistroSettings
 from trainer.models.random_init import write_llama
@@ -72,7 +72,7 @@ class Swarm:
         results = {}
         for name, chunking in self.schema.chunkings.items():
             indices = self.random.random((chunking.count, chunking.size)).argsort()[:, : chunking.kept]
-            results[name] = Result(indices, self.random.normal(size=indices.shape))
+            results[name] = TensorResult(indices, self.random.normal(size=indices.shape))
         return self.schema.write(results)
 
     def audit(self, step, payloads, earlier):

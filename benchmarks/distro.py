@@ -26,7 +26,7 @@ import torch
 from pytorch_optimizer.optimizer import demo
 
 from trainer import Distro
-from trainer.distro.payload import PayloadSchema, Result
+from trainer.distro.payload import PayloadSchema, TensorResult
 from trainer.distro.settings import DistroSettings
 
 LR = 4e-4
@@ -76,7 +76,7 @@ def distro_step(parameters: Parameters, case: Case) -> Step:
         for name, chunking in schema.chunkings.items():
             shifts = random.integers(chunking.size, size=(chunking.count, 1))
             indices = (own.result(name).indices + shifts) % chunking.size
-            results[name] = Result(indices, random.normal(size=indices.shape))
+            results[name] = TensorResult(indices, random.normal(size=indices.shape))
         return schema.write(results)
 
     others = [from_peer() for _ in range(case.peers - 1)]

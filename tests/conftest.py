@@ -14,6 +14,8 @@ import pytest
 
 from localnet.embedded.x87 import empty_x87_stack
 
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # idle torch threads spin, and slow the other test processes
+
 USER_FOLDERS = ("XDG_DATA_HOME", "XDG_CACHE_HOME", "XDG_STATE_HOME", "XDG_CONFIG_HOME", "XDG_RUNTIME_DIR")
 # Besides those that options read.
 USER_SETTINGS = (

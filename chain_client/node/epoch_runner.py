@@ -171,7 +171,7 @@ class EpochRunner:
 
     async def _train(self, duty: duties.Train) -> None:
         try:
-            step = await self._trainer.train(duty)
+            trained = await self._trainer.train(duty)
         except EngineCrashed:
             raise
         except TrainerError as error:
@@ -179,25 +179,25 @@ class EpochRunner:
             if self.failure is None:
                 self._report(events.Trouble(f"step {duty.step} was not trained: {error}"))
             self.failure = self.failure if isinstance(error, NonFinite) else error
-            step = None
-        if step is None:
+            trained = None
+        if trained is None:
             self._announce(duty.height, Kind.ABSTAIN)
             return
-        result = await self._validator.parse(step.payload)
+        result = await self._validator.parse(trained.payload)
         self._keep(self._announce(duty.height, Kind.RESULT, result.claim), result)
-        self._metrics.trained(step.loss, step.seconds)
-        self._metrics.held_result(step.tokens)
+        self._metrics.trained(trained.loss, trained.seconds)
+        self._metrics.held_result(trained.tokens)
         self._report(
             events.Trained(
                 step=duty.step,
                 first_sample=duty.batch.first,
                 last_sample=duty.batch.last,
-                loss=step.loss,
-                tokens=step.tokens,
-                seconds=step.seconds,
-                compute_seconds=step.compute_seconds,
-                micro_batch=step.micro_batch,
-                payload_bytes=len(step.payload),
+                loss=trained.loss,
+                tokens=trained.tokens,
+                seconds=trained.seconds,
+                compute_seconds=trained.compute_seconds,
+                micro_batch=trained.micro_batch,
+                payload_bytes=len(trained.payload),
                 learning_rate=duty.rate,
             )
         )
@@ -234,7 +234,9 @@ class EpochRunner:
         began = now()
         await self._trainer.apply([self.exchange.payloads[result] for result in duty.results], duty.rate)
         self.epoch.did_apply(duty)
-        self._report(events.Applied(duty.step - 2, len(duty.results), duty.untrained, now() - began))
+        self._report(
+            events.Applied(duty.applied_at_step - 2, len(duty.results), duty.untrained, now() - began)
+        )
 
     def _announce(self, height: int, kind: Kind, claim: ResultClaim | None = None) -> Announcement:
         announcement = self.exchange.announce(self.epoch.announcement(height, kind, claim))

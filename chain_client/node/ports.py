@@ -17,7 +17,7 @@ from trainer.engine import StepResult
 
 
 class Chain(Protocol):
-    """One run, as one wallet reaches it."""
+    """One run, as one wallet reaches it. The real one is `main.RpcChain`."""
 
     def follow(self) -> AsyncGenerator[CoordinatorAccount, None]:
         """The run's account, and then each newer state seen. States can be skipped."""
@@ -30,7 +30,7 @@ class Chain(Protocol):
 
 
 class Clock(Protocol):
-    """The chain's time, in which deadlines are given. Timeouts use the event loop's."""
+    """The chain's time, in which deadlines are given. The real one is `chain.clock.ChainClock`."""
 
     @property
     def rate(self) -> float:
@@ -42,7 +42,7 @@ class Clock(Protocol):
 
 
 class ModelSource(Protocol):
-    """The files of the model that the chain names: on the hub, in a bucket or in a folder."""
+    """The files of the model that the chain names: see `checkpoint.model_source.ModelDownloader`."""
 
     async def config(self, llm: LLM) -> Path: ...
 
@@ -61,7 +61,10 @@ class StartingWeights:
 
 
 class Trainer(Protocol):
-    """Holds the weights. Any call can raise `EngineCrashed`, after which it must be closed and loaded."""
+    """Holds the weights. The real one is `training.trainer.LocalTrainer`.
+
+    Any call can raise `EngineCrashed`, after which it must be closed and loaded again.
+    """
 
     schema: PayloadSchema  # once loaded
 
@@ -85,8 +88,8 @@ class Trainer(Protocol):
 
     async def compare(
         self, batches: tuple[BatchId, BatchId], payloads: Sequence[bytes]
-    ) -> list[tuple[int, int]] | None:
-        """For each payload, how many coefficients favour each batch. None if other work came first."""
+    ) -> list[tuple[int, int]]:
+        """For each payload, how many coefficients favour each batch."""
 
     async def save(self, folder: Path) -> None: ...
 

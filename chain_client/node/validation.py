@@ -1,4 +1,8 @@
-"""Validating a result's payload. A result is witnessed and applied only if it passes every check here."""
+"""Validating a result's payload.
+
+A malformed result is never witnessed or applied. A copy of another is not witnessed either, but it is kept:
+if other witnesses elect it, every client must apply it.
+"""
 
 import asyncio
 from dataclasses import dataclass
@@ -29,7 +33,7 @@ class ResultValidator:
 
     def check_size(self, announcement: Announcement) -> None:
         """Before the download."""
-        if announcement.result and (size := announcement.result.size) > self._trainer.schema.max_size:
+        if announcement.claim and (size := announcement.claim.size) > self._trainer.schema.max_size:
             raise PayloadError(f"{size} bytes are more than a result for this model can take")
 
     async def parse(self, payload: bytes) -> ValidResult:
@@ -45,9 +49,9 @@ class ResultValidator:
 
     async def validate(self, announcement: Announcement, payload: bytes) -> ValidResult:
         """Also checks that the payload is the one that its author was assigned and announced."""
-        assert announcement.result
+        assert announcement.claim
         round = self._epoch.rounds[announcement.height]
-        expected = round.step, round.batches[announcement.sender], announcement.result.commitment
+        expected = round.step, round.batches[announcement.sender], announcement.claim.commitment
         result = await self.parse(payload)
         if (result.header.step, result.header.batch, result.header.commitment) != expected:
             raise PayloadError("it is not for the step, batch and commitment that were announced")

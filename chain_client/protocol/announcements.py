@@ -30,7 +30,7 @@ class Announcement:
     height: int
     kind: Kind
     state_hash: bytes | None  # of the sender's weights in this round, if it has them
-    result: ResultClaim | None = None
+    claim: ResultClaim | None = None  # if the kind is RESULT
     signature: bytes = field(default=b"", compare=False)
 
     @property

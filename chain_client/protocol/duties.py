@@ -45,8 +45,8 @@ class QueryMissingResults:
 class Apply:
     """Take an optimizer step with the results that the witnesses elected."""
 
-    height: int  # of the round that made the results
-    step: int  # two later than theirs
+    results_height: int
+    applied_at_step: int  # two after the results' own step
     rate: float
     results: tuple[Announcement, ...]
     untrained: tuple[BatchId, ...]

@@ -3,7 +3,7 @@
 During the round at height h a client applies the results of h - 2, trains its batch of h, downloads the
 results of h - 1 and h, and, if elected, witnesses those of h - 1.
 
-Duties depend on the facts alone and not on their order, so a skipped chain state needs no special case.
+Duties follow from the facts so far, so a skipped account update needs no special case.
 Results are applied round by round with no gap. A client that cannot do so, or whose state hash is outvoted,
 is out of sync: it publishes no result for the rest of the epoch.
 """
@@ -19,7 +19,7 @@ from chain_client.protocol.committee import quorum
 from chain_client.protocol.health import next_health_check
 from chain_client.protocol.lr_schedule import learning_rate
 from chain_client.protocol.model import P2PCheckpoint, P2PGcsCheckpoint
-from chain_client.protocol.round import RoundState, members_at
+from chain_client.protocol.round import LocalRound, members_at
 from chain_client.protocol.state import ClientState, InstanceState, RunState, Witness, WitnessProof
 from chain_client.protocol.witness import merkle_root, plurality, stamped
 
@@ -34,7 +34,7 @@ class Epoch:
         self.id = coordinator.epoch_state.start_timestamp
         self.number = coordinator.progress.epoch
         self.members = {member.signer: member for member in members_at(state, 0)}
-        self.rounds: dict[int, RoundState] = {}
+        self.rounds: dict[int, LocalRound] = {}
         self.height = -1  # in Warmup
         self.over = False
         self.applied = 0  # rounds whose results are in the weights
@@ -42,7 +42,7 @@ class Epoch:
 
         self._initial = coordinator  # the owner may change the settings before we have applied the last step
         self._first_height = coordinator.epoch_state.current_round.height + 1 if restarted else 0
-        self._loaded_at: int | None = None
+        self._loaded_height: int | None = None
         self._is_result_lost = False  # out of sync because nobody has a result, so everyone else is too
         self._state_hashes: dict[int, bytes] = {}
         self._ready: dict[bytes, bytes] = {}
@@ -68,7 +68,7 @@ class Epoch:
         for height in range(max(self.height, latest - RETAINED_ROUNDS, 0), latest + 1):
             if stored := epoch.round_at(height):
                 if height not in self.rounds:
-                    self.rounds[height] = RoundState.open(
+                    self.rounds[height] = LocalRound.open(
                         replace(state, coordinator=settings), stored, self.me
                     )
                 self.rounds[height].witnesses = stored.witnesses
@@ -84,8 +84,8 @@ class Epoch:
 
     def loaded(self, weights_hash: bytes) -> None:
         """The epoch's starting weights are in the engine, and results can be checked."""
-        self._loaded_at = self.height
-        self._state_hashes |= {0: weights_hash, 1: weights_hash}
+        self._loaded_height = self.height
+        self._state_hashes |= {0: weights_hash, 1: weights_hash}  # nothing is applied before round 2
         self._compare_state_hash(0)
 
     def announced(self, announcement: Announcement) -> None:
@@ -126,11 +126,13 @@ class Epoch:
     def did_apply(self, duty: duties.Apply) -> None:
         if self.desync_reason:
             return
-        commitments = [result.result.commitment for result in duty.results if result.result]
-        before = self._state_hashes[duty.height + 1]
-        self._state_hashes[duty.height + 2] = extend_state_hash(before, duty.step, duty.rate, commitments)
-        self.applied = duty.height + 1
-        self._compare_state_hash(duty.height + 2)
+        commitments = [result.claim.commitment for result in duty.results if result.claim]
+        before = self._state_hashes[duty.results_height + 1]
+        self._state_hashes[duty.results_height + 2] = extend_state_hash(
+            before, duty.applied_at_step, duty.rate, commitments
+        )
+        self.applied = duty.results_height + 1
+        self._compare_state_hash(duty.results_height + 2)
 
     def mark_desynced(self, reason: str) -> None:
         self.desync_reason = self.desync_reason or reason
@@ -139,9 +141,9 @@ class Epoch:
     def _give_up_applying(self) -> None:
         """If every holder of a result has died, nobody can continue, and our weights are still the newest."""
         lacks_result = self._is_result_lost or (
-            self._can_apply and isinstance(self._apply(), duties.QueryMissingResults)
+            self._can_apply and isinstance(self._apply_duty(), duties.QueryMissingResults)
         )
-        # Only one who had the result can have trained two rounds on, and be witnessed a round after that.
+        # A client trains round h + 2 only after applying h, and the witnesses of h + 3 show if any did.
         later = [round for height, round in self.rounds.items() if height >= self.applied + 3]
         others_went_on = any(any(w.broadcast_bloom.bits) for r in later for w in r.timely_witnesses)
         self.mark_desynced(f"the results of round {self.applied} could not be applied in time")
@@ -173,14 +175,14 @@ class Epoch:
 
     @property
     def _can_apply(self) -> bool:
-        return self._loaded_at is not None and not self.desync_reason
+        return self._loaded_height is not None and not self.desync_reason
 
     @property
     def caught_up(self) -> bool:
         return self._can_apply and not self.rounds_missed
 
     def due(self) -> Iterator[duties.Duty]:
-        if self._loaded_at is not None:
+        if self._loaded_height is not None:
             yield from self._collect_and_apply()
         if self.over or self.coordinator.epoch_state.index_of(self.me) is None:
             return
@@ -199,8 +201,8 @@ class Epoch:
                 size = batch_size(self.coordinator.config, first * self.coordinator.llm.max_seq_len)
                 yield BatchId(first, first + size - 1)
 
-    def announcement(self, height: int, kind: Kind, result: ResultClaim | None = None) -> Announcement:
-        return Announcement(self.me, self.id, height, kind, self._state_hashes.get(height), result)
+    def announcement(self, height: int, kind: Kind, claim: ResultClaim | None = None) -> Announcement:
+        return Announcement(self.me, self.id, height, kind, self._state_hashes.get(height), claim)
 
     def witness(self, participant_keys: tuple[int, ...], broadcast_keys: tuple[int, ...]) -> Witness:
         """This round's proof, with the filters and root of the round before."""
@@ -210,14 +212,12 @@ class Epoch:
             ready = merkle_root(sorted(self._ready.values()))
             return Witness(WitnessProof(index, index, 0), Bloom(), Bloom(), ready)
         proof = self.rounds[self.height].selection.witness_proof(index)
-        if self.height == 0:
-            return Witness(proof, Bloom(), Bloom(), merkle_root([]))
-        participants, commitments = self.rounds[self.height - 1].attestation()
+        participants, commitments = self.rounds[self.height - 1].attestation() if self.height else ([], [])
         broadcasts = Bloom.of(commitments, stamped(broadcast_keys, self.step))
         return Witness(proof, Bloom.of(participants, participant_keys), broadcasts, merkle_root(commitments))
 
     def _warm_up(self) -> Iterator[duties.Duty]:
-        if self._loaded_at is not None and self.me not in self._ready:
+        if self._loaded_height is not None and self.me not in self._ready:
             yield duties.Announce(0, Kind.READY)
         if self._ready.keys() == self.members.keys():
             yield duties.SendWarmupWitness()
@@ -225,61 +225,65 @@ class Epoch:
     def _collect_and_apply(self) -> Iterator[duties.Duty]:
         applying = self._can_apply and not self.caught_up
         if applying:
-            yield self._apply()
+            yield self._apply_duty()
         for height, round in self.rounds.items():
             to_apply = applying and self.applied <= height < self.height - 1
             if to_apply or (height >= self.height - 1 and not self.over):
                 yield from map(duties.Fetch, round.wanted())
 
-    def _apply(self) -> duties.Duty:
+    def _apply_duty(self) -> duties.Duty:
+        """Elects the results of the oldest round that is not applied. The round remembers the outcome."""
         round, witnesses = self.rounds[self.applied], self.rounds[self.applied + 1].timely_witnesses
         winners = round.elect_results(witnesses, quorum(self._initial.config.witness_nodes, len(witnesses)))
         if winners is None:
             return duties.QueryMissingResults(round.height)
         llm = self._initial.llm
         if isinstance(llm.checkpoint, P2PCheckpoint | P2PGcsCheckpoint):
-            # A newcomer's first results come from an empty momentum.
+            # A newcomer's first results come from an empty momentum. `held` gives its count of batches.
             winners = [result for result in winners if round.held[result] >= llm.cold_start_warmup_steps]
         authors = {result.sender for result in winners}
         untrained = tuple(batch for author, batch in round.batches.items() if author not in authors)
         step = round.step + 2
         return duties.Apply(round.height, step, learning_rate(self._initial, step), tuple(winners), untrained)
 
-    def _round_duties(self, now: RoundState, before: RoundState | None) -> Iterator[duties.Duty]:
+    def _round_duties(self, current: LocalRound, before: LocalRound | None) -> Iterator[duties.Duty]:
         clients = self.coordinator.epoch_state.clients
         healthy = [client.id.signer for client in clients if client.state is ClientState.Healthy]
         collected = before is None or not any(map(before.awaits, healthy))  # the previous round's results
 
         if before and before.awaits(self.me):
             yield duties.Announce(before.height, Kind.ABSTAIN)
-        elif now.awaits(self.me):
-            if self.desync_reason or now.height < self._first_height or self.me not in healthy:
-                yield duties.Announce(now.height, Kind.ABSTAIN)
+        elif current.awaits(self.me):
+            if self.desync_reason or current.height < self._first_height or self.me not in healthy:
+                yield duties.Announce(current.height, Kind.ABSTAIN)
             elif self.caught_up:
-                yield self._train(now, before)
-        elif self.me not in now.finished and (self.desync_reason or (collected and self.caught_up)):
-            yield duties.Announce(now.height, Kind.FINISHED)
+                yield self._train_duty(current, before)
+        elif self.me not in current.finished and (self.desync_reason or (collected and self.caught_up)):
+            yield duties.Announce(current.height, Kind.FINISHED)
 
-        if self._loaded_at is None:
+        if self._loaded_height is None:
             return
         is_round_done = self.coordinator.run_state is RunState.RoundWitness or (
-            collected and now.finished.issuperset(healthy)
+            collected and current.finished.issuperset(healthy)
         )
-        if is_round_done and self._may_witness(now, before, collected or self._loaded_at < now.height):
-            yield duties.SendWitness(now.height)
+        if is_round_done and self._may_witness(
+            current, before, collected or self._loaded_height < current.height
+        ):
+            yield duties.SendWitness(current.height)
         if health_check := next_health_check(self.coordinator, self.rounds, self.me):
             yield health_check
 
-    def _may_witness(self, now: RoundState, before: RoundState | None, could_collect: bool) -> bool:
-        if not now.is_witness or now.has_witness(self.me):
+    def _may_witness(self, current: LocalRound, before: LocalRound | None, could_collect: bool) -> bool:
+        if not current.is_witness or current.has_witness(self.me):
             return False
         # A witness that has had no chance to collect a round would make its members look absent.
-        if not could_collect or max(now.height - 1, 0) < self._first_height:
+        if not could_collect or max(current.height - 1, 0) < self._first_height:
             return False
-        # If nobody can train, empty rounds would use up the run's steps. One with no witness ends the epoch.
-        return not (before and not before.delivered and self.me in before.abstained & now.abstained)
+        # When nobody can train, do not witness. That ends the epoch, so empty rounds use up no more steps.
+        return not (before and not before.delivered and self.me in before.abstained & current.abstained)
 
-    def _train(self, now: RoundState, before: RoundState | None) -> duties.Train:
-        rates = learning_rate(self._initial, now.step), learning_rate(self._initial, now.step - 1)
+    def _train_duty(self, current: LocalRound, before: LocalRound | None) -> duties.Train:
+        rates = learning_rate(self._initial, current.step), learning_rate(self._initial, current.step - 1)
+        # As in Psyche, an epoch's first batch follows no result, so the last epoch's is not subtracted.
         follows = before is not None and before.height >= self._first_height and self.me in before.delivered
-        return duties.Train(now.height, now.step, now.batches[self.me], *rates, follows)
+        return duties.Train(current.height, current.step, current.batches[self.me], *rates, follows)

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 
 from chain_client.protocol.committee import quorum
 from chain_client.protocol.duties import SendHealthCheck
-from chain_client.protocol.round import RoundState
+from chain_client.protocol.round import LocalRound
 from chain_client.protocol.state import ClientState, Coordinator
 
 
 def next_health_check(
-    coordinator: Coordinator, rounds: Mapping[int, RoundState], me: bytes
+    coordinator: Coordinator, rounds: Mapping[int, LocalRound], me: bytes
 ) -> SendHealthCheck | None:
     """The last round's witnesses report, one client at a time, those whose result they did not get.
 

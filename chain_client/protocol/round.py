@@ -25,7 +25,7 @@ def members_at(state: InstanceState, height: int) -> tuple[NodeIdentity, ...]:
 
 
 @dataclass
-class RoundState:
+class LocalRound:
     height: int
     step: int
     members: tuple[NodeIdentity, ...]
@@ -48,17 +48,17 @@ class RoundState:
     _scores: dict[int, dict[bytes, int]] = field(default_factory=dict)  # by the number of witnesses
 
     @classmethod
-    def open(cls, state: InstanceState, stored: Round, me: bytes) -> "RoundState":
+    def open(cls, state: InstanceState, stored: Round, me: bytes) -> "LocalRound":
         coordinator, epoch = state.coordinator, state.coordinator.epoch_state
         step, members = epoch.start_step + stored.height, members_at(state, stored.height)
-        draining = epoch.last_step != 0 and step >= epoch.last_step - 2
+        draining = epoch.last_step != 0 and step >= epoch.last_step - 2  # the last two rounds train nothing
         batches = {} if draining else {members[i].signer: b for i, b in assign(coordinator, stored).items()}
         selection = Selection.of(coordinator.config, stored)
         is_witness = any(m.signer == me and selection.witness_proof(i).witness for i, m in enumerate(members))
         return cls(stored.height, step, members, batches, selection, is_witness)
 
     def record(self, announcement: Announcement) -> None:
-        sender, claim = announcement.sender, announcement.result
+        sender, claim = announcement.sender, announcement.claim
         self.state_hashes[sender] = self.state_hashes.get(sender) or announcement.state_hash
         if announcement.kind is Kind.FINISHED:
             self.finished.add(sender)
@@ -72,20 +72,20 @@ class RoundState:
                 known[claim.commitment] = announcement
 
     def hold(self, announcement: Announcement, trainer_nonce: int) -> None:
-        assert announcement.result
+        assert announcement.claim
         known = self.candidates.setdefault(announcement.sender, {})
-        if known.get(announcement.result.commitment) not in self.held:
-            known[announcement.result.commitment] = announcement
+        if known.get(announcement.claim.commitment) not in self.held:
+            known[announcement.claim.commitment] = announcement
         self.held[announcement] = trainer_nonce
         self.delivered.add(announcement.sender)
 
     def refuse(self, announcement: Announcement) -> None:
         self.refused.add(announcement)
-        self.abstained.add(announcement.sender)
+        self.abstained.add(announcement.sender)  # nobody waits for another result from it
 
     @property
     def timely_witnesses(self) -> list[Witness]:
-        """A late one would vouch for authors whose results of the round before may not exist."""
+        """A witness that landed a round late describes an older round, and its filters would mislead."""
         return [witness for witness in self.witnesses if not is_late(witness.broadcast_bloom, self.step)]
 
     def has_witness(self, member: bytes) -> bool:
@@ -117,9 +117,9 @@ class RoundState:
         """The items for a witness's participant filter and for its broadcast filter."""
         first: dict[bytes, bytes] = {}
         for result in self.held:
-            assert result.result
+            assert result.claim
             if result not in self.duplicates:
-                first.setdefault(result.sender, result.result.commitment)
+                first.setdefault(result.sender, result.claim.commitment)
         idle = self.finished - self.batches.keys()  # with no batch, they would look absent
         return [participant_key(signer) for signer in (*first, *sorted(idle))], sorted(first.values())
 

@@ -12,6 +12,8 @@ STORED_ROUNDS = 4
 
 
 class RunState(StrEnum):
+    """The run's phase."""
+
     Uninitialized = "Uninitialized"
     WaitingForMembers = "WaitingForMembers"
     Warmup = "Warmup"
@@ -116,7 +118,7 @@ class EpochState:
     exited_clients: tuple[EpochClient, ...]
     rounds_head: int
     start_step: int
-    last_step: int
+    last_step: int  # the step after the epoch's last, once its time is up; until then 0
     start_timestamp: int
     first_round: bool
     cold_start_epoch: bool
@@ -210,6 +212,8 @@ class ClientsState:
 
 @dataclass(frozen=True)
 class InstanceState:
+    """All that changes in a run. The name is Psyche's."""
+
     metadata: RunMetadata
     coordinator: Coordinator
     clients_state: ClientsState

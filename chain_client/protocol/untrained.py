@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from chain_client.protocol.assignment import BatchId
 from chain_client.protocol.committee import quorum
-from chain_client.protocol.round import RoundState
+from chain_client.protocol.round import LocalRound
 from chain_client.protocol.state import STORED_ROUNDS, InstanceState, RunState
 from chain_client.protocol.witness import health_score, is_late
 
@@ -27,7 +27,7 @@ def untrained_batches(state: InstanceState) -> list[UntrainedBatch]:
         stored, following = epoch.round_at(height), epoch.round_at(height + 1)
         if stored is None or following is None:
             continue
-        round = RoundState.open(state, stored, me=b"")
+        round = LocalRound.open(state, stored, me=b"")
         timely = (w for w in following.witnesses if not is_late(w.broadcast_bloom, round.step + 1))
         filters = [witness.participant_bloom for witness in timely]
         needed = quorum(coordinator.config.witness_nodes, len(filters))

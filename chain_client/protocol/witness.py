@@ -44,7 +44,7 @@ def elect(holders: Sequence[int], quorum: int) -> int | None:
 
 
 def plurality(claims: Iterable[bytes | None]) -> bytes | None:
-    """The commonest claim. A tie goes to the one made first."""
+    """The commonest claim. A tie goes to the first in `claims`."""
     counts = Counter(filter(None, claims))
     return max(counts, key=counts.__getitem__, default=None)
 

@@ -61,9 +61,7 @@ class Exchange:
         return ANNOUNCEMENTS.encode(unseen())
 
     def find_payload(self, digest: bytes) -> bytes | None:
-        return next(
-            (data for a, data in self.payloads.items() if a.result and a.result.digest == digest), None
-        )
+        return next((data for a, data in self.payloads.items() if a.claim and a.claim.digest == digest), None)
 
     # Asking. What these return has a valid signature, or the digest that its author signed.
 
@@ -85,7 +83,7 @@ class Exchange:
 
     async def download(self, announcement: Announcement) -> bytes:
         """An announced payload, from its author or else from any member. Tries until cancelled."""
-        claim, author = announcement.result, self._members[announcement.sender].p2p_identity
+        claim, author = announcement.claim, self._members[announcement.sender].p2p_identity
         assert claim
         others = [peer for peer in self.shuffled_peers() if peer != author]
 
@@ -123,7 +121,7 @@ class Exchange:
 
     def _verified(self, announcement: Announcement) -> Announcement:
         sender = self._members.get(announcement.sender)
-        well_formed = (announcement.kind is Kind.RESULT) == (announcement.result is not None)
+        well_formed = (announcement.kind is Kind.RESULT) == (announcement.claim is not None)
         if not sender or not well_formed or not self._peers.signer.verify(announcement, sender.p2p_identity):
             raise PeerError("sent a forged announcement")
         return announcement

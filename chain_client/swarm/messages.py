@@ -128,7 +128,7 @@ _ANNOUNCEMENT = _record(
     height=Int32ul,
     kind=c.Mapping(Int8ul, {kind: kind.value for kind in Kind}),
     state_hash=_optional(_HASH),
-    result=_optional(_record(ResultClaim, commitment=_HASH, digest=_HASH, size=Int64ul)),
+    claim=_optional(_record(ResultClaim, commitment=_HASH, digest=_HASH, size=Int64ul)),
     signature=_SIGNATURE,
 )
 _CHECKPOINT_ID = _record(

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from chain_client.node.training.trainer import LocalTrainer
-from trainer.distro.payload import Result
+from trainer.distro.payload import TensorResult
 
 honest_train = LocalTrainer.train
 
@@ -17,7 +17,7 @@ async def train(trainer, duty):
     random, results = np.random.default_rng(duty.step), {}
     for name, chunking in trainer.schema.chunkings.items():
         indices = random.random((chunking.count, chunking.size)).argsort()[:, : chunking.kept]
-        results[name] = Result(indices, random.normal(size=indices.shape))
+        results[name] = TensorResult(indices, random.normal(size=indices.shape))
     await asyncio.sleep(3 * trained.seconds)
     return replace(trained, payload=trainer.schema.write(results, step=duty.step, batch=duty.batch))
 

@@ -20,7 +20,7 @@ from chain_client.swarm import messages
 from chain_client.swarm.transport import PeerError
 from tests.e2e.harness import PATIENCE
 from tests.swarm.support import listening
-from trainer.distro.payload import PayloadSchema, Result, write_header
+from trainer.distro.payload import PayloadSchema, TensorResult, write_header
 from trainer.distro.settings import DistroSettings
 from trainer.models.folder import list_tensors
 
@@ -98,7 +98,7 @@ class Rogue:
             [round.step, *self.vice.encode(), *(asker if self.vice == "two-faced" else ())]
         )
         results = {
-            name: Result(
+            name: TensorResult(
                 np.tile(np.arange(c.kept), (c.count, 1)), random.normal(size=(c.count, c.kept)).astype("f4")
             )
             for name, c in schema.chunkings.items()
@@ -124,8 +124,8 @@ class Rogue:
             victim, messages.PollAnnouncements(self.epoch.id, height * len(Kind) + Kind.RESULT)
         )
         for announcement in messages.ANNOUNCEMENTS.decode(news):
-            if announcement.result:
-                return await self.peers.ask(victim, messages.GetPayload(announcement.result.digest))
+            if announcement.claim:
+                return await self.peers.ask(victim, messages.GetPayload(announcement.claim.digest))
         raise PeerError("has nothing to steal")
 
 

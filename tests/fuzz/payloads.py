@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from trainer.distro.payload import PayloadError, PayloadSchema, Result, write_header
+from trainer.distro.payload import PayloadError, PayloadSchema, TensorResult, write_header
 from trainer.distro.settings import DistroSettings
-from trainer.distro.wire import Kind, Record, varint
+from trainer.distro.wire import ElementType, TensorRecord, varint
 
 SHAPES = {"matrix": (20, 40), "vector": (7,), "cube": (2, 3, 4)}  # indices of two bytes, and of one
 SCHEMAS = [PayloadSchema(SHAPES, DistroSettings(chunk=20, top_k=3, one_bit=bit)) for bit in (True, False)]
@@ -12,12 +12,12 @@ SCHEMAS = [PayloadSchema(SHAPES, DistroSettings(chunk=20, top_k=3, one_bit=bit))
 
 def seeds():
     source = np.random.default_rng(0)
-    for choice, kind in [(0, Kind.BOOL), (1, Kind.FLOAT32), (1, Kind.BFLOAT16)]:
+    for choice, kind in [(0, ElementType.BOOL), (1, ElementType.FLOAT32), (1, ElementType.BFLOAT16)]:
         records = []
         for chunking in SCHEMAS[choice].chunkings.values():
             indices = source.random((chunking.count, chunking.size)).argsort()[:, : chunking.kept]
-            result = Result(indices, source.normal(size=indices.shape))
-            records.append(Record(chunking, [kind]).write(result.indices, result.values, kind))
+            result = TensorResult(indices, source.normal(size=indices.shape))
+            records.append(TensorRecord(chunking, [kind]).write(result.indices, result.values, kind))
         for header in (write_header(0, 0, (0, 0)), write_header(2**32 - 1, 300, (2**40, 2**64 - 1))):
             yield bytes([choice]) + header + varint(len(records)) + b"".join(records)
 

@@ -124,6 +124,17 @@ async def test_data_is_opened_once_and_an_outage_stops_only_a_client_that_is_sta
     assert site.requests[-1].path == "b.ds"
 
 
+async def test_new_workers_count_their_batches_from_zero_as_a_newcomer_does(planned, config):
+    state = states.changed(states.warmup(1), llm={"data_location": model.DummyData()})
+    trainer = await planned(state)
+    for _ in range(2):
+        await trainer.train(training(0, 1))
+    await trainer.close()
+    await trainer.plan_for(state, config)
+    await trainer.train(training(0, 1))
+    assert [call.kwargs["trainer_nonce"] for call in trainer.engine.train.call_args_list] == [0, 1, 0]
+
+
 async def test_only_data_of_a_known_length_can_be_too_short(site, planned, reports):
     trainer = await planned(states.changed(states.warmup(1), llm={"data_location": model.DummyData()}))
     assert await trainer.same_samples(BatchId(0, 1), BatchId(7, 9))

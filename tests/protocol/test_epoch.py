@@ -116,7 +116,10 @@ def test_results_are_applied_two_rounds_late_at_the_later_rate():
         (3, 3 / 16, 2 / 16, True),
         (4, 4 / 16, 3 / 16, True),
     ]
-    assert [(duty.height, duty.step, duty.rate) for duty in applied] == [(0, 3, 3 / 16), (1, 4, 4 / 16)]
+    assert [(duty.results_height, duty.applied_at_step, duty.rate) for duty in applied] == [
+        (0, 3, 3 / 16),
+        (1, 4, 4 / 16),
+    ]
     assert swarm.done[0].index(applied[0]) < swarm.done[0].index(trained[2])
     assert all(swarm.did(n, duties.Apply) == applied for n in range(3))
     assert swarm.applied(0) == [[0, 1, 2]] * 2
@@ -124,9 +127,8 @@ def test_results_are_applied_two_rounds_late_at_the_later_rate():
 
 def test_a_witness_attests_the_round_before_and_does_so_early():
     swarm = Swarm(states.warmup(2)).play()
-    assert [w.broadcast_bloom for w in swarm.state.coordinator.epoch_state.rounds[0].witnesses] == [
-        Bloom()
-    ] * 2
+    first_round = swarm.state.coordinator.epoch_state.rounds[0]
+    assert [any(witness.broadcast_bloom.bits) for witness in first_round.witnesses] == [False, False]
     swarm.show(states.next_round(swarm.state))
     swarm.work()
     witnesses = swarm.state.coordinator.epoch_state.current_round.witnesses
@@ -186,11 +188,9 @@ def test_between_two_results_for_one_batch_arrival_order_does_not_matter(order):
         epoch.announced(rivals[number])
         epoch.received(rivals[number], 0)
     blank = epoch.witness(KEYS, KEYS)
-    split = [
-        replace(blank, broadcast_bloom=Bloom.of([rival.result.commitment], KEYS)) for rival in rivals * 2
-    ]
+    split = [replace(blank, broadcast_bloom=Bloom.of([rival.claim.commitment], KEYS)) for rival in rivals * 2]
     epoch.observe(states.next_round(states.witnessed(states.next_round(state), *split)))
-    assert due(epoch, duties.Apply)[0].results == (max(rivals, key=lambda rival: rival.result.commitment),)
+    assert due(epoch, duties.Apply)[0].results == (max(rivals, key=lambda rival: rival.claim.commitment),)
 
 
 def test_decoys_cannot_crowd_out_the_result_that_the_witnesses_hold():
@@ -297,6 +297,18 @@ def test_a_witness_that_lands_a_round_late_sends_nobody_after_a_result_that_does
     assert swarm.play().applied(0) == [[], []]
 
 
+def test_a_first_round_witness_that_lands_late_does_not_raise_the_next_rounds_quorum():
+    swarm = Swarm(states.warmup(2)).play()
+    late = swarm.epochs[1].witness(KEYS, KEYS)
+    state = states.next_round(swarm.state)
+    proof = Selection.of(state.coordinator.config, state.coordinator.epoch_state.current_round).witness_proof(
+        1
+    )
+    swarm.show(states.witnessed(state, replace(late, proof=proof)))
+    swarm.work()
+    assert swarm.play().applied(0) == [[0, 1]]
+
+
 @pytest.mark.parametrize("holder_dies", [True, False])
 def test_weights_that_fell_behind_are_saved_only_if_nobody_went_further(holder_dies):
     swarm = Swarm(states.warmup(2, witness_nodes=1)).play(3)
@@ -384,7 +396,7 @@ def test_of_two_results_with_one_content_the_later_announced_is_not_witnessed():
     for result in (copy, original):
         epoch.received(result, 0)
     assert epoch.mark_duplicate(copy, original) == epoch.mark_duplicate(original, copy) == copy
-    assert epoch.rounds[0].attestation() == ([participant_key(wallet(2))], [original.result.commitment])
+    assert epoch.rounds[0].attestation() == ([participant_key(wallet(2))], [original.claim.commitment])
 
 
 def test_strangers_and_other_epochs_are_not_heard():

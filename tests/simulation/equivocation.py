@@ -39,8 +39,8 @@ class Equivocator:
         return reply
 
     def _swap(self, announcement):
-        claim = announcement.result and self._claims.get(announcement.result.digest)
-        return self._signer.sign(replace(announcement, result=claim)) if claim else announcement
+        claim = announcement.claim and self._claims.get(announcement.claim.digest)
+        return self._signer.sign(replace(announcement, claim=claim)) if claim else announcement
 
 
 def with_nonce(payload, header, nonce):

@@ -141,24 +141,25 @@ class Referee:
     def applied(self, epoch, duty):
         record, client = self.epochs[epoch.id], epoch.client
         weights, (rate, commitments) = client.trainer.weights, client.trainer.last_applied
-        record.weights[epoch.me, duty.height + 2] = self.newest_weights = weights
-        self.note(client, "steps applied", f"{duty.step - 2}, {len(commitments)} results")
+        height, step = duty.results_height, duty.applied_at_step - 2
+        record.weights[epoch.me, height + 2] = self.newest_weights = weights
+        self.note(client, "steps applied", f"{step}, {len(commitments)} results")
         self.counts["batches untrained"] += len(duty.untrained)
-        self.counts["steps applied late, catching up"] += duty.height < epoch.height - 2
-        first_rate, first = record.results.setdefault(duty.height, (rate, commitments))
+        self.counts["steps applied late, catching up"] += height < epoch.height - 2
+        first_rate, first = record.results.setdefault(height, (rate, commitments))
         # The one exception: the chain elects commitments, and a commitment does not cover the trainer nonce.
-        if rate != first_rate or (first ^ commitments) - record.forked[duty.height]:
-            raise Violation(f"two clients applied different results for step {duty.step - 2}")
+        if rate != first_rate or (first ^ commitments) - record.forked[height]:
+            raise Violation(f"two clients applied different results for step {step}")
         if first != commitments:
-            self.note(client, "splits by equivocation", duty.step - 2)
+            self.note(client, "splits by equivocation", step)
         if commitments and not duty.untrained and record.began > self._world.schedule.last_fault_ends:
-            record.perfect[duty.height, weights] += 1
-            self.has_recovered |= record.perfect[duty.height, weights] == self._world.schedule.clients
+            record.perfect[height, weights] += 1
+            self.has_recovered |= record.perfect[height, weights] == self._world.schedule.clients
 
     def lacks_result(self, epoch, height):
         self.counts["queries for a missing result"] += 1
         if self.epochs[epoch.id].published[height] <= {
-            held.result.digest for held in epoch.rounds[height].held
+            held.claim.digest for held in epoch.rounds[height].held
         }:
             raise Violation(f"client {epoch.client.number} waits for a result that nobody published")
 

@@ -7,7 +7,7 @@ from hashlib import sha256
 
 import numpy as np
 
-from trainer.distro.payload import PayloadSchema, Result
+from trainer.distro.payload import PayloadSchema, TensorResult
 from trainer.distro.settings import DistroSettings
 from trainer.engine import EngineCrashed, StepResult
 
@@ -31,7 +31,7 @@ def read_weights(folder):
 
 def make_payload(seed, step, batch, nonce):
     values = np.frombuffer(seed[:8], np.uint16).astype(np.float32).reshape(1, 4)
-    result = Result(np.arange(4).reshape(1, 4), values)
+    result = TensorResult(np.arange(4).reshape(1, 4), values)
     return SCHEMA.write({"w": result}, step=step, batch=batch, trainer_nonce=nonce)
 
 
@@ -89,7 +89,7 @@ class HashTrainer:
         self._world.referee.saved(self._client)
 
     async def close(self):
-        self.weights, self.has_crashed = None, False
+        self.weights, self.has_crashed, self._batches_started = None, False, 0
 
     def crash(self):
         self.has_crashed = True

@@ -90,8 +90,8 @@ def test_a_signature_covers_the_run_the_signer_and_every_field():
         {"height": 4},
         {"kind": Kind.FINISHED},
         {"state_hash": None},
-        {"result": replace(CLAIM, digest=bytes(32))},
-        {"result": replace(CLAIM, commitment=bytes(32))},
-        {"result": replace(CLAIM, size=1)},
+        {"claim": replace(CLAIM, digest=bytes(32))},
+        {"claim": replace(CLAIM, commitment=bytes(32))},
+        {"claim": replace(CLAIM, size=1)},
     ]:
         assert not SIGNER.verify(replace(RESULT, **change), key), change

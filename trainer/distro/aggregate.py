@@ -21,7 +21,7 @@ from torch import Tensor
 
 from trainer.distro.chunking import Chunking
 from trainer.distro.means import means_times_basis
-from trainer.distro.payload import Result
+from trainer.distro.payload import TensorResult
 from trainer.distro.settings import MAX_RESULTS, DistroSettings, as_float32
 from trainer.distro.tiles import Tile, iter_tiles, upload
 from trainer.distro.transform import cosines, times_each, true_float32
@@ -43,7 +43,7 @@ def integer_basis(length: int, device: torch.device) -> Tensor:
 
 def apply_all(
     weights: Mapping[str, Tensor],
-    results_of: Callable[[str], Sequence[Result]],
+    results_of: Callable[[str], Sequence[TensorResult]],
     chunkings: Mapping[str, Chunking],
     settings: DistroSettings,
     lr: float,
@@ -86,7 +86,7 @@ def _shrink_factor(lr: float, weight_decay: float) -> float:
 
 
 def _entries(
-    tile: Tile, results_of: Callable[[str], Sequence[Result]], one_bit: bool, bits: int
+    tile: Tile, results_of: Callable[[str], Sequence[TensorResult]], one_bit: bool, bits: int
 ) -> tuple[Tensor, Tensor]:
     """Everyone's indices and integer values side by side: [chunks, results * kept]."""
     index_parts, value_parts = [], []

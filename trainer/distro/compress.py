@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from trainer.distro.chunking import Chunking
-from trainer.distro.payload import Result
+from trainer.distro.payload import TensorResult
 from trainer.distro.settings import as_float32
 from trainer.distro.tiles import Tile, as_bands, is_accelerator, iter_tiles, scratch, tile_size, upload
 from trainer.distro.topk import top_k
@@ -28,14 +28,14 @@ class Coefficients(NamedTuple):
     values: Tensor  # [chunks, kept] float32
 
 
-def to_host(chosen: Mapping[str, Coefficients]) -> dict[str, Result]:
+def to_host(chosen: Mapping[str, Coefficients]) -> dict[str, TensorResult]:
     """In two copies, however many tensors there are."""
     parts = list(chosen.values())
     device, sizes = parts[0].indices.device, [part.indices.numel() for part in parts]
     indices = torch.cat([part.indices.flatten().to(device) for part in parts]).cpu().split_with_sizes(sizes)
     values = torch.cat([part.values.flatten().to(device) for part in parts]).cpu().split_with_sizes(sizes)
     return {
-        name: Result(where.numpy().reshape(part.indices.shape), what.numpy().reshape(part.values.shape))
+        name: TensorResult(where.numpy().reshape(part.indices.shape), what.numpy().reshape(part.values.shape))
         for name, part, where, what in zip(chosen, parts, indices, values, strict=True)
     }
 

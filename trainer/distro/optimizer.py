@@ -8,7 +8,7 @@ from torch import Tensor
 
 from trainer.distro import compress
 from trainer.distro.aggregate import apply_all
-from trainer.distro.payload import PayloadError, PayloadSchema, Result, write_header
+from trainer.distro.payload import PayloadError, PayloadSchema, TensorResult, write_header
 from trainer.distro.settings import DistroSettings
 from trainer.errors import TrainerError
 
@@ -122,7 +122,7 @@ class Distro:
         for momentum in self._momentum.values():
             momentum.zero_()
 
-    def _encode_tensors(self, gradients: Mapping[str, Tensor], lr: float) -> dict[str, Result]:
+    def _encode_tensors(self, gradients: Mapping[str, Tensor], lr: float) -> dict[str, TensorResult]:
         chunkings, decay, previous = self._schema.chunkings, self._settings.decay, self._last_result
         chosen: dict[str, compress.Coefficients] = {}
         for momenta in self._working_copies({name: self._momentum_of(name) for name in self._parameters}):
@@ -153,7 +153,7 @@ class Distro:
         self._momentum[name] = self._momentum[name].to(self._parameters[name].device)
         return self._momentum[name]
 
-    def _read(self, payloads: Iterable[bytes]) -> Callable[[str], list[Result]]:
+    def _read(self, payloads: Iterable[bytes]) -> Callable[[str], list[TensorResult]]:
         """Check all payloads. Returns a function from a tensor's name to its result in each."""
         checked = []
         for number, data in enumerate(payloads):

@@ -1,6 +1,7 @@
 """A client's result for one step, in Psyche's bytes. Reading checks everything, and needs no torch.
 
 payload      tag 0, step: u32, trainer_nonce: u32, batch start: u64, batch end: u64, list<result>
+             (numbers are varints; the nonce counts the batches that the client began before this one)
 commitment   SHA-256 of step, start and end, big-endian, then each result's index and value data
 """
 
@@ -16,10 +17,18 @@ from numpy.typing import NDArray
 
 from trainer.distro.chunking import Chunking
 from trainer.distro.settings import DistroSettings
-from trainer.distro.wire import Kind, PayloadError, PayloadReader, Record, index_error, unpack, varint
+from trainer.distro.wire import (
+    ElementType,
+    PayloadError,
+    PayloadReader,
+    TensorRecord,
+    index_error,
+    unpack,
+    varint,
+)
 from trainer.errors import TrainerError
 
-__all__ = ["Payload", "PayloadError", "PayloadHeader", "PayloadSchema", "Result", "write_header"]
+__all__ = ["Payload", "PayloadError", "PayloadHeader", "PayloadSchema", "TensorResult", "write_header"]
 
 _TAG = b"\x00"
 _HEADER_BITS = {"step": 32, "trainer nonce": 32, "batch start": 64, "batch end": 64}
@@ -34,7 +43,7 @@ class PayloadHeader:
 
 
 @dataclass(frozen=True, eq=False)
-class Result:
+class TensorResult:
     """One tensor's coefficients, in host memory."""
 
     indices: NDArray[Any]  # [chunks, kept]: row frequency * width + column frequency
@@ -46,11 +55,11 @@ class Payload:
     """A checked payload. Values stay packed until asked for, as hundreds of these may be held at once."""
 
     header: PayloadHeader
-    _packed: Mapping[str, tuple[NDArray[Any], Kind, memoryview]]
+    _packed: Mapping[str, tuple[NDArray[Any], ElementType, memoryview]]
 
-    def result(self, name: str) -> Result:
+    def result(self, name: str) -> TensorResult:
         indices, kind, data = self._packed[name]
-        return Result(indices, unpack(data, kind, indices.size).reshape(indices.shape))
+        return TensorResult(indices, unpack(data, kind, indices.size).reshape(indices.shape))
 
 
 def write_header(step: int, trainer_nonce: int, batch: tuple[int, int]) -> bytes:
@@ -67,19 +76,21 @@ class PayloadSchema:
     """The payloads that fit one model and one run's settings."""
 
     def __init__(self, shapes: Mapping[str, tuple[int, ...]], settings: DistroSettings) -> None:
-        self._kinds = [Kind.BOOL] if settings.one_bit else [Kind.FLOAT32, Kind.BFLOAT16]
+        self._kinds = [ElementType.BOOL] if settings.one_bit else [ElementType.FLOAT32, ElementType.BFLOAT16]
         # In wire order: names are not sent.
         self.chunkings = {
             name: _chunking(name, shapes[name], settings) for name in sorted(shapes, key=str.encode)
         }
-        self._records = {name: Record(chunking, self._kinds) for name, chunking in self.chunkings.items()}
+        self._records = {
+            name: TensorRecord(chunking, self._kinds) for name, chunking in self.chunkings.items()
+        }
         self._count = varint(len(self._records))
         longest_header = write_header(2**32 - 1, 2**32 - 1, (2**64 - 1, 2**64 - 1)) + self._count
         self.max_size = len(longest_header) + sum(record.max_size for record in self._records.values())
 
     def write(
         self,
-        results: Mapping[str, Result],
+        results: Mapping[str, TensorResult],
         *,
         step: int = 0,
         batch: tuple[int, int] = (0, 0),
@@ -102,7 +113,7 @@ class PayloadSchema:
         return read_payload(data, self._records)
 
 
-def read_payload(data: bytes, records: Mapping[str, Record]) -> Payload:
+def read_payload(data: bytes, records: Mapping[str, TensorRecord]) -> Payload:
     reader = PayloadReader(bytes(data))  # a mutable buffer could change after it was checked
     reader.expect(_TAG, "tag: it is not a DisTrO result")
     step, trainer_nonce, start, end = (reader.varint(bits, what) for what, bits in _HEADER_BITS.items())
@@ -125,7 +136,7 @@ def read_payload(data: bytes, records: Mapping[str, Record]) -> Payload:
     return Payload(PayloadHeader(step, trainer_nonce, (start, end), commitment.digest()), packed)
 
 
-def _check_indices(indices: Mapping[str, NDArray[Any]], records: Mapping[str, Record]) -> None:
+def _check_indices(indices: Mapping[str, NDArray[Any]], records: Mapping[str, TensorRecord]) -> None:
     """Tensors with the same chunk shape are checked together, and one by one only to name a bad one."""
     by_chunk_shape = defaultdict(list)
     for name, record in records.items():

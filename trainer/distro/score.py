@@ -12,14 +12,14 @@ import torch
 from torch import Tensor
 
 from trainer.distro.chunking import Chunking
-from trainer.distro.payload import Result
+from trainer.distro.payload import TensorResult
 from trainer.distro.tiles import iter_tiles
 from trainer.distro.transform import dct, true_float32
 
 _SHORTEST_CHUNK = 2.0**-60  # a chunk of zeros, such as unused tokens', stays zero
 
 
-def support(gradient: Tensor, results: Sequence[Result], chunking: Chunking) -> Tensor:
+def support(gradient: Tensor, results: Sequence[TensorResult], chunking: Chunking) -> Tensor:
     """A float32 gradient's component along each sent coefficient: [results, chunks, kept], on the host."""
     indices = torch.from_numpy(np.concatenate([result.indices for result in results], 1, dtype=np.int64))
     signs = torch.from_numpy(np.sign(np.stack([result.values for result in results])))

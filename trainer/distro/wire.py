@@ -18,7 +18,7 @@ class PayloadError(ValueError):
     """Bytes that are not a result for this model and these settings."""
 
 
-class Kind(IntEnum):
+class ElementType(IntEnum):
     """Torch's codes for element types."""
 
     UINT8 = 0
@@ -27,7 +27,7 @@ class Kind(IntEnum):
     BFLOAT16 = 15
 
 
-_BITS = {Kind.UINT8: 8, Kind.FLOAT32: 32, Kind.BOOL: 1, Kind.BFLOAT16: 16}
+_BITS = {ElementType.UINT8: 8, ElementType.FLOAT32: 32, ElementType.BOOL: 1, ElementType.BFLOAT16: 16}
 _SIGNS = np.array([[-1 if byte >> bit & 1 else 1 for bit in range(8)] for byte in range(256)], np.int8)
 
 
@@ -89,13 +89,13 @@ class PayloadReader:
 class _TensorFrame:
     """What precedes a tensor's data. Given its dims, only the kind can vary."""
 
-    def __init__(self, role: str, dims: Sequence[int], kinds: Sequence[Kind]) -> None:
+    def __init__(self, role: str, dims: Sequence[int], kinds: Sequence[ElementType]) -> None:
         self._role = role
         self._dims = _varints([2 * size for size in dims])  # zigzag
         elements = int(np.prod(dims, dtype=np.int64))
         self.sizes = {kind: (elements * _BITS[kind] + 7) // 8 for kind in kinds}
         self.prefixes = {
-            kind: self._dims + bytes([kind, 0, kind is Kind.BOOL]) + varint(size)
+            kind: self._dims + bytes([kind, 0, kind is ElementType.BOOL]) + varint(size)
             for kind, size in self.sizes.items()
         }
 
@@ -103,7 +103,7 @@ class _TensorFrame:
     def max_size(self) -> int:
         return max(len(self.prefixes[kind]) + size for kind, size in self.sizes.items())
 
-    def read(self, reader: PayloadReader) -> tuple[Kind, memoryview]:
+    def read(self, reader: PayloadReader) -> tuple[ElementType, memoryview]:
         for kind, prefix in self.prefixes.items():
             if reader.skip(prefix):
                 return kind, reader.take(self.sizes[kind])
@@ -112,18 +112,20 @@ class _TensorFrame:
         if code not in self.sizes:
             expected = " or ".join(kind.name.lower() for kind in self.sizes)
             raise PayloadError(f"wrong {self._role} kind: {code} is not {expected}")
-        reader.take(len(self.prefixes[Kind(code)]) - len(self._dims) - 1)
+        reader.take(len(self.prefixes[ElementType(code)]) - len(self._dims) - 1)
         raise PayloadError(f"wrong {self._role} flags or length")
 
 
-class Record:
+class TensorRecord:
     """Writes and reads the result of a tensor with the given chunking."""
 
-    def __init__(self, chunking: Chunking, value_kinds: Sequence[Kind]) -> None:
+    def __init__(self, chunking: Chunking, value_kinds: Sequence[ElementType]) -> None:
         self.chunking = chunking
         index_bytes = 1 if chunking.size <= 2**8 else 2 if chunking.size <= 2**16 else 4
         self._index_type = np.dtype(f"<u{index_bytes}")
-        self._indices = _TensorFrame("index", (*chunking.grid, chunking.kept * index_bytes), [Kind.UINT8])
+        self._indices = _TensorFrame(
+            "index", (*chunking.grid, chunking.kept * index_bytes), [ElementType.UINT8]
+        )
         self._values = _TensorFrame("value", (*chunking.grid, chunking.kept), value_kinds)
         self._xshape = _varints(chunking.xshape)
         self._totalk = varint(chunking.size)
@@ -132,15 +134,15 @@ class Record:
     def max_size(self) -> int:
         return self._indices.max_size + self._values.max_size + len(self._xshape) + len(self._totalk)
 
-    def write(self, indices: NDArray[Any], values: NDArray[Any], kind: Kind) -> bytes:
+    def write(self, indices: NDArray[Any], values: NDArray[Any], kind: ElementType) -> bytes:
         expected = (self.chunking.count, self.chunking.kept)
         if indices.shape != expected or values.shape != expected:
             raise ValueError(f"a result of {indices.shape} and {values.shape} entries, not {expected}")
-        index_data = self._indices.prefixes[Kind.UINT8] + indices.astype(self._index_type).tobytes()
+        index_data = self._indices.prefixes[ElementType.UINT8] + indices.astype(self._index_type).tobytes()
         value_data = self._values.prefixes[kind] + _pack(values.astype("<f4").ravel(), kind)
         return index_data + value_data + self._xshape + self._totalk
 
-    def read(self, reader: PayloadReader) -> tuple[NDArray[Any], Kind, memoryview]:
+    def read(self, reader: PayloadReader) -> tuple[NDArray[Any], ElementType, memoryview]:
         """Indices as [chunks, kept] and the packed values, as views. The indices still need `index_error`."""
         _, index_data = self._indices.read(reader)
         kind, value_data = self._values.read(reader)
@@ -148,7 +150,7 @@ class Record:
         reader.expect(self._totalk, "totalk")
 
         indices = np.frombuffer(index_data, self._index_type).reshape(-1, self.chunking.kept)
-        if kind is Kind.BOOL:
+        if kind is ElementType.BOOL:
             if value_data[-1] >> (indices.size % 8 or 8):
                 raise PayloadError("the padding after the sign bits is not zero")
         elif not np.isfinite(unpack(value_data, kind, indices.size)).all():
@@ -168,20 +170,20 @@ def index_error(tensors: Sequence[NDArray[Any]], size: int) -> str | None:
     return "a chunk has a duplicate index" if repeats.any() else None
 
 
-def _pack(values: NDArray[np.float32], kind: Kind) -> bytes:
-    if kind is Kind.BOOL:
+def _pack(values: NDArray[np.float32], kind: ElementType) -> bytes:
+    if kind is ElementType.BOOL:
         return np.packbits(np.signbit(values), bitorder="little").tobytes()
-    if kind is Kind.BFLOAT16:
+    if kind is ElementType.BFLOAT16:
         bits = values.view("<u4")
         rounded: NDArray[np.uint32] = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16  # halves to even
         return rounded.astype("<u2").tobytes()
     return values.tobytes()
 
 
-def unpack(data: memoryview, kind: Kind, count: int) -> NDArray[Any]:
+def unpack(data: memoryview, kind: ElementType, count: int) -> NDArray[Any]:
     """Float32 values, or for sign bits 1 and -1 as int8."""
-    if kind is Kind.BOOL:
+    if kind is ElementType.BOOL:
         return _SIGNS.take(np.frombuffer(data, np.uint8), axis=0).ravel()[:count]
-    if kind is Kind.BFLOAT16:
+    if kind is ElementType.BFLOAT16:
         return (np.frombuffer(data, "<u2").astype(np.uint32) << 16).view(np.float32)
     return np.frombuffer(data, "<f4")

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from trainer.data import IGNORED, Batch
-from trainer.distro.payload import PayloadSchema, Result, write_header
+from trainer.distro.payload import PayloadSchema, TensorResult, write_header
 from trainer.distro.settings import DistroSettings, as_float32
 from trainer.engine import commands
 from trainer.engine.driver.call_queue import CallQueue
@@ -128,8 +128,8 @@ class Engine:
     ) -> StepResult:
         """Compute the batch's gradient, clip it, add it to the momentum, and encode the result.
 
-        `follows_last_result` says that the last result was for the round before. That result will be
-        applied, so it is now subtracted from the momentum (error feedback).
+        `follows_last_result` says that the last result was for the round before. We assume that it
+        will be applied, and subtract it from the momentum (error feedback).
         """
         started = time.perf_counter()
         write_header(step, trainer_nonce, batch_id)  # a bad header must raise before the momentum changes
@@ -145,7 +145,7 @@ class Engine:
         limit = self._clip_norm or 0.0
         clip_scale = limit / (gradient.norm + 1e-6) if 0 < limit < gradient.norm else 1.0
         replies = await self._pool.call(commands.EncodeGradient(clip_scale, lr, follows_last_result))
-        results = {name: Result(*arrays) for reply in replies for name, arrays in reply.results.items()}
+        results = {name: TensorResult(*arrays) for reply in replies for name, arrays in reply.results.items()}
 
         def write_payload() -> bytes:
             schema = PayloadSchema(self.shapes, self._settings)

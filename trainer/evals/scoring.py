@@ -9,7 +9,7 @@ from typing import Protocol
 
 from trainer.errors import TrainerError
 from trainer.evals.questions import MultipleChoice, OpenQuestion, Question
-from trainer.evals.text import Tokenizer
+from trainer.evals.text import EvalTokenizer
 
 _MAX_ANSWER_TOKENS = 1024  # tokens
 _NEXT_QUESTION = "Question:"
@@ -37,13 +37,13 @@ class Grade:
     was_cut: bool  # the start of the context did not fit
 
 
-def mark(question: Question, metrics: Sequence[str], model: LanguageModel, tokenizer: Tokenizer) -> Grade:
+def mark(question: Question, metrics: Sequence[str], model: LanguageModel, tokenizer: EvalTokenizer) -> Grade:
     if isinstance(question, OpenQuestion):
         return _grade_open(question, model, tokenizer)
     return _grade_choice(question, metrics, model, tokenizer)
 
 
-def until_the_end(tokens: Iterator[int], limit: int, tokenizer: Tokenizer) -> Iterator[int]:
+def until_eos(tokens: Iterator[int], limit: int, tokenizer: EvalTokenizer) -> Iterator[int]:
     """At most `limit`, and none after one that ends the text."""
     for token in islice(tokens, limit):
         yield token
@@ -52,7 +52,7 @@ def until_the_end(tokens: Iterator[int], limit: int, tokenizer: Tokenizer) -> It
 
 
 def _grade_choice(
-    question: MultipleChoice, metrics: Sequence[str], model: LanguageModel, tokenizer: Tokenizer
+    question: MultipleChoice, metrics: Sequence[str], model: LanguageModel, tokenizer: EvalTokenizer
 ) -> Grade:
     choices, start = question.choices, 1 + len(tokenizer.encode(question.context))
     sequences = [[tokenizer.start, *tokenizer.encode(f"{question.context} {choice}")] for choice in choices]
@@ -85,7 +85,7 @@ def _score_ends(
     return scores
 
 
-def _bare_answer(sequence: list[int], choice: str, tokenizer: Tokenizer) -> list[int]:
+def _bare_answer(sequence: list[int], choice: str, tokenizer: EvalTokenizer) -> list[int]:
     """The shortest ending that holds "Answer:" and the choice."""
     wanted = f"Answer: {choice}"
     for count in range(2, len(sequence)):
@@ -94,9 +94,9 @@ def _bare_answer(sequence: list[int], choice: str, tokenizer: Tokenizer) -> list
     return tokenizer.encode(wanted)  # the tokenizer does not give every character back
 
 
-def _grade_open(question: OpenQuestion, model: LanguageModel, tokenizer: Tokenizer) -> Grade:
+def _grade_open(question: OpenQuestion, model: LanguageModel, tokenizer: EvalTokenizer) -> Grade:
     prompt, generated, text = [tokenizer.start, *tokenizer.encode(question.context)], [], ""
-    for token in until_the_end(model.tokens_after(prompt), _MAX_ANSWER_TOKENS, tokenizer):
+    for token in until_eos(model.tokens_after(prompt), _MAX_ANSWER_TOKENS, tokenizer):
         generated.append(token)
         text, next_question, _ = tokenizer.decode(generated).partition(_NEXT_QUESTION)
         if next_question:

@@ -15,7 +15,7 @@ _BYTE_VOCABULARY = 256
 _UPSTREAM_START = 1
 
 
-class Tokenizer:
+class EvalTokenizer:
     """A model that has 256 tokens and no tokenizer, as the demo's, is taken to read UTF-8 bytes."""
 
     def __init__(self, folder: Path) -> None:

@@ -15,8 +15,8 @@ from trainer.engine.messages import Command, Done, ErrorReply, Message, R
 from trainer.errors import TrainerError
 from trainer.evals import commands
 from trainer.evals.questions import Question
-from trainer.evals.scoring import mark, until_the_end
-from trainer.evals.text import Tokenizer
+from trainer.evals.scoring import mark, until_eos
+from trainer.evals.text import EvalTokenizer
 
 _NICENESS = 10
 
@@ -27,7 +27,7 @@ class EvalWorker:
     def __init__(self, channel: socket.socket) -> None:
         self.seq_len = 0
         self._incoming, self._outgoing = channel.makefile("rb"), channel.makefile("wb")
-        self._tokenizer: Tokenizer | None = None
+        self._tokenizer: EvalTokenizer | None = None
 
     def serve(self) -> None:
         """Until the client closes the channel."""
@@ -50,17 +50,17 @@ class EvalWorker:
     def _handle(self, command: Message) -> Message:
         match command, self._tokenizer:
             case commands.UseModel(folder, seq_len), tokenizer:
-                self._tokenizer, self.seq_len = tokenizer or Tokenizer(folder), seq_len
+                self._tokenizer, self.seq_len = tokenizer or EvalTokenizer(folder), seq_len
                 return Done()
             case commands.OpenTask() as source, _:
                 return commands.TaskSize(len(_questions(source)))
-            case commands.GradeDocument(source, document), Tokenizer() as tokenizer:
+            case commands.GradeDocument(source, document), EvalTokenizer() as tokenizer:
                 questions, metric = _questions(source), source.task.metrics[0]
                 grade = mark(questions[document % len(questions)], [metric], self, tokenizer)
                 return commands.Graded(grade.right[metric], grade.was_cut)
-            case commands.ContinuePrompt(prompt, generated, count), Tokenizer() as tokenizer:
+            case commands.ContinuePrompt(prompt, generated, count), EvalTokenizer() as tokenizer:
                 start = tokenizer.prompt(prompt)
-                tokens = list(until_the_end(self.tokens_after(start + generated), count, tokenizer))
+                tokens = list(until_eos(self.tokens_after(start + generated), count, tokenizer))
                 text = tokenizer.decode_after(start, generated + tokens)
                 return commands.Continuation(tokens, text, tokens[-1] in tokenizer.ends)
         raise TypeError(f"unexpected {type(command).__name__}")

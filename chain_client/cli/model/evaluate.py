@@ -22,7 +22,7 @@ from trainer.evals import DEFAULT_SEED, Task, parse_tasks
 from trainer.evals.questions import Question
 
 if TYPE_CHECKING:
-    from trainer.evals.text import Tokenizer
+    from trainer.evals.text import EvalTokenizer
     from trainer.generate import LocalModel
 
 T = TypeVar("T")
@@ -77,7 +77,7 @@ def generate(
     as_json: Json = False,
 ) -> None:
     """Generate text from a prompt."""
-    from trainer.evals.scoring import until_the_end
+    from trainer.evals.scoring import until_eos
 
     if not math.isfinite(temperature):
         raise typer.BadParameter("give a number such as 0.7", param_hint="--temperature")
@@ -90,7 +90,7 @@ def generate(
     model = _model(folder, device, seq_len)
     if len(start) > model.seq_len:
         warn(f"the model reads only the last {model.seq_len:,} of the prompt's {len(start):,} tokens")
-    written = list(until_the_end(model.tokens_after(start, temperature, seed), max_tokens, tokenizer))
+    written = list(until_eos(model.tokens_after(start, temperature, seed), max_tokens, tokenizer))
     text = tokenizer.decode_after(start, written)
     document = {"prompt": prompt, "text": text, "tokens": written, "ended": written[-1] in tokenizer.ends}
     lines = (prompt + text).replace("\r\n", "\n").expandtabs().split("\n")
@@ -107,10 +107,10 @@ def _folder(checkpoint: str, revision: str | None) -> Path:
     return model_folder(checkpoint, revision) or fetch_model(checkpoint, revision)
 
 
-def _tokenizer(folder: Path) -> "Tokenizer":
-    from trainer.evals.text import Tokenizer
+def _tokenizer(folder: Path) -> "EvalTokenizer":
+    from trainer.evals.text import EvalTokenizer
 
-    tokenizer = Tokenizer(folder)
+    tokenizer = EvalTokenizer(folder)
     if tokenizer.reads_bytes:
         note("The model has 256 tokens and no tokenizer, so it is given UTF-8 bytes.")
     return tokenizer
@@ -124,7 +124,7 @@ def _model(folder: Path, device: str, seq_len: int | None) -> "LocalModel":
 
 
 def _score_task(
-    task: Task, questions: Sequence[Question], model: "LocalModel", tokenizer: "Tokenizer"
+    task: Task, questions: Sequence[Question], model: "LocalModel", tokenizer: "EvalTokenizer"
 ) -> dict[str, Any]:
     from trainer.evals.scoring import mark
 

@@ -14,7 +14,7 @@ from chain_client.node import events
 from chain_client.node.ports import Trainer
 from chain_client.protocol.audit import ROUNDS, PeerScores, Scores, margin
 from chain_client.protocol.epoch import Epoch
-from chain_client.protocol.round import RoundState
+from chain_client.protocol.round import LocalRound
 from chain_client.swarm.exchange import Exchange
 from trainer.errors import TrainerError
 
@@ -46,7 +46,7 @@ class Auditor:
             if round and (peer := self._choose(round, epoch.me)):
                 await self._audit(epoch, exchange, changed, round, peer)
 
-    def _choose(self, round: RoundState, me: bytes) -> bytes | None:
+    def _choose(self, round: LocalRound, me: bytes) -> bytes | None:
         # Results that are still on their way too, or a slow sender would never be audited.
         peers = [peer for peer in round.batches if peer in round.delivered or round.awaits(peer)]
         if me not in round.delivered or len(peers) < 2 or self._random.random() >= self._percent / 100:
@@ -54,7 +54,7 @@ class Auditor:
         return self._random.choice([peer for peer in peers if peer != me])
 
     async def _audit(
-        self, epoch: Epoch, exchange: Exchange, changed: Signal, round: RoundState, peer: bytes
+        self, epoch: Epoch, exchange: Exchange, changed: Signal, round: LocalRound, peer: bytes
     ) -> None:
         def time_is_up() -> bool:
             return epoch.over or epoch.height > round.height + 1

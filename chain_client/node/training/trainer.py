@@ -51,7 +51,7 @@ class LocalTrainer:
         self._loader = DataLoader(settings.policy, identity)
         self._loaded_hash: bytes | None = None  # the hash of the engine's weights, until a step changes them
         self._origin = b""
-        self._batches_started = 0
+        self._batches_started = 0  # by these workers; a payload carries it as its trainer nonce
 
     async def __aenter__(self) -> Self:
         return self
@@ -164,7 +164,7 @@ class LocalTrainer:
 
     async def compare(
         self, batches: tuple[BatchId, BatchId], payloads: Sequence[bytes]
-    ) -> list[tuple[int, int]] | None:
+    ) -> list[tuple[int, int]]:
         one, other = [await self._loader.read(batch) for batch in batches]
         return await self.engine.compare((one, other), payloads)
 
@@ -190,6 +190,7 @@ class LocalTrainer:
     async def close(self) -> None:
         """Stop the workers. The next `load` starts new ones."""
         self._engine_key = self._loaded_hash = self._probed = None
+        self._batches_started = 0  # the momentum is gone, so peers must treat us as a newcomer
         self._set_weights(None)
         await self._running.aclose()
 

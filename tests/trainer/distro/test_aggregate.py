@@ -9,7 +9,7 @@ from trainer.distro import tiles
 from trainer.distro.aggregate import BASIS_BITS, _inverse, integer_basis, value_bits
 from trainer.distro.chunking import Chunking
 from trainer.distro.means import _dense, _sparse
-from trainer.distro.payload import Result
+from trainer.distro.payload import TensorResult
 from trainer.distro.settings import MAX_CHUNK, MAX_RESULTS, DistroSettings
 from trainer.distro.transform import cosines
 from trainer.errors import TrainerError
@@ -34,7 +34,7 @@ def random_results(chunking, peers, seed=0, spread=1):
     pool = random.permutation(chunking.size)[: 3 * chunking.kept]
     shape = (chunking.count, chunking.kept)
     return [
-        Result(
+        TensorResult(
             random.permuted(np.tile(pool, (chunking.count, 1)), axis=1)[:, : chunking.kept],
             (random.normal(size=shape) * 10.0 ** random.uniform(-spread, spread, (shape[0], 1))).astype("f4"),
         )

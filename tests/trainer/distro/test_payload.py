@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from trainer import Distro
-from trainer.distro.payload import PayloadError, PayloadSchema, Result, write_header
+from trainer.distro.payload import PayloadError, PayloadSchema, TensorResult, write_header
 from trainer.distro.settings import MAX_CHUNK, DistroSettings
-from trainer.distro.wire import Kind, Record, varint
+from trainer.distro.wire import ElementType, TensorRecord, varint
 from trainer.errors import TrainerError
 
 SHAPES = {"a": (20, 40), "b": (7,), "c": (2, 3, 4)}
@@ -23,7 +23,7 @@ def schema(one_bit, shapes=SHAPES):
 def results(shapes=SHAPES):
     random = np.random.default_rng(0)
     return {
-        name: Result(
+        name: TensorResult(
             random.random((chunking.count, chunking.size)).argsort()[:, :3],
             random.normal(size=(chunking.count, 3)).astype(np.float32),
         )
@@ -33,7 +33,7 @@ def results(shapes=SHAPES):
 
 def written(sent, kinds, step=0, trainer_nonce=0, batch=(0, 0)):
     records = [
-        Record(chunking, [kind]).write(sent[name].indices, sent[name].values, kind)
+        TensorRecord(chunking, [kind]).write(sent[name].indices, sent[name].values, kind)
         for (name, chunking), kind in zip(schema(True).chunkings.items(), kinds, strict=True)
     ]
     return write_header(step, trainer_nonce, batch) + varint(len(records)) + b"".join(records)
@@ -55,7 +55,7 @@ def assert_refused_or_harmless(data, one_bit):
 
 @seeded
 @given(
-    st.sampled_from([Kind.BOOL, Kind.FLOAT32, Kind.BFLOAT16]),
+    st.sampled_from([ElementType.BOOL, ElementType.FLOAT32, ElementType.BFLOAT16]),
     st.lists(
         st.tuples(st.integers(0, 200), st.integers(0, 2), st.binary(max_size=2)), min_size=1, max_size=3
     ),
@@ -64,7 +64,7 @@ def test_spliced_payloads(kind, splices):
     data = bytearray(written(results(), [kind] * 3))
     for position, length, replacement in splices:
         data[position % len(data) : position % len(data) + length] = replacement
-    assert_refused_or_harmless(bytes(data), kind is Kind.BOOL)
+    assert_refused_or_harmless(bytes(data), kind is ElementType.BOOL)
 
 
 @seeded
@@ -125,7 +125,7 @@ def test_damaged_framing_is_named(damage, complaint):
         schema(True).check(damage(schema(True).write(results())))
 
 
-@pytest.mark.parametrize("kind", [Kind.FLOAT32, Kind.BFLOAT16])
+@pytest.mark.parametrize("kind", [ElementType.FLOAT32, ElementType.BFLOAT16])
 @pytest.mark.parametrize(
     ("indices", "value", "complaint"),
     [
@@ -143,13 +143,13 @@ def test_bad_content_is_named(indices, value, complaint, kind):
 
 
 def test_the_settings_decide_the_kinds():
-    mixed = written(results(), [Kind.BFLOAT16, Kind.FLOAT32, Kind.BFLOAT16])
+    mixed = written(results(), [ElementType.BFLOAT16, ElementType.FLOAT32, ElementType.BFLOAT16])
     for name, sent in results().items():
         np.testing.assert_allclose(schema(False).read(mixed).result(name).values, sent.values, rtol=2**-8)
     with pytest.raises(PayloadError, match="value kind"):
         schema(False).check(schema(True).write(results()))
     with pytest.raises(PayloadError, match="value kind"):
-        schema(True).check(written(results(), [Kind.BOOL, Kind.BFLOAT16, Kind.BOOL]))
+        schema(True).check(written(results(), [ElementType.BOOL, ElementType.BFLOAT16, ElementType.BOOL]))
 
 
 def test_names_are_ordered_by_their_bytes():

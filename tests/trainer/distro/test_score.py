@@ -5,7 +5,7 @@ import torch
 from tests.trainer.distro import single
 from trainer.distro import tiles
 from trainer.distro.chunking import Chunking
-from trainer.distro.payload import Result
+from trainer.distro.payload import TensorResult
 from trainer.distro.score import count_votes, support
 from trainer.distro.settings import DistroSettings
 from trainer.distro.transform import cosines
@@ -36,7 +36,7 @@ def test_what_batches_have_in_common_earns_no_votes():
     chunking, common = Chunking.of((256, 256), DistroSettings(16, 8)), random(256, 256)
     theirs, ours, third = (common + random(256, 256, seed=seed) for seed in (1, 2, 3))
     results = [result_of(gradient, chunking) for gradient in (theirs, ours, third)]
-    results.append(Result(results[0].indices, np.sign(results[0].values).astype(np.int8)))
+    results.append(TensorResult(results[0].indices, np.sign(results[0].values).astype(np.int8)))
     supports = support(theirs, results, chunking), support(1000 * ours, results, chunking)
     assert supports[0][2].mean() > supports[0][0].mean() / 3  # the third result does point along it
     honest, copied, other, one_bit = (ayes / (ayes + noes) for ayes, noes in count_votes([supports]))

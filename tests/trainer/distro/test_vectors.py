@@ -11,12 +11,12 @@ from tests.trainer.distro import reference, single
 from trainer import Distro
 from trainer.distro import compress
 from trainer.distro.chunking import Chunking, chunk_length
-from trainer.distro.payload import PayloadSchema, Result, read_payload, write_header
+from trainer.distro.payload import PayloadSchema, TensorResult, read_payload, write_header
 from trainer.distro.settings import DistroSettings
 from trainer.distro.tiles import as_bands
 from trainer.distro.topk import top_k
 from trainer.distro.transform import cosines, dct
-from trainer.distro.wire import Kind, Record, varint
+from trainer.distro.wire import ElementType, TensorRecord, varint
 
 
 def assert_close(actual, expected, tolerance=1e-5):
@@ -25,7 +25,7 @@ def assert_close(actual, expected, tolerance=1e-5):
 
 def as_result(entry):
     indices, values = np.array(entry["idx"]), np.array(entry["val"], np.float32)
-    return Result(indices.reshape(-1, indices.shape[-1]), values.reshape(-1, values.shape[-1]))
+    return TensorResult(indices.reshape(-1, indices.shape[-1]), values.reshape(-1, values.shape[-1]))
 
 
 def assert_result(result, entry, one_bit=False):
@@ -147,7 +147,7 @@ def test_pipeline_epoch(one_bit):
 def test_payload_bytes_and_commitment():
     """These mix several top-k in one payload and go past our longest chunk, so no schema describes them."""
     for case in conformance.load("training/payload.json")["cases"]:
-        kind, batch = Kind(case["value_kind"]), tuple(case["batch_id"])
+        kind, batch = ElementType(case["value_kind"]), tuple(case["batch_id"])
         records, results = {}, {}
         for name, entry in enumerate(case["tensors"]):
             results[name] = as_result(entry)
@@ -157,7 +157,9 @@ def test_payload_bytes_and_commitment():
             else:
                 *stack, down, across, height, width = entry["xshape"]
                 shape = (*stack, down * height, across * width)
-            records[name] = Record(Chunking(shape, height, width, results[name].indices.shape[1]), [kind])
+            records[name] = TensorRecord(
+                Chunking(shape, height, width, results[name].indices.shape[1]), [kind]
+            )
 
         blob = write_header(case["step"], case["trainer_nonce"], batch) + varint(len(records))
         blob += b"".join(
@@ -175,5 +177,5 @@ def test_payload_bytes_and_commitment():
         assert header.commitment.hex() == case["commitment_hash"]
         for name, sent in results.items():
             assert np.array_equal(payload.result(name).indices, sent.indices)
-            values = np.copysign(1, sent.values) if kind is Kind.BOOL else sent.values
+            values = np.copysign(1, sent.values) if kind is ElementType.BOOL else sent.values
             assert np.array_equal(payload.result(name).values, values)

@@ -13,7 +13,7 @@ from trainer.evals.process import EvalProcess
 from trainer.evals.questions import MultipleChoice
 from trainer.evals.scoring import mark
 from trainer.evals.tasks import NAMED
-from trainer.evals.text import Tokenizer
+from trainer.evals.text import EvalTokenizer
 
 lm_eval = pytest.importorskip("lm_eval")
 
@@ -71,7 +71,7 @@ def test_arc_gets_the_scores_of_a_direct_computation(tmp_path):
     assert list((tmp_path / "cache").rglob("*.arrow"))
 
     (task,), folder = parse_tasks("arc_easy"), write_model(tmp_path / "model")
-    model, tokenizer = LocalModel(folder), Tokenizer(folder)
+    model, tokenizer = LocalModel(folder), EvalTokenizer(folder)
     grades = [mark(question, task.metrics, model, tokenizer).right for question in task.questions(0, None)]
     scores = {metric: sum(one[metric] for one in grades) / len(grades) for metric in task.metrics}
     assert scores == Direct(folder).scores(asked)

@@ -11,7 +11,7 @@ from tests.trainer.evals.support import END, START, write_model
 from trainer.errors import TrainerError
 from trainer.evals.questions import MultipleChoice, OpenQuestion
 from trainer.evals.scoring import mark
-from trainer.evals.text import Tokenizer
+from trainer.evals.text import EvalTokenizer
 
 
 @pytest.fixture
@@ -37,7 +37,7 @@ def says(tokens):
     ids=["plain", "last", "changed", "next question", "ended", "no answer", "too late"],
 )
 def test_an_open_question_is_graded_by_its_last_answer(model, text, is_right):
-    tokenizer = Tokenizer(model)
+    tokenizer = EvalTokenizer(model)
     grade = mark(OpenQuestion("Why?", "C"), ["acc"], says(tokenizer.encode(text)), tokenizer)
     assert grade.right == {"acc": is_right}
 
@@ -45,9 +45,9 @@ def test_an_open_question_is_graded_by_its_last_answer(model, text, is_right):
 def test_no_score_is_made_up(model):
     diverged = SimpleNamespace(seq_len=16, score=lambda *_: [math.nan, math.nan])
     with pytest.raises(TrainerError, match="diverged"):
-        mark(MultipleChoice("a", ("b", "c"), 0), ["acc"], diverged, Tokenizer(model))
+        mark(MultipleChoice("a", ("b", "c"), 0), ["acc"], diverged, EvalTokenizer(model))
     with pytest.raises(TrainerError, match="does not fit the 16 tokens"):
-        mark(MultipleChoice("a", ("b", "~" * 16), 0), ["acc"], diverged, Tokenizer(model))
+        mark(MultipleChoice("a", ("b", "~" * 16), 0), ["acc"], diverged, EvalTokenizer(model))
 
 
 def test_a_prompt_is_opened_and_not_closed(model):
@@ -56,29 +56,29 @@ def test_a_prompt_is_opened_and_not_closed(model):
     backend.post_processor = tokenizers.processors.TemplateProcessing("<s> $A </s>", special_tokens=specials)
     backend.enable_truncation(3)
     backend.save(str(model / "tokenizer.json"))
-    tokenizer = Tokenizer(model)
+    tokenizer = EvalTokenizer(model)
     assert (tokenizer.start, tokenizer.ends) == (START, {END})
     assert tokenizer.prompt("a long text") == [START, *tokenizer.encode("a long text")]
     assert tokenizer.decode(tokenizer.encode("a long text")) == "a long text"
 
 
 def test_an_older_tokenizer_is_converted_and_its_code_is_not_run(model):
-    expected = Tokenizer(model).encode("the größer function")
+    expected = EvalTokenizer(model).encode("the größer function")
     tokenizers.Tokenizer.from_file(str(model / "tokenizer.json")).model.save(str(model))
     (model / "tokenizer.json").unlink()
     (model / "own.py").write_text(f"open({str(model / 'ran')!r}, 'w')")
     settings = {"tokenizer_class": "GPT2Tokenizer", "auto_map": {"AutoTokenizer": ["own.Own", None]}}
     (model / "tokenizer_config.json").write_text(json.dumps(settings))
-    assert Tokenizer(model).encode("the größer function") == expected
+    assert EvalTokenizer(model).encode("the größer function") == expected
     assert not (model / "ran").exists()
 
 
 def test_a_model_without_a_tokenizer_reads_bytes_or_is_refused(tmp_path, model):
-    tokenizer = Tokenizer(write_llama(tmp_path / "bytes"))
+    tokenizer = EvalTokenizer(write_llama(tmp_path / "bytes"))
     assert (tokenizer.start, tokenizer.prompt("é")) == (1, [0xC3, 0xA9])
     assert tokenizer.decode_after([0xC3, 0xA9], [32, 0xFF]) == " \ufffd"
     with pytest.raises(TrainerError, match="has no tokenizer"):
-        Tokenizer(write_llama(tmp_path / "words", vocab=300))
+        EvalTokenizer(write_llama(tmp_path / "words", vocab=300))
     (model / "tokenizer.json").write_text("{")
     with pytest.raises(TrainerError, match="cannot load the tokenizer"):
-        Tokenizer(model)
+        EvalTokenizer(model)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from trainer.distro import compress, score
 from trainer.distro.optimizer import Distro
+from trainer.distro.payload import TensorResult
 from trainer.distro.settings import DistroSettings
 from trainer.engine.worker.process_groups import ProcessGroups
 from trainer.models.writer import Shapes
@@ -19,8 +20,6 @@ from trainer.models.writer import Shapes
 
 class DistroShard(Distro):
     """A `Distro` that reads the whole model's payloads, and holds only the tensors that this worker owns."""
-
-    encode_owned = Distro._encode_tensors  # the driver joins the workers' results into one payload
 
     def __init__(self, shapes: Shapes, settings: DistroSettings, groups: ProcessGroups) -> None:
         self.owners = _assign_owners(shapes, groups.size)
@@ -31,6 +30,10 @@ class DistroShard(Distro):
         super().__init__(placeholders | self.master, **vars(settings))
         self._parameters = self.master
         self._compute_device = groups.device
+
+    def encode_owned(self, gradients: Mapping[str, Tensor], lr: float) -> dict[str, TensorResult]:
+        """As `encode`, for this worker's tensors. The driver joins all workers' results into one payload."""
+        return self._encode_tensors(gradients, lr)
 
     def move_to(self, device: torch.device) -> None:
         for name, weights in self.master.items():
