@@ -1,8 +1,7 @@
 // The Authorization account: a grantor's permission, named by a scope, for a grantee and its delegates.
 #pragma once
 
-#include "authorizer/id.h"
-#include "runtime/accounts.h"
+#include "runtime/prelude.h"
 
 static const AccountType AUTHORIZATION = {&AUTHORIZER_ID, DISCRIMINATOR(0x0344a8f3c3a8204b)};
 

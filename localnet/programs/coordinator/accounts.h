@@ -3,7 +3,6 @@
 
 #include "coordinator/state/instance.h"
 #include "coordinator/state/run.h"
-#include "runtime/arithmetic.h"
 
 typedef struct {
     Account *instance_account;

@@ -1,9 +1,7 @@
 // The Lender account: one user's part in one pool. Only its address names the two. It is edited in place.
 #pragma once
 
-#include "mining_pool/id.h"
-#include "runtime/accounts.h"
-#include "runtime/pda.h"
+#include "runtime/prelude.h"
 
 static const AccountType LENDER = {&MINING_POOL_ID, DISCRIMINATOR(0x6b1eaf1fe852b47c)};
 

@@ -2,9 +2,7 @@
 #pragma once
 
 #include "mining_pool/errors.h"
-#include "mining_pool/id.h"
-#include "runtime/accounts.h"
-#include "runtime/pda.h"
+#include "runtime/prelude.h"
 
 static const AccountType POOL = {&MINING_POOL_ID, DISCRIMINATOR(0xf19a6d0411b16dbc)};
 

@@ -5,8 +5,7 @@
 #pragma once
 
 #include "runtime/call.h"
-
-static const Pubkey SYSTEM_PROGRAM_ID = {};
+#include "runtime/program_ids.h"
 
 typedef struct {
     const Pubkey *owner;

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "coordinator/state/run.h"
-#include "runtime/invoke.h"
 
 constexpr u64 INIT_COORDINATOR = DISCRIMINATOR(0x14399449e8857a19);
 constexpr u64 UPDATE = DISCRIMINATOR(0xdbc858b09e3ffd7f);

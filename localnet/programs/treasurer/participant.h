@@ -1,9 +1,7 @@
 // The Participant account: what one user has claimed from one run. It is edited in place.
 #pragma once
 
-#include "runtime/accounts.h"
-#include "runtime/pda.h"
-#include "treasurer/id.h"
+#include "runtime/prelude.h"
 
 static const AccountType PARTICIPANT = {&TREASURER_ID, DISCRIMINATOR(0x208e6c4ff7b33606)};
 

@@ -2,9 +2,7 @@
 // the run's main authority.
 #pragma once
 
-#include "runtime/accounts.h"
-#include "runtime/pda.h"
-#include "treasurer/id.h"
+#include "runtime/prelude.h"
 
 static const AccountType PAID_RUN = {&TREASURER_ID, DISCRIMINATOR(0xc7369b56eb73f6bd)};
 

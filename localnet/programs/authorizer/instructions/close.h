@@ -5,7 +5,6 @@
 
 #include "authorizer/authorization.h"
 #include "authorizer/errors.h"
-#include "runtime/lifecycle.h"
 
 // How long a grantee has to clear its delegates, and so take back the rent that it paid for them.
 constexpr i64 GRACE_PERIOD = 30 * 24 * 60 * 60;

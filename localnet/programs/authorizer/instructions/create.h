@@ -5,7 +5,6 @@
 #pragma once
 
 #include "authorizer/authorization.h"
-#include "runtime/lifecycle.h"
 
 static Status handle_create(Call *call) {
     Authorization authorization = {};

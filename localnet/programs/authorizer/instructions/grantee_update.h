@@ -5,7 +5,6 @@
 #pragma once
 
 #include "authorizer/authorization.h"
-#include "runtime/lifecycle.h"
 
 static Status handle_grantee_update(Call *call) {
     Slice added;

@@ -5,7 +5,6 @@
 #pragma once
 
 #include "authorizer/authorization.h"
-#include "runtime/sysvars.h"
 
 static Status handle_grantor_update(Call *call) {
     bool active = read_bool(&call->arguments);

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "coordinator/state/model.h"
-#include "runtime/borsh.h"
 
 static inline void read_optional_f32(Reader *reader, OptionalF32 *option) {
     option->is_present = read_option(reader);

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "coordinator/state/run.h"
-#include "runtime/borsh.h"
 
 static inline void read_witness(Reader *reader, Witness *witness) {
     ZERO(*witness);

@@ -7,7 +7,6 @@
 #include "coordinator/accounts.h"
 #include "coordinator/errors.h"
 #include "coordinator/rules/phase.h"
-#include "runtime/lifecycle.h"
 
 static Status handle_free_coordinator(Call *call) {
     Account *authority, *spill;

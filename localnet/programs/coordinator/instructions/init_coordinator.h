@@ -8,7 +8,6 @@
 
 #include "coordinator/accounts.h"
 #include "coordinator/errors.h"
-#include "runtime/lifecycle.h"
 
 static Status handle_init_coordinator(Call *call) {
     Instance instance;

@@ -6,7 +6,6 @@
 #pragma once
 
 #include "coordinator/state/run.h"
-#include "runtime/arithmetic.h"
 
 constexpr i64 PRECISION = 53;
 

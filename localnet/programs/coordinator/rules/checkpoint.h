@@ -2,7 +2,6 @@
 #pragma once
 
 #include "coordinator/state/model.h"
-#include "runtime/memory.h"
 
 static inline bool is_with_peers(const Checkpoint *checkpoint) {
     return checkpoint->kind == CHECKPOINT_P2P || checkpoint->kind == CHECKPOINT_P2P_GCS;

@@ -3,7 +3,6 @@
 
 #include "coordinator/errors.h"
 #include "coordinator/rules/rounds.h"
-#include "runtime/memory.h"
 
 // Null if the signer has never joined.
 static inline RosterClient *find_in_roster(Roster *roster, const Pubkey *signer) {

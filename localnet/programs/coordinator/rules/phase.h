@@ -2,7 +2,6 @@
 #pragma once
 
 #include "coordinator/state/run.h"
-#include "runtime/sysvars.h"
 
 static inline u64 now(void) { return (u64)unix_timestamp(); }
 

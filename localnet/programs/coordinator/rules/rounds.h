@@ -3,8 +3,6 @@
 
 #include "coordinator/rules/batch_size.h"
 #include "coordinator/rules/phase.h"
-#include "runtime/hash.h"
-#include "runtime/memory.h"
 
 static inline Round *current_round(Epoch *epoch) { return &epoch->rounds[epoch->rounds_head]; }
 

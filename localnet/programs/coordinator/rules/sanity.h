@@ -2,7 +2,6 @@
 #pragma once
 
 #include "coordinator/state/run.h"
-#include "runtime/arithmetic.h"
 
 static inline bool is_sane_config(const Config *config) {
     return config->warmup_time < config->epoch_time

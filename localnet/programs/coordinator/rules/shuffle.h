@@ -1,8 +1,7 @@
 // The swap-or-not shuffle of Ethereum's beacon chain, which places one index without placing the rest.
 #pragma once
 
-#include "runtime/arithmetic.h"
-#include "runtime/hash.h"
+#include "runtime/prelude.h"
 
 constexpr u8 SHUFFLE_ROUNDS = 90;
 

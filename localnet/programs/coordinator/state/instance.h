@@ -1,9 +1,7 @@
 // The instance account: found from the run id, it names the run's authorities and its coordinator account.
 #pragma once
 
-#include "coordinator/id.h"
-#include "runtime/accounts.h"
-#include "runtime/pda.h"
+#include "runtime/prelude.h"
 
 static const AccountType INSTANCE = {&COORDINATOR_ID, DISCRIMINATOR(0x9c099910af181ffc)};
 

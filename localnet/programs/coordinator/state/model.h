@@ -1,7 +1,7 @@
 // What a run trains, as the coordinator account holds it. The program stores most of this without reading it.
 #pragma once
 
-#include "runtime/types.h"
+#include "runtime/prelude.h"
 
 typedef struct {
     u32 is_present;

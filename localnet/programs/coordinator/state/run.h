@@ -4,9 +4,7 @@
 // past a list's length. So equal states are equal bytes.
 #pragma once
 
-#include "coordinator/id.h"
 #include "coordinator/state/model.h"
-#include "runtime/accounts.h"
 
 static const AccountType COORDINATOR_ACCOUNT = {&COORDINATOR_ID, DISCRIMINATOR(0xef21b1372c9b562b)};
 

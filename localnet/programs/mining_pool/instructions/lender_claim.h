@@ -7,8 +7,6 @@
 
 #include "mining_pool/lender.h"
 #include "mining_pool/pool.h"
-#include "runtime/arithmetic.h"
-#include "runtime/token_program.h"
 
 // A later deposit dilutes this, even below what the lender has already claimed.
 static inline u64 entitlement(const Pool *pool, const Lender *lender, const Account *vault) {

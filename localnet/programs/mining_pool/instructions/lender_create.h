@@ -5,7 +5,6 @@
 
 #include "mining_pool/lender.h"
 #include "mining_pool/pool.h"
-#include "runtime/lifecycle.h"
 
 static Status handle_lender_create(Call *call) {
     Account *payer, *user, *pool_account, *account;

@@ -7,8 +7,6 @@
 
 #include "mining_pool/lender.h"
 #include "mining_pool/pool.h"
-#include "runtime/arithmetic.h"
-#include "runtime/token_program.h"
 
 static Status handle_lender_deposit(Call *call) {
     u64 amount;

@@ -4,7 +4,6 @@
 #pragma once
 
 #include "mining_pool/pool.h"
-#include "runtime/token_accounts.h"
 
 static Status handle_pool_claimable(Call *call) {
     Account *authority, *account, *mint;

@@ -6,8 +6,6 @@
 #pragma once
 
 #include "mining_pool/pool.h"
-#include "runtime/arithmetic.h"
-#include "runtime/token_program.h"
 
 static Status handle_pool_extract(Call *call) {
     u64 amount;

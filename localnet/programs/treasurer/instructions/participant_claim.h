@@ -5,8 +5,6 @@
 //            coordinator_account, participant (writable), token_program
 #pragma once
 
-#include "runtime/arithmetic.h"
-#include "runtime/token_program.h"
 #include "treasurer/coordinator.h"
 #include "treasurer/errors.h"
 #include "treasurer/participant.h"

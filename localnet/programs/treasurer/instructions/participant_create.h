@@ -3,7 +3,6 @@
 // Accounts: payer (signer, writable), user (signer), run, participant (writable), system_program
 #pragma once
 
-#include "runtime/lifecycle.h"
 #include "treasurer/participant.h"
 #include "treasurer/run.h"
 

@@ -8,8 +8,6 @@
 //            associated_token_program, token_program, system_program
 #pragma once
 
-#include "runtime/lifecycle.h"
-#include "runtime/token_program.h"
 #include "treasurer/coordinator.h"
 #include "treasurer/errors.h"
 #include "treasurer/run.h"
