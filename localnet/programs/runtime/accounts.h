@@ -1,7 +1,8 @@
 // Anchor's account checks.
 //
-// Anchor makes two passes, and the first failure is the result. It takes every account in list order and
-// checks its kind: the `take_` functions. Then it checks each one's constraints: the `check_` functions.
+// Anchor decodes the arguments, then makes two passes, and the first failure is the result. It takes every
+// account in list order and checks its kind: the `take_` functions. Then it checks each one's constraints:
+// the `check_` functions.
 #pragma once
 
 #include "runtime/call.h"
@@ -12,7 +13,10 @@ typedef struct {
     u64 discriminator;
 } AccountType;
 
-static inline Status take_account(Call *call, const char *name, Account **account) {
+// Handlers read their arguments and then take an account, so this is where arguments that did not decode are
+// reported: no handler can forget to. Trailing bytes are ignored.
+[[gnu::noinline]] static Status take_account(Call *call, const char *name, Account **account) {
+    REQUIRE(!call->arguments.failed, InstructionDidNotDeserialize);
     if (call->accounts_taken == call->account_count) return fail_for_account(name, &AccountNotEnoughKeys);
     *account = &call->accounts[call->accounts_taken++];
     (*account)->name = name;

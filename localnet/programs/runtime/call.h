@@ -27,9 +27,3 @@ typedef struct {
     u64 account_count;
     u64 accounts_taken;
 } Call;
-
-// Comes after the arguments are read and before anything else. Trailing bytes are ignored.
-static inline Status check_arguments(const Call *call) {
-    REQUIRE(!call->arguments.failed, InstructionDidNotDeserialize);
-    return OK;
-}

@@ -10,7 +10,6 @@ static Status handle_create(Call *call) {
     Authorization authorization = {};
     READ(&call->arguments, authorization.grantee);
     read_bytes(&call->arguments, &authorization.scope);
-    TRY(check_arguments(call));
 
     Account *payer, *grantor, *account;
     TRY(take_signer(call, "payer", &payer));

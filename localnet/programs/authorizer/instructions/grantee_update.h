@@ -10,7 +10,6 @@ static Status handle_grantee_update(Call *call) {
     Slice added;
     bool clear = read_bool(&call->arguments);
     read_vector(&call->arguments, sizeof(Pubkey), &added);
-    TRY(check_arguments(call));
 
     Account *payer, *grantee, *account;
     Authorization authorization;

@@ -8,7 +8,6 @@
 
 static Status handle_grantor_update(Call *call) {
     bool active = read_bool(&call->arguments);
-    TRY(check_arguments(call));
 
     Account *grantor, *account;
     Authorization authorization;

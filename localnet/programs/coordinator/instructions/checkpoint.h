@@ -11,7 +11,6 @@
 static Status handle_checkpoint(Call *call) {
     Checkpoint upload;
     read_checkpoint(&call->arguments, &upload);
-    TRY(check_arguments(call));
 
     Account *user;
     Run *run;

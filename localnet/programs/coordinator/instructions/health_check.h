@@ -42,7 +42,6 @@ static Status handle_health_check(Call *call) {
     accused.role = read_variant(&call->arguments, TRAINER);
     READ(&call->arguments, accused.position);
     READ(&call->arguments, accused.index);
-    TRY(check_arguments(call));
 
     Account *user;
     Run *run;

@@ -16,7 +16,6 @@ static Status handle_init_coordinator(Call *call) {
     READ(&call->arguments, instance.join_authority);
     read_string(&call->arguments, &instance.run_id);
     read_string(&call->arguments, &client_version);
-    TRY(check_arguments(call));
 
     Account *payer, *instance_account, *account;
     TRY(take_signer(call, "payer", &payer));

@@ -27,7 +27,6 @@ static inline Status enrol(Run *run, const Identity *id) {
 static Status handle_join_run(Call *call) {
     Identity id;
     READ(&call->arguments, id);
-    TRY(check_arguments(call));
 
     Account *user, *authorization_account;
     Authorization authorization;

@@ -9,7 +9,6 @@ static Status handle_set_future_epoch_rates(Call *call) {
     u64 earning, slashing;
     bool has_earning = READ_OPTION(&call->arguments, earning);
     bool has_slashing = READ_OPTION(&call->arguments, slashing);
-    TRY(check_arguments(call));
 
     Run *run;
     TRY(open_run_as_owner(call, &run));

@@ -32,7 +32,6 @@ static inline Status resume(Run *run) {
 
 static Status handle_set_paused(Call *call) {
     bool paused = read_bool(&call->arguments);
-    TRY(check_arguments(call));
 
     Run *run;
     TRY(open_run_as_owner(call, &run));

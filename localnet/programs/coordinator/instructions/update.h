@@ -12,7 +12,6 @@
 static Status handle_update(Call *call) {
     Update update;
     read_update(&call->arguments, &update);
-    TRY(check_arguments(call));
 
     Run *run;
     TRY(open_run_as_owner(call, &run));

@@ -10,7 +10,6 @@
 static Status handle_update_client_version(Call *call) {
     Slice version;
     read_string(&call->arguments, &version);
-    TRY(check_arguments(call));
 
     Run *run;
     TRY(open_run_as_owner(call, &run));

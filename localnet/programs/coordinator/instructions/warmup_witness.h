@@ -11,7 +11,6 @@
 static Status handle_warmup_witness(Call *call) {
     Witness witness;
     read_witness(&call->arguments, &witness);
-    TRY(check_arguments(call));
 
     Account *user;
     Run *run;

@@ -20,7 +20,6 @@ static Status handle_witness(Call *call) {
     Witness witness;
     read_witness(&call->arguments, &witness);
     skip_witness_metadata(&call->arguments);
-    TRY(check_arguments(call));
 
     Account *user;
     Run *run;

@@ -18,7 +18,6 @@ static inline u64 entitlement(const Pool *pool, const Lender *lender, const Acco
 static Status handle_lender_claim(Call *call) {
     u64 amount;
     READ(&call->arguments, amount);
-    TRY(check_arguments(call));
 
     Account *user, *destination, *pool_account, *vault, *mint, *lender_account;
     Pool *pool;

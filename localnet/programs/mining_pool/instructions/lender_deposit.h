@@ -11,7 +11,6 @@
 static Status handle_lender_deposit(Call *call) {
     u64 amount;
     READ(&call->arguments, amount);
-    TRY(check_arguments(call));
 
     Account *user, *source, *pool_account, *vault, *lender_account;
     Pool *pool;

@@ -12,7 +12,6 @@ static Status handle_pool_create(Call *call) {
     PoolMetadata metadata;
     READ(&call->arguments, index);
     READ(&call->arguments, metadata);
-    TRY(check_arguments(call));
 
     Account *payer, *authority, *account, *vault, *mint;
     TRY(take_signer(call, "payer", &payer));

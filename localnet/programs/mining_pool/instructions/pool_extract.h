@@ -10,7 +10,6 @@
 static Status handle_pool_extract(Call *call) {
     u64 amount;
     READ(&call->arguments, amount);
-    TRY(check_arguments(call));
 
     Account *authority, *destination, *account, *vault;
     Pool *pool;

@@ -13,7 +13,6 @@ static Status handle_pool_update(Call *call) {
     bool has_freeze = read_option(&call->arguments);
     bool freeze = has_freeze && read_bool(&call->arguments);
     bool has_metadata = READ_OPTION(&call->arguments, metadata);
-    TRY(check_arguments(call));
 
     Account *authority, *account;
     Pool *pool;

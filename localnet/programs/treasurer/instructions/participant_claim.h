@@ -29,7 +29,6 @@ static inline u64 points_earned(const Roster *roster, const Pubkey *user) {
 static Status handle_participant_claim(Call *call) {
     u64 points;
     READ(&call->arguments, points);
-    TRY(check_arguments(call));
 
     Account *user, *destination, *run_account, *vault, *coordinator, *account;
     PaidRun *run;

@@ -21,7 +21,6 @@ static Status handle_run_create(Call *call) {
     read_string(&call->arguments, &client_version);
     READ(&call->arguments, run.main_authority);
     READ(&call->arguments, run.join_authority);
-    TRY(check_arguments(call));
 
     Account *payer, *account, *vault, *mint, *instance, *coordinator;
     TRY(take_signer(call, "payer", &payer));

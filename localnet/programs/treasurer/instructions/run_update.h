@@ -65,7 +65,6 @@ static Status handle_run_update(Call *call) {
     read_rates(&call->arguments, &changes[1]);
     read_paused(&call->arguments, &changes[2]);
     read_client_version(&call->arguments, &changes[3]);
-    TRY(check_arguments(call));
 
     Account *authority, *account, *instance_account, *coordinator;
     PaidRun *run;
