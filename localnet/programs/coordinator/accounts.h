@@ -1,8 +1,9 @@
 // The two accounts of a run, which end every instruction's list, and the checks that tie them together.
 #pragma once
 
+#include "coordinator/errors.h"
+#include "coordinator/rules/phase.h"
 #include "coordinator/state/instance.h"
-#include "coordinator/state/run.h"
 
 typedef struct {
     Account *instance_account;
@@ -42,6 +43,8 @@ static inline Status open_run(const RunAccounts *accounts, Run **run) {
     return OK;
 }
 
+static inline void advance_nonce(Run *run) { run->nonce = add_u64(run->nonce, 1); }
+
 // Accounts: authority (signer), coordinator_instance, coordinator_account (writable)
 [[gnu::noinline]] static Status open_run_as_owner(Call *call, Run **run) {
     Account *authority;
@@ -54,6 +57,7 @@ static inline Status open_run(const RunAccounts *accounts, Run **run) {
     return open_run(&accounts, run);
 }
 
+// Advances the nonce too.
 // Accounts: user (signer), coordinator_instance, coordinator_account (writable)
 [[gnu::noinline]] static Status open_run_as_user(Call *call, Account **user, Run **run) {
     RunAccounts accounts;
@@ -61,7 +65,15 @@ static inline Status open_run(const RunAccounts *accounts, Run **run) {
     TRY(take_run_accounts(call, &accounts));
 
     TRY(check_instance_address(call, &accounts));
-    return open_run(&accounts, run);
+    TRY(open_run(&accounts, run));
+    advance_nonce(*run);
+    return OK;
 }
 
-static inline void advance_nonce(Run *run) { run->nonce = add_u64(run->nonce, 1); }
+// The same accounts, for what only a client on the roster may send, and only while the run is not halted.
+static inline Status open_run_as_client(Call *call, Account **user, Run **run) {
+    TRY(open_run_as_user(call, user, run));
+    REQUIRE(find_in_roster(&(*run)->roster, (*user)->key), SignerNotAClient);
+    REQUIRE(!is_halted(*run), CoordinatorErrorHalted);
+    return OK;
+}

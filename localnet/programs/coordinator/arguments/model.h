@@ -13,8 +13,7 @@ static inline void read_checkpoint(Reader *reader, Checkpoint *checkpoint) {
     checkpoint->kind = read_variant(reader, CHECKPOINT_P2P_GCS);
     if (checkpoint->kind == CHECKPOINT_EPHEMERAL) return;
     READ(reader, checkpoint->repo.name);
-    checkpoint->repo.has_detail = read_option(reader);
-    if (checkpoint->repo.has_detail) READ(reader, checkpoint->repo.detail);
+    checkpoint->repo.has_detail = READ_OPTION(reader, checkpoint->repo.detail);
 }
 
 static inline void read_http_data(Reader *reader, HttpData *http) {

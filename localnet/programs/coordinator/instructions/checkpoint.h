@@ -15,7 +15,6 @@ static Status handle_checkpoint(Call *call) {
     Account *user;
     Run *run;
     TRY(open_run_as_user(call, &user, &run));
-    advance_nonce(run);
 
     REQUIRE(is_in_epoch(&run->epoch, user->key), SignerNotAClient);  // and so on the roster too
     record_upload(&run->model.checkpoint, &upload);

@@ -5,8 +5,6 @@
 #pragma once
 
 #include "coordinator/accounts.h"
-#include "coordinator/errors.h"
-#include "coordinator/rules/phase.h"
 
 static Status handle_free_coordinator(Call *call) {
     Account *authority, *spill;

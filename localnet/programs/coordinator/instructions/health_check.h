@@ -45,11 +45,8 @@ static Status handle_health_check(Call *call) {
 
     Account *user;
     Run *run;
-    TRY(open_run_as_user(call, &user, &run));
-    advance_nonce(run);
+    TRY(open_run_as_client(call, &user, &run));
 
-    TRY(check_membership(run, user->key));
-    REQUIRE(!is_halted(run), CoordinatorErrorHalted);
     REQUIRE(current_round(&run->epoch)->height >= FIRST_CHECKED_HEIGHT, CoordinatorErrorInvalidHealthCheck);
 
     const Round *round = previous_round(&run->epoch);

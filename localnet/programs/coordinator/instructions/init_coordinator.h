@@ -7,7 +7,6 @@
 #pragma once
 
 #include "coordinator/accounts.h"
-#include "coordinator/errors.h"
 
 static Status handle_init_coordinator(Call *call) {
     Instance instance;

@@ -8,6 +8,5 @@ static Status handle_tick(Call *call) {
     Account *user;
     Run *run;
     TRY(open_run_as_user(call, &user, &run));
-    advance_nonce(run);
     return tick(run);
 }

@@ -5,8 +5,6 @@
 
 #include "coordinator/accounts.h"
 #include "coordinator/arguments/update.h"
-#include "coordinator/errors.h"
-#include "coordinator/rules/phase.h"
 #include "coordinator/rules/sanity.h"
 
 static Status handle_update(Call *call) {

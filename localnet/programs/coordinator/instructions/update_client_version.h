@@ -4,8 +4,6 @@
 #pragma once
 
 #include "coordinator/accounts.h"
-#include "coordinator/errors.h"
-#include "coordinator/rules/phase.h"
 
 static Status handle_update_client_version(Call *call) {
     Slice version;

@@ -14,11 +14,8 @@ static Status handle_warmup_witness(Call *call) {
 
     Account *user;
     Run *run;
-    TRY(open_run_as_user(call, &user, &run));
-    advance_nonce(run);
+    TRY(open_run_as_client(call, &user, &run));
 
-    TRY(check_membership(run, user->key));
-    REQUIRE(!is_halted(run), CoordinatorErrorHalted);
     if (run->state == ROUND_TRAIN) return tick(run);  // arriving just after Warmup is no fault
     REQUIRE(run->state == WARMUP, CoordinatorErrorInvalidRunState);
 

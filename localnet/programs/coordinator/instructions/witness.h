@@ -23,11 +23,8 @@ static Status handle_witness(Call *call) {
 
     Account *user;
     Run *run;
-    TRY(open_run_as_user(call, &user, &run));
-    advance_nonce(run);
+    TRY(open_run_as_client(call, &user, &run));
 
-    TRY(check_membership(run, user->key));
-    REQUIRE(!is_halted(run), CoordinatorErrorHalted);
     REQUIRE(run->state == ROUND_TRAIN || run->state == ROUND_WITNESS, CoordinatorErrorInvalidRunState);
     TRY(check_selection(&run->config, current_round(&run->epoch)));
     REQUIRE(proves_election(run, user->key, &witness), CoordinatorErrorInvalidWitness);

@@ -1,21 +1,7 @@
 // The roster, which is everyone who has ever joined, and the epoch's clients, who train now.
 #pragma once
 
-#include "coordinator/errors.h"
 #include "coordinator/rules/rounds.h"
-
-// Null if the signer has never joined.
-static inline RosterClient *find_in_roster(Roster *roster, const Pubkey *signer) {
-    for (u64 i = 0; i < roster->client_count; i++) {
-        if (same_key(&roster->clients[i].id.signer, signer)) return &roster->clients[i];
-    }
-    return nullptr;
-}
-
-static inline Status check_membership(Run *run, const Pubkey *signer) {
-    REQUIRE(find_in_roster(&run->roster, signer), SignerNotAClient);
-    return OK;
-}
 
 // Whether the client has joined for the next epoch.
 static inline bool is_pending(const Roster *roster, const RosterClient *client) {

@@ -1,6 +1,7 @@
 // The witnesses stored in a round, and how many are enough.
 #pragma once
 
+#include "coordinator/errors.h"
 #include "coordinator/rules/clients.h"
 
 // With `witness_nodes` at 0 this comes from those who arrived, so a lone witness is a quorum.

@@ -180,3 +180,11 @@ ASSERT_OFFSET(Run, roster, 94424);
 ASSERT_OFFSET(Run, is_warmup_first_tick, 119048);
 ASSERT_OFFSET(Run, client_version, 119050);
 ASSERT_OFFSET(Run, nonce, 119152);
+
+// Null if the signer has never joined.
+static inline RosterClient *find_in_roster(Roster *roster, const Pubkey *signer) {
+    for (u64 i = 0; i < roster->client_count; i++) {
+        if (same_key(&roster->clients[i].id.signer, signer)) return &roster->clients[i];
+    }
+    return nullptr;
+}

@@ -10,20 +10,18 @@
 #include "treasurer/participant.h"
 #include "treasurer/run.h"
 
-static inline Status open_roster(const Account *coordinator, const Roster **roster) {
+static inline Status open_roster(const Account *coordinator, Roster **roster) {
     if (*coordinator->size < sizeof(Run)) panic("the coordinator account is too short");
-    const Run *run = (Run *)coordinator->data;
+    Run *run = (Run *)coordinator->data;
     REQUIRE_OF(coordinator, run->version == ACCOUNT_VERSION, ConstraintRaw);
     *roster = &run->roster;
     return OK;
 }
 
 // Over every epoch so far. As in Psyche, points slashed are not taken off.
-static inline u64 points_earned(const Roster *roster, const Pubkey *user) {
-    for (u64 i = 0; i < roster->client_count; i++) {
-        if (same_key(&roster->clients[i].id.signer, user)) return roster->clients[i].earned;
-    }
-    return 0;
+static inline u64 points_earned(Roster *roster, const Pubkey *user) {
+    const RosterClient *client = find_in_roster(roster, user);
+    return client ? client->earned : 0;
 }
 
 static Status handle_participant_claim(Call *call) {
@@ -41,7 +39,7 @@ static Status handle_participant_claim(Call *call) {
     TRY(take_participant(call, &account, &participant));
     TRY(take_token_program(call));
 
-    const Roster *roster;
+    Roster *roster;
     TRY(check_own_tokens(destination, user, &run->collateral_mint));
     TRY(check_writable(run_account));
     REQUIRE_OF(run_account, same_key(&run->coordinator_account, coordinator->key), ConstraintRaw);

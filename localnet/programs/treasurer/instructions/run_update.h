@@ -12,59 +12,41 @@
 #include "treasurer/coordinator.h"
 #include "treasurer/run.h"
 
-// One call to the coordinator. Its arguments are a stretch of ours, checked and then passed on as they are.
+// One call to the coordinator. Its arguments are a range of ours, checked and then passed on as they are.
 typedef struct {
     u64 discriminator;
     bool is_wanted;
-    Slice arguments;
+    const u8 *start, *end;
 } Change;
 
-static inline void begin_change(const Reader *reader, u64 discriminator, Change *change) {
-    *change = (Change){.discriminator = discriminator, .arguments.start = reader->at};
-}
-
-static inline void end_change(const Reader *reader, bool is_wanted, Change *change) {
-    change->is_wanted = is_wanted;
-    change->arguments.length = (u64)(reader->at - (const u8 *)change->arguments.start);
-}
-
-static inline void read_settings(Reader *reader, Change *change) {
+static inline void read_changes(Reader *reader, Change changes[4]) {
     Update update;
-    begin_change(reader, UPDATE, change);
+    const u8 *start = reader->at;
     read_update(reader, &update);
-    end_change(reader, update.has_metadata || update.has_config || update.has_model || update.has_progress,
-               change);
-}
+    bool has_update = update.has_metadata || update.has_config || update.has_model || update.has_progress;
+    changes[0] = (Change){UPDATE, has_update, start, reader->at};
 
-static inline void read_rates(Reader *reader, Change *change) {
     u64 rate;
-    begin_change(reader, SET_FUTURE_EPOCH_RATES, change);
+    start = reader->at;
     bool has_earning = READ_OPTION(reader, rate);
     bool has_slashing = READ_OPTION(reader, rate);
-    end_change(reader, has_earning || has_slashing, change);
-}
+    changes[1] = (Change){SET_FUTURE_EPOCH_RATES, has_earning || has_slashing, start, reader->at};
 
-static inline void read_paused(Reader *reader, Change *change) {
-    bool is_given = read_option(reader);
-    begin_change(reader, SET_PAUSED, change);
-    if (is_given) read_bool(reader);
-    end_change(reader, is_given, change);
-}
+    bool has_paused = read_option(reader);
+    start = reader->at;
+    if (has_paused) read_bool(reader);
+    changes[2] = (Change){SET_PAUSED, has_paused, start, reader->at};
 
-static inline void read_client_version(Reader *reader, Change *change) {
     Slice version;
-    bool is_given = read_option(reader);
-    begin_change(reader, UPDATE_CLIENT_VERSION, change);
-    if (is_given) read_string(reader, &version);
-    end_change(reader, is_given, change);
+    bool has_version = read_option(reader);
+    start = reader->at;
+    if (has_version) read_string(reader, &version);
+    changes[3] = (Change){UPDATE_CLIENT_VERSION, has_version, start, reader->at};
 }
 
 static Status handle_run_update(Call *call) {
     Change changes[4];
-    read_settings(&call->arguments, &changes[0]);
-    read_rates(&call->arguments, &changes[1]);
-    read_paused(&call->arguments, &changes[2]);
-    read_client_version(&call->arguments, &changes[3]);
+    read_changes(&call->arguments, changes);
 
     Account *authority, *account, *instance_account, *coordinator;
     PaidRun *run;
@@ -86,7 +68,7 @@ static Status handle_run_update(Call *call) {
         if (!changes[i].is_wanted) continue;
         Writer data;
         begin_instruction(&data, changes[i].discriminator);
-        write_raw(&data, changes[i].arguments);
+        write_raw(&data, (Slice){changes[i].start, (u64)(changes[i].end - changes[i].start)});
         call_coordinator(call, &(Slice){accounts, COUNT(accounts)}, &data, &RUN_PDA(run->bump, run->index));
     }
     return OK;
