@@ -3,10 +3,6 @@
 
 #include "runtime/prelude.h"
 
-static const AccountType LENDER = {&MINING_POOL_ID, DISCRIMINATOR(0x6b1eaf1fe852b47c)};
-
-constexpr u32 LENDER_SIZE = 32;  // the struct, then zeros
-
 typedef struct [[gnu::packed]] {
     u64 discriminator;
     u8 bump;
@@ -16,14 +12,11 @@ typedef struct [[gnu::packed]] {
 
 ASSERT_SIZE(Lender, 25);
 
+static const FixedType LENDER = {
+    "lender", {&MINING_POOL_ID, DISCRIMINATOR(0x6b1eaf1fe852b47c)}, sizeof(Lender)};
+
 #define LENDER_PDA(bump, pool, user) \
     PDA(&(bump), TEXT("Lender"), BYTES_OF(*(pool)->key), BYTES_OF(*(user)->key))
-
-static inline Status take_lender(Call *call, Account **account, Lender **lender) {
-    TRY(take_fixed(call, "lender", &LENDER, sizeof(Lender), account));
-    *lender = (Lender *)(*account)->data;
-    return OK;
-}
 
 // It must be writable too.
 static inline Status check_lender(const Call *call, const Account *account, const Account *pool,

@@ -4,10 +4,6 @@
 #include "mining_pool/errors.h"
 #include "runtime/prelude.h"
 
-static const AccountType POOL = {&MINING_POOL_ID, DISCRIMINATOR(0xf19a6d0411b16dbc)};
-
-constexpr u32 POOL_SIZE = 552;  // the struct, then zeros
-
 typedef struct [[gnu::packed]] {
     u16 length;
     u8 bytes[400];
@@ -33,10 +29,12 @@ ASSERT_SIZE(Pool, 549);
 ASSERT_OFFSET(Pool, claiming_enabled, 105);
 ASSERT_OFFSET(Pool, metadata, 147);
 
+static const FixedType POOL = {"pool", {&MINING_POOL_ID, DISCRIMINATOR(0xf19a6d0411b16dbc)}, sizeof(Pool)};
+
 #define POOL_PDA(bump, index) PDA(&(bump), TEXT("Pool"), BYTES_OF(index))
 
 static inline Status take_pool(Call *call, Account **account, Pool **pool) {
-    TRY(take_fixed(call, "pool", &POOL, sizeof(Pool), account));
+    TRY(take_fixed(call, &POOL, account));
     *pool = (Pool *)(*account)->data;
     bool has_valid_flags = (*pool)->claiming_enabled <= true && (*pool)->freeze <= true;
     REQUIRE_OF(*account, has_valid_flags, AccountDidNotDeserialize);

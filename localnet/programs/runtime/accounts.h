@@ -60,13 +60,19 @@ static inline Status check_exists(const Account *account) {
     return OK;
 }
 
-// Takes a Borsh account whose encoding is always `size` bytes, for a packed struct to be laid over.
-static inline Status take_fixed(Call *call, const char *name, const AccountType *type, u64 size,
-                                Account **account) {
-    TRY(take_account(call, name, account));
+// A Borsh account whose encoding is always `size` bytes, so that a packed struct can be laid over it. It
+// starts with its discriminator and its PDA's bump, and zeros pad it to a multiple of eight bytes.
+typedef struct {
+    const char *name;
+    AccountType type;
+    u32 size;
+} FixedType;
+
+static inline Status take_fixed(Call *call, const FixedType *fixed, Account **account) {
+    TRY(take_account(call, fixed->name, account));
     TRY(check_exists(*account));
-    TRY(check_type(*account, type));
-    REQUIRE_OF(*account, *(*account)->size >= size, AccountDidNotDeserialize);
+    TRY(check_type(*account, &fixed->type));
+    REQUIRE_OF(*account, *(*account)->size >= fixed->size, AccountDidNotDeserialize);
     return OK;
 }
 

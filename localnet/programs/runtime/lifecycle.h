@@ -31,6 +31,16 @@ static inline Status create_pda(const Call *call, Account *payer, Account *accou
     return OK;
 }
 
+// Writes the discriminator and the bump. Every other field starts as zero.
+static inline Status create_fixed(const Call *call, Account *payer, Account *account, const FixedType *fixed,
+                                  const Pda *pda) {
+    TRY(create_pda(call, payer, account, (fixed->size + 7) / 8 * 8, pda));
+    Writer fields;
+    open_for_writing(account, &fixed->type, &fields);
+    WRITE(&fields, *pda->bump);
+    return OK;
+}
+
 // Growing charges the payer any shortfall. Shrinking gives it everything above the new minimum.
 static inline Status resize_account(const Call *call, Account *payer, Account *account, u64 size) {
     REQUIRE_OF(account, size <= *account->size + MAX_GROWTH, AccountReallocExceedsLimit);

@@ -3,10 +3,6 @@
 
 #include "runtime/prelude.h"
 
-static const AccountType PARTICIPANT = {&TREASURER_ID, DISCRIMINATOR(0x208e6c4ff7b33606)};
-
-constexpr u32 PARTICIPANT_SIZE = 32;  // the struct, then zeros
-
 typedef struct [[gnu::packed]] {
     u64 discriminator;
     u8 bump;
@@ -16,11 +12,8 @@ typedef struct [[gnu::packed]] {
 
 ASSERT_SIZE(Participant, 25);
 
+static const FixedType PARTICIPANT = {
+    "participant", {&TREASURER_ID, DISCRIMINATOR(0x208e6c4ff7b33606)}, sizeof(Participant)};
+
 #define PARTICIPANT_PDA(bump, run, user) \
     PDA(&(bump), TEXT("Participant"), BYTES_OF(*(run)->key), BYTES_OF(*(user)->key))
-
-static inline Status take_participant(Call *call, Account **account, Participant **participant) {
-    TRY(take_fixed(call, "participant", &PARTICIPANT, sizeof(Participant), account));
-    *participant = (Participant *)(*account)->data;
-    return OK;
-}

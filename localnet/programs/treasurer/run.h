@@ -4,10 +4,6 @@
 
 #include "runtime/prelude.h"
 
-static const AccountType PAID_RUN = {&TREASURER_ID, DISCRIMINATOR(0xc7369b56eb73f6bd)};
-
-constexpr u32 PAID_RUN_SIZE = 200;  // the struct, then zeros
-
 // `Run` in the IDL. Here that name is the coordinator's.
 typedef struct [[gnu::packed]] {
     u64 discriminator;
@@ -25,10 +21,7 @@ typedef struct [[gnu::packed]] {
 ASSERT_SIZE(PaidRun, 193);
 ASSERT_OFFSET(PaidRun, coordinator_account, 81);
 
-#define RUN_PDA(bump, index) PDA(&(bump), TEXT("Run"), BYTES_OF(index))
+static const FixedType PAID_RUN = {
+    "run", {&TREASURER_ID, DISCRIMINATOR(0xc7369b56eb73f6bd)}, sizeof(PaidRun)};
 
-static inline Status take_run(Call *call, Account **account, PaidRun **run) {
-    TRY(take_fixed(call, "run", &PAID_RUN, sizeof(PaidRun), account));
-    *run = (PaidRun *)(*account)->data;
-    return OK;
-}
+#define RUN_PDA(bump, index) PDA(&(bump), TEXT("Run"), BYTES_OF(index))

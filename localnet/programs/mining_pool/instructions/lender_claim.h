@@ -21,13 +21,12 @@ static Status handle_lender_claim(Call *call) {
 
     Account *user, *destination, *pool_account, *vault, *mint, *lender_account;
     Pool *pool;
-    Lender *lender;
     TRY(take_signer(call, "user", &user));
     TRY(take_token_account(call, "user_redeemable", &destination));
     TRY(take_pool(call, &pool_account, &pool));
     TRY(take_token_account(call, "pool_redeemable", &vault));
     TRY(take_mint(call, "redeemable_mint", &mint));
-    TRY(take_lender(call, &lender_account, &lender));
+    TRY(take_fixed(call, &LENDER, &lender_account));
     TRY(take_token_program(call));
 
     TRY(check_own_tokens(destination, user, &pool->redeemable_mint));
@@ -36,6 +35,7 @@ static Status handle_lender_claim(Call *call) {
     TRY(check_vault(vault, pool_account, mint->key));
     TRY(check_lender(call, lender_account, pool_account, user));
 
+    Lender *lender = (Lender *)lender_account->data;
     REQUIRE(!pool->freeze, PoolFreezeIsTrue);
     REQUIRE(pool->claiming_enabled, PoolClaimingEnabledIsFalse);
     REQUIRE(pool->total_deposited_collateral_amount > 0, PoolTotalDepositedCollateralAmountIsZero);

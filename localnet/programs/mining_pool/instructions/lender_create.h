@@ -16,10 +16,5 @@ static Status handle_lender_create(Call *call) {
     TRY(take_system_program(call));
 
     u8 bump;
-    TRY(create_pda(call, payer, account, LENDER_SIZE, &LENDER_PDA(bump, pool_account, user)));
-
-    Lender *lender = (Lender *)account->data;
-    lender->discriminator = LENDER.discriminator;
-    lender->bump = bump;
-    return OK;
+    return create_fixed(call, payer, account, &LENDER, &LENDER_PDA(bump, pool_account, user));
 }

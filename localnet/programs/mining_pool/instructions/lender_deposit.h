@@ -14,12 +14,11 @@ static Status handle_lender_deposit(Call *call) {
 
     Account *user, *source, *pool_account, *vault, *lender_account;
     Pool *pool;
-    Lender *lender;
     TRY(take_signer(call, "user", &user));
     TRY(take_token_account(call, "user_collateral", &source));
     TRY(take_pool(call, &pool_account, &pool));
     TRY(take_token_account(call, "pool_collateral", &vault));
-    TRY(take_lender(call, &lender_account, &lender));
+    TRY(take_fixed(call, &LENDER, &lender_account));
     TRY(take_token_program(call));
 
     TRY(check_own_tokens(source, user, &pool->collateral_mint));
@@ -27,6 +26,7 @@ static Status handle_lender_deposit(Call *call) {
     TRY(check_vault(vault, pool_account, &pool->collateral_mint));
     TRY(check_lender(call, lender_account, pool_account, user));
 
+    Lender *lender = (Lender *)lender_account->data;
     REQUIRE(!pool->freeze, PoolFreezeIsTrue);
     u64 total = add_u64(pool->total_deposited_collateral_amount, amount);
     REQUIRE(total <= pool->max_deposit_collateral_amount, ParamsCollateralAmountIsTooLarge);

@@ -24,12 +24,10 @@ static Status handle_pool_create(Call *call) {
     TRY(take_system_program(call));
 
     u8 bump;
-    TRY(create_pda(call, payer, account, POOL_SIZE, &POOL_PDA(bump, index)));
+    TRY(create_fixed(call, payer, account, &POOL, &POOL_PDA(bump, index)));
     TRY(create_vault(call, payer, vault, account, mint));
 
     Pool *pool = (Pool *)account->data;
-    pool->discriminator = POOL.discriminator;
-    pool->bump = bump;
     pool->index = index;
     COPY(pool->authority, *authority->key);
     COPY(pool->collateral_mint, *mint->key);

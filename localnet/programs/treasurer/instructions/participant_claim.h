@@ -29,16 +29,16 @@ static Status handle_participant_claim(Call *call) {
     READ(&call->arguments, points);
 
     Account *user, *destination, *run_account, *vault, *coordinator, *account;
-    PaidRun *run;
-    Participant *participant;
     TRY(take_signer(call, "user", &user));
     TRY(take_token_account(call, "user_collateral", &destination));
-    TRY(take_run(call, &run_account, &run));
+    TRY(take_fixed(call, &PAID_RUN, &run_account));
     TRY(take_token_account(call, "run_collateral", &vault));
     TRY(take_coordinator_account(call, &coordinator));
-    TRY(take_participant(call, &account, &participant));
+    TRY(take_fixed(call, &PARTICIPANT, &account));
     TRY(take_token_program(call));
 
+    PaidRun *run = (PaidRun *)run_account->data;
+    Participant *participant = (Participant *)account->data;
     Roster *roster;
     TRY(check_own_tokens(destination, user, &run->collateral_mint));
     TRY(check_writable(run_account));

@@ -7,19 +7,13 @@
 #include "treasurer/run.h"
 
 static Status handle_participant_create(Call *call) {
-    Account *payer, *user, *run_account, *account;
-    PaidRun *run;
+    Account *payer, *user, *run, *account;
     TRY(take_signer(call, "payer", &payer));
     TRY(take_signer(call, "user", &user));
-    TRY(take_run(call, &run_account, &run));
+    TRY(take_fixed(call, &PAID_RUN, &run));
     TRY(take_account(call, "participant", &account));
     TRY(take_system_program(call));
 
     u8 bump;
-    TRY(create_pda(call, payer, account, PARTICIPANT_SIZE, &PARTICIPANT_PDA(bump, run_account, user)));
-
-    Participant *participant = (Participant *)account->data;
-    participant->discriminator = PARTICIPANT.discriminator;
-    participant->bump = bump;
-    return OK;
+    return create_fixed(call, payer, account, &PARTICIPANT, &PARTICIPANT_PDA(bump, run, user));
 }

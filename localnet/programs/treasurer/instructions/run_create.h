@@ -34,13 +34,13 @@ static Status handle_run_create(Call *call) {
     TRY(take_token_program(call));
     TRY(take_system_program(call));
 
-    TRY(create_pda(call, payer, account, PAID_RUN_SIZE, &RUN_PDA(run.bump, run.index)));
+    TRY(create_fixed(call, payer, account, &PAID_RUN, &RUN_PDA(run.bump, run.index)));
     TRY(create_vault(call, payer, vault, account, mint));
     TRY(check_writable(instance));
     TRY(check_writable(coordinator));
 
     REQUIRE(run_id.length <= MAX_SEED_LENGTH, RunIdInvalidLength);
-    run.discriminator = PAID_RUN.discriminator;
+    run.discriminator = PAID_RUN.type.discriminator;
     COPY(run.coordinator_account, *coordinator->key);
     COPY(run.coordinator_instance, *instance->key);
     COPY(run.collateral_mint, *mint->key);

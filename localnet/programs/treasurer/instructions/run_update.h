@@ -49,15 +49,15 @@ static Status handle_run_update(Call *call) {
     read_changes(&call->arguments, changes);
 
     Account *authority, *account, *instance_account, *coordinator;
-    PaidRun *run;
     Instance instance;
     TRY(take_signer(call, "authority", &authority));
-    TRY(take_run(call, &account, &run));
+    TRY(take_fixed(call, &PAID_RUN, &account));
     TRY(take_account(call, "coordinator_instance", &instance_account));
     TRY(load_instance(instance_account, &instance));
     TRY(take_coordinator_account(call, &coordinator));
     TRY(take_coordinator_program(call));
 
+    PaidRun *run = (PaidRun *)account->data;
     REQUIRE_OF(account, same_key(&run->main_authority, authority->key), ConstraintRaw);
     REQUIRE_OF(account, same_key(&run->coordinator_instance, instance_account->key), ConstraintRaw);
     REQUIRE_OF(account, same_key(&run->coordinator_account, coordinator->key), ConstraintRaw);
