@@ -56,7 +56,7 @@ async def test_a_busy_websocket_port_is_named():
         ({"backend": "validator"}, "not on the PATH"),
     ],
 )
-async def test_bad_options_name_their_remedy(options, message, monkeypatch, tmp_path):
+async def test_bad_options_name_their_fix(options, message, monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(LocalnetError, match=message):
         async with serve(**{"port": 0, **options}):

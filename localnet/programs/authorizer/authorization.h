@@ -51,7 +51,7 @@ static inline void store_authorization(Account *account, const Authorization *au
     WRITE(&fields, authorization->grantor_update_unix_timestamp);
 }
 
-static inline bool admits(const Authorization *authorization, const Pubkey *grantor, const Pubkey *user,
+static inline bool allows(const Authorization *authorization, const Pubkey *grantor, const Pubkey *user,
                           const Slice *scope) {
     if (!authorization->active) return false;
     if (!same_key(&authorization->grantor, grantor)) return false;

@@ -23,7 +23,7 @@ static inline u64 subtract(u64 a, u64 b) {
     return a - b;
 }
 
-// The machine has no 128-bit product, so the overflow is found from 32-bit halves.
+// The sBPF VM has no 128-bit product, so the overflow is found from 32-bit halves.
 static inline u64 multiply(u64 a, u32 b) {
     u64 upper = (a >> 32) * b + ((a & U32_MAX) * b >> 32);
     if (upper > U32_MAX) panic("a multiplication overflowed");

@@ -1,6 +1,6 @@
 // Borsh, the encoding of instruction arguments and of small accounts.
 //
-// A Reader remembers its first fault and never reads past its end, so a decoder reads field after field
+// A Reader remembers its first error and never reads past its end, so a decoder reads field after field
 // and its caller looks at `failed` once. Until then, the values read are not to be used.
 #pragma once
 

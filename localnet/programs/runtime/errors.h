@@ -28,7 +28,7 @@ typedef struct {
         if (!(condition)) return fail(&(error)); \
     } while (false)
 
-// Like REQUIRE, and the log names the account at fault.
+// Like REQUIRE, and the log names the account that failed.
 #define REQUIRE_OF(account, condition, error)                                 \
     do {                                                                      \
         if (!(condition)) return fail_for_account((account)->name, &(error)); \

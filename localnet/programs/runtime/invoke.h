@@ -1,4 +1,4 @@
-// Calling another program.
+// Cross-program invocation.
 #pragma once
 
 #include "runtime/pda.h"

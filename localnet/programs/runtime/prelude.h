@@ -1,4 +1,4 @@
-// The whole runtime except the entrypoint. A program's headers get it through their state headers.
+// The whole runtime except the entrypoint. Each program includes this where it defines its accounts.
 #pragma once
 
 #include "runtime/hash.h"

@@ -1,4 +1,4 @@
-// The cluster's time and its price for storage.
+// The Clock and Rent sysvars.
 #pragma once
 
 #include "runtime/arithmetic.h"

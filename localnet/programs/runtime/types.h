@@ -1,4 +1,4 @@
-// The vocabulary of every program. There is no C library, and so no standard header.
+// Basic types and macros. There is no C library, and so no standard header.
 #pragma once
 
 typedef unsigned char u8;
@@ -8,7 +8,7 @@ typedef unsigned long u64;
 typedef int i32;
 typedef long i64;
 
-// The machine has no floating point. A float is carried as its IEEE 754 bits.
+// The sBPF VM has no floating point. A float is carried as its IEEE 754 bits.
 typedef u32 f32;
 typedef u64 f64;
 

@@ -4,7 +4,7 @@ import httpx
 import pytest
 
 from tests.localnet.programs.harness import Chain
-from tests.localnet.programs.remote import PATIENCE, RemoteChain
+from tests.localnet.programs.remote import TIMEOUT, RemoteChain
 from tests.localnet.programs.runs import Run
 
 
@@ -28,7 +28,7 @@ def connect(request, start_network):
             if request.param == "litesvm":
                 return Chain()
             network = start_network(speed) if speed else request.getfixturevalue("network")
-            http = httpx.Client(base_url=network.rpc_url, timeout=PATIENCE, trust_env=False)
+            http = httpx.Client(base_url=network.rpc_url, timeout=TIMEOUT, trust_env=False)
             return RemoteChain(stack.enter_context(http))
 
         yield connect

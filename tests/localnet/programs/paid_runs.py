@@ -33,7 +33,7 @@ class PaidRun(Run):
     def __init__(self, chain, index=42, run_id=b"test", token=None, address=None):
         self.chain, self.index, self.run_id, self.clients = chain, index, run_id, []
         self.token, self.address = token or Token(chain), address or blank_coordinator(chain)
-        self.payer, self.owner, self.doorman = (
+        self.payer, self.owner, self.join_authority = (
             chain.wallet().pubkey(),
             chain.signer(),
             chain.signer().pubkey(),
@@ -52,7 +52,7 @@ class PaidRun(Run):
 
     def run_create(self, client_version=b"test"):
         texts = vector(self.run_id) + vector(client_version)
-        arguments = u64(self.index) + texts + bytes(self.owner.pubkey()) + bytes(self.doorman)
+        arguments = u64(self.index) + texts + bytes(self.owner.pubkey()) + bytes(self.join_authority)
         ours = meta(self.payer, "sw"), meta(self.treasury, "w"), meta(self.vault, "w"), meta(self.token.mint)
         theirs = meta(self.instance, "w"), meta(self.address, "w"), meta(COORDINATOR)
         return instruction(TREASURER, "run_create", arguments, *ours, *theirs, *VAULT_PROGRAMS)
@@ -88,7 +88,7 @@ class PaidRun(Run):
         self.chain.do(self.run_create())
         return self
 
-    def enrol(self, user):
+    def add_participant(self, user):
         self.token.give(user)
         self.chain.do(self.participant_create(user))
         return user

@@ -14,11 +14,11 @@ from solders.transaction import Transaction
 from tests.localnet.programs.harness import COMPUTE_LIMIT, OK, SOL, Outcome
 
 CONFIRMED = {"commitment": "confirmed"}
-PATIENCE = 120  # seconds
+TIMEOUT = 120  # seconds
 
 
 def until(answer):
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT
     while not (value := answer()):
         assert time.monotonic() < deadline, "the network stalled"
         time.sleep(0.01)

@@ -41,23 +41,23 @@ def test_who_may_join(chain, run):
     chain.do(run.init_coordinator(), run.update(config=config()))
     grantee, first, second = people = [chain.wallet() for _ in range(3)]
 
-    def admitted(authorization):
+    def allowed(authorization):
         run.authorization = authorization.address
         return [{OK: True, 2003: False}[chain.send(run.join_run(person)).result] for person in people]
 
     grant = Authorization(grantee.pubkey(), run.owner.pubkey(), grantee.pubkey())
     chain.do(grant.create(), grant.grantee_update([DELEGATES[0], first.pubkey()]))
-    assert admitted(grant) == [False, False, False]
+    assert allowed(grant) == [False, False, False]
     chain.do(grant.grantor_update(active=True))
-    assert admitted(grant) == [True, True, False]
+    assert allowed(grant) == [True, True, False]
     chain.do(grant.grantee_update([second.pubkey()], clear=True))
-    assert admitted(grant) == [True, False, True]
+    assert allowed(grant) == [True, False, True]
     chain.do(grant.grantor_update(active=False))
-    assert admitted(grant) == [False, False, False]
+    assert allowed(grant) == [False, False, False]
 
     other_scope = Authorization(grantee.pubkey(), run.owner.pubkey(), grantee.pubkey(), b"CoordinatorJoin")
     chain.do(other_scope.create(), other_scope.grantor_update(active=True))
-    assert admitted(other_scope) == [False, False, False]
+    assert allowed(other_scope) == [False, False, False]
 
 
 def test_delegates_hold_off_closing_for_thirty_days_from_the_last_update(chain, grant):
@@ -108,11 +108,11 @@ def test_a_scope_is_at_most_32_bytes(chain, length, result):
     assert chain.send(between_strangers(chain, b"s" * length).create()).result == result
 
 
-def test_each_fault_has_its_number(chain, grant):
+def test_each_error_has_its_number(chain, grant):
     create, activate = between_strangers(chain).create(), grant.grantor_update(active=True)
     delegate, close = grant.grantee_update(DELEGATES[:1]), grant.close(chain.wallet().pubkey())
     stranger, data = chain.wallet(), chain.data(grant.address)
-    faults = [
+    cases = [
         (with_data(create, bytes(8)), 101),
         (with_data(activate, activate.data[:8] + b"\2"), 102),
         (with_account(create, 0, flags="w"), 3010),
@@ -131,13 +131,13 @@ def test_each_fault_has_its_number(chain, grant):
         (with_account(close, 1, flags=""), 2000),
     ]
     for call in (create, activate, delegate):
-        faults.append((with_data(call, call.data[:-1]), 102))
+        cases.append((with_data(call, call.data[:-1]), 102))
     for call in (create, activate, delegate, close):
-        faults.append((with_accounts(call, call.accounts[:-1]), 3005))
+        cases.append((with_accounts(call, call.accounts[:-1]), 3005))
     for call in (create, delegate, close):
-        faults.append((with_account(call, 3, COORDINATOR), 3008))
+        cases.append((with_account(call, 3, COORDINATOR), 3008))
     for call, index in ((activate, 1), (delegate, 2), (close, 2)):
-        faults += [
+        cases += [
             (with_account(call, index, chain.signer()), 3012),
             (with_account(call, index, chain.plant(data, COORDINATOR)), 3007),
             (with_account(call, index, chain.plant(data[:7], AUTHORIZER)), 3001),
@@ -145,7 +145,7 @@ def test_each_fault_has_its_number(chain, grant):
             (with_account(call, index, chain.plant(grant.encoded(2, [], 0), AUTHORIZER)), 3003),
             (with_account(call, index, flags=""), 2000),
         ]
-    assert [chain.send(faulty).result for faulty, _ in faults] == [number for _, number in faults]
+    assert [chain.send(bad_call).result for bad_call, _ in cases] == [number for _, number in cases]
 
 
 def test_the_worked_examples_build_the_worked_account():

@@ -19,12 +19,12 @@ needs_compiler = pytest.mark.skipif(
 )
 
 
-def test_an_unknown_program_is_told_the_choices():
+def test_the_error_for_an_unknown_program_lists_the_choices():
     with pytest.raises(LocalnetError, match=r"'bank'.*coordinator, authorizer"):
         program_path("bank")
 
 
-def test_a_missing_binary_is_told_the_remedy(monkeypatch, tmp_path):
+def test_the_error_for_a_missing_binary_names_the_fix(monkeypatch, tmp_path):
     monkeypatch.setattr(catalog, "BINARIES", tmp_path)
     with pytest.raises(LocalnetError, match=r"python -m localnet\.build"):
         program_path("coordinator")
@@ -54,7 +54,7 @@ def test_the_binaries_under_test_are_those_of_the_source(tmp_path):
         ("int entrypoint(int i) { volatile char big[5000]; big[i] = 1; return big[0]; }", "stack"),
     ],
 )
-def test_what_the_machine_cannot_run_fails_to_build(tmp_path, source, complaint):
+def test_what_the_vm_cannot_run_fails_to_build(tmp_path, source, complaint):
     (tmp_path / "program.c").write_text(source)
     with pytest.raises(LocalnetError, match=complaint):
         build_program(tmp_path / "program.c")

@@ -1,4 +1,4 @@
-"""The dearest paths of a run with 256 clients fit the default budget. Run with `-s` to see the figures."""
+"""The most expensive paths with 256 clients fit the default budget. Run with `-s` to see the figures."""
 
 from tests.localnet.programs.harness import COMPUTE_LIMIT
 from tests.localnet.programs.runs import Run, bloom, config, hub, model
@@ -31,9 +31,9 @@ def test_every_instruction_fits_the_default_budget(chain):
     units["warmup_witness, the 32nd"] = chain.do(run.warmup_witness(LAST))
     assert run.state == "Train"
 
-    def witness_round(accused):
+    def witness_round(missing):
         """The 32nd witness arrives just as the round's time is up, and so also pays for ending it."""
-        *early, late = (run.witness(index, nearly_containing(run.clients[accused])) for index in elected(run))
+        *early, late = (run.witness(index, nearly_containing(run.clients[missing])) for index in elected(run))
         for call in early:
             chain.do(call)
         run.advance()
@@ -55,7 +55,7 @@ def test_every_instruction_fits_the_default_budget(chain):
     for _ in range(3):
         run.advance()
     assert run.state == "Cooldown"  # nobody witnessed, so everyone is withdrawn
-    units["tick, sweeping out all 256"] = run.advance()
+    units["tick, removing all 256"] = run.advance()
     assert run["exited_clients"] == 256
     units["tick, with nothing due"] = chain.do(run.tick())
     for client in run.clients:
@@ -66,5 +66,5 @@ def test_every_instruction_fits_the_default_budget(chain):
     print()
     for name, outcome in units.items():
         print(f"{outcome.compute_units:>7,}  {name}")
-    # With a margin, since no one path here meets the dearest case of every part.
+    # With a margin, since no one path here meets the most expensive case of every part.
     assert max(outcome.compute_units for outcome in units.values()) < COMPUTE_LIMIT * 0.75

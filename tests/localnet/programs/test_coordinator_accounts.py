@@ -38,11 +38,11 @@ def planted(chain, data, owner=COORDINATOR):
 
 
 @pytest.mark.parametrize("name", CALLS)
-def test_each_fault_has_its_number(chain, training, name):
+def test_each_error_has_its_number(chain, training, name):
     call = CALLS[name](training)
     instance, account = chain.data(training.instance), chain.data(training.address)
     absent = chain.signer().pubkey()
-    faults = [
+    cases = [
         (with_accounts(call, call.accounts[:-1]), 3005),
         (with_account(call, 0, flags=""), 3010),
         (with_account(call, INSTANCE, absent), 3012),
@@ -59,7 +59,7 @@ def test_each_fault_has_its_number(chain, training, name):
         # Every account's kind is checked before any account's constraints.
         (with_account(with_account(call, INSTANCE, planted(chain, instance)), ACCOUNT, absent), 3007),
     ]
-    assert [chain.send(faulty).result for faulty, _ in faults] == [number for _, number in faults]
+    assert [chain.send(bad_call).result for bad_call, _ in cases] == [number for _, number in cases]
 
 
 @pytest.mark.parametrize("name", OWNER_CALLS)
@@ -74,7 +74,7 @@ def test_only_clients_report(chain, training, name):
 
 def test_init_coordinator(chain, run):
     call = run.init_coordinator()
-    faults = [
+    cases = [
         (with_accounts(call, call.accounts[:-1]), 3005),
         (with_account(call, 0, flags="w"), 3010),
         (with_account(call, 3, AUTHORIZER), 3008),
@@ -87,7 +87,7 @@ def test_init_coordinator(chain, run):
         (with_account(call, 2, run.instance), 6002),
         (with_account(call, 2, planted(chain, b"\1" + bytes(119_159))), 3000),
     ]
-    assert [chain.send(faulty).result for faulty, _ in faults] == [number for _, number in faults]
+    assert [chain.send(bad_call).result for bad_call, _ in cases] == [number for _, number in cases]
 
 
 def test_free_coordinator(chain, training):
@@ -101,14 +101,14 @@ def test_free_coordinator(chain, training):
 def test_join_run_needs_this_runs_authorization(chain, training):
     call = training.join_run(chain.wallet())
     authorization = chain.data(training.authorization)
-    faults = [
+    cases = [
         (with_account(call, 1, chain.signer()), 3012),
         (with_account(call, 1, planted(chain, authorization)), 3007),
         (with_account(call, 1, planted(chain, authorization[:-1], AUTHORIZER)), 3003),
         (with_account(call, 1, Run(chain, b"other").authorization), 2003),
         (with_account(call, 0, chain.wallet()), 6008),
     ]
-    assert [chain.send(faulty).result for faulty, _ in faults] == [number for _, number in faults]
+    assert [chain.send(bad_call).result for bad_call, _ in cases] == [number for _, number in cases]
 
 
 def test_an_account_of_another_version_can_only_be_freed(chain, run):

@@ -8,7 +8,7 @@ from solders.pubkey import Pubkey
 
 from localnet import program_path
 from tests import conformance
-from tests.localnet.programs import faults, pools
+from tests.localnet.programs import bad_calls, pools
 from tests.localnet.programs.harness import ABORT, OK, SOL, SYSTEM, u64, with_account, with_data
 from tests.localnet.programs.pools import FROZEN, OVER_CAP, OVER_SHARE, Pool, metadata
 from tests.localnet.programs.tokens import ACCOUNT_FROZEN, INSUFFICIENT_FUNDS, Token, units
@@ -39,30 +39,30 @@ def lender_faults(chain, pool, user, call, index):
     other_pool = Pool(chain, 7, pool.collateral, pool.reward).open()
     chain.do(other_pool.lender_create(user))
     wrong = [(pool.lender(pool.new_lender()), 2006), (other_pool.lender(user), 2006), (pool.address, 3002)]
-    return faults.of_state(chain, call, index, LENDER_USED) + faults.swapped(call, index, *wrong)
+    return bad_calls.of_state(chain, call, index, LENDER_USED) + bad_calls.swapped(call, index, *wrong)
 
 
 def test_pool_create_checks(chain):
     pool = Pool(chain)
     call = pool.create(metadata(400))
-    spoiled = [
-        *faults.of_shape(chain, call),
-        *faults.of_token_state(chain, call, 4),
-        *faults.swapped(call, 2, (Pool(chain, 43).address, 2006)),
-        *faults.swapped(call, 3, (pool.reward_vault, "InvalidSeeds")),
+    cases = [
+        *bad_calls.of_shape(chain, call),
+        *bad_calls.of_token_state(chain, call, 4),
+        *bad_calls.swapped(call, 2, (Pool(chain, 43).address, 2006)),
+        *bad_calls.swapped(call, 3, (pool.reward_vault, "InvalidSeeds")),
         (pool.create(metadata(401)), pools.METADATA_TOO_LONG),
     ]
-    faults.assert_each_fails(chain, call, spoiled)
+    bad_calls.assert_each_fails(chain, call, cases)
     assert (len(chain.data(pool.address)), pool["cap"], units(chain, pool.vault)) == (552, 0, 0)
     assert chain.send(Pool(chain).create()).result == 0  # the System program's "address in use"
 
 
 def test_pool_update_checks(chain, pool):
     call = pool.update(MAX, True, metadata(2, b"hi!"))
-    spoiled = [
-        *faults.of_shape(chain, call),
-        *faults.of_state(chain, call, 1, POOL_USED),
-        *faults.swapped(call, 0, (pool.payer, 2003)),
+    cases = [
+        *bad_calls.of_shape(chain, call),
+        *bad_calls.of_state(chain, call, 1, POOL_USED),
+        *bad_calls.swapped(call, 0, (pool.payer, 2003)),
         (pool.update(freeze=2), 102),
         (with_data(call, call.data[:8] + b"\2" + call.data[9:]), 102),
         (pool.update(described=metadata(401)), pools.METADATA_TOO_LONG),
@@ -70,8 +70,8 @@ def test_pool_update_checks(chain, pool):
     for flag in (105, 146):
         damaged = chain.plant(chain.data(pool.address), call.program_id)
         chain.patch(damaged, flag, b"\2")
-        spoiled.append((with_account(call, 1, damaged), 3003))
-    faults.assert_each_fails(chain, call, spoiled)
+        cases.append((with_account(call, 1, damaged), 3003))
+    bad_calls.assert_each_fails(chain, call, cases)
 
     updated = chain.data(pool.address)
     assert (pool["cap"], updated[146:]) == (MAX, b"\1" + metadata(2, b"hi!") + bytes(3))
@@ -83,26 +83,26 @@ def test_pool_update_checks(chain, pool):
 
 def test_pool_extract_checks(chain, pool, user):
     call = pool.extract(100)
-    spoiled = [
-        *faults.of_shape(chain, call),
-        *faults.of_transfer(chain, call, pool.collateral, pool.reward),
-        *faults.of_state(chain, call, 2, POOL_USED),
+    cases = [
+        *bad_calls.of_shape(chain, call),
+        *bad_calls.of_transfer(chain, call, pool.collateral, pool.reward),
+        *bad_calls.of_state(chain, call, 2, POOL_USED),
         (with_account(with_account(call, 0, user), 1, pool.collateral.account(user)), 2003),
         (pool.extract(101), INSUFFICIENT_FUNDS),
     ]
-    faults.assert_each_fails(chain, call, spoiled)
+    bad_calls.assert_each_fails(chain, call, cases)
     assert chain.send(pool.extract(MAX)).result == ABORT
 
 
 def test_pool_claimable_checks(chain, pool, user):
     call = pool.claimable()
-    spoiled = [
-        *faults.of_shape(chain, call),
-        *faults.of_state(chain, call, 1, POOL_USED),
-        *faults.of_token_state(chain, call, 2),
-        *faults.swapped(call, 0, (user, 2003)),
+    cases = [
+        *bad_calls.of_shape(chain, call),
+        *bad_calls.of_state(chain, call, 1, POOL_USED),
+        *bad_calls.of_token_state(chain, call, 2),
+        *bad_calls.swapped(call, 0, (user, 2003)),
     ]
-    faults.assert_each_fails(chain, call, spoiled)
+    bad_calls.assert_each_fails(chain, call, cases)
     assert chain.send(with_account(call, 2, pool.collateral.mint)).result == pools.ALREADY_CLAIMABLE
     assert chain.send(pool.update(freeze=True), call).result == FROZEN
 
@@ -111,45 +111,45 @@ def test_lender_create_checks(chain, pool):
     chain.do(pool.update(freeze=True))
     user = chain.signer().pubkey()
     call = pool.lender_create(user)
-    spoiled = [
-        *faults.of_shape(chain, call),
-        *faults.of_state(chain, call, 2, POOL_USED),
-        *faults.swapped(call, 1, (pool.authority, 2006)),
-        *faults.swapped(call, 3, (pool.address, 2006)),
+    cases = [
+        *bad_calls.of_shape(chain, call),
+        *bad_calls.of_state(chain, call, 2, POOL_USED),
+        *bad_calls.swapped(call, 1, (pool.authority, 2006)),
+        *bad_calls.swapped(call, 3, (pool.address, 2006)),
     ]
-    faults.assert_each_fails(chain, call, spoiled)
+    bad_calls.assert_each_fails(chain, call, cases)
     assert (pool.deposited_and_claimed(user), chain.balance(pool.lender(user))) == ((0, 0), 1_113_600)
     assert chain.send(call).result == 0
 
 
 def test_lender_deposit_checks(chain, pool, user):
     call = pool.deposit(user, 400)
-    spoiled = [
-        *faults.of_shape(chain, call),
-        *faults.of_transfer(chain, call, pool.collateral, pool.reward),
-        *faults.of_state(chain, call, 2, POOL_USED),
+    cases = [
+        *bad_calls.of_shape(chain, call),
+        *bad_calls.of_transfer(chain, call, pool.collateral, pool.reward),
+        *bad_calls.of_state(chain, call, 2, POOL_USED),
         *lender_faults(chain, pool, user, call, 4),
         (pool.deposit(user, 900), INSUFFICIENT_FUNDS),
         (pool.deposit(user, 901), OVER_CAP),
         (pool.deposit(user, MAX - 100), OVER_CAP),
         (pool.deposit(user, MAX - 99), ABORT),
     ]
-    faults.assert_each_fails(chain, call, spoiled)
+    bad_calls.assert_each_fails(chain, call, cases)
 
 
 def test_lender_claim_checks(chain, pool, user):
     pay_rewards(pool, 70)
     call = pool.claim(user, 70)
-    spoiled = [
-        *faults.of_shape(chain, call),
-        *faults.of_transfer(chain, call, pool.reward, pool.collateral),
-        *faults.of_state(chain, call, 2, POOL_USED),
-        *faults.of_token_state(chain, call, 4),
+    cases = [
+        *bad_calls.of_shape(chain, call),
+        *bad_calls.of_transfer(chain, call, pool.reward, pool.collateral),
+        *bad_calls.of_state(chain, call, 2, POOL_USED),
+        *bad_calls.of_token_state(chain, call, 4),
         *lender_faults(chain, pool, user, call, 5),
         (with_account(with_account(call, 3, pool.vault), 4, pool.collateral.mint), 2003),
         (pool.claim(user, 71), OVER_SHARE),
     ]
-    faults.assert_each_fails(chain, call, spoiled)
+    bad_calls.assert_each_fails(chain, call, cases)
     assert chain.send(pool.claim(user, MAX)).result == ABORT
 
 

@@ -50,10 +50,10 @@ def test_an_authorizations_full_cycle(connect, scope):
     run, payer, spill = new_run(chain), chain.wallet().pubkey(), chain.signer().pubkey()
     chain.do(run.run_update(config=config()))
     grantee, *d = (chain.signer().pubkey() for _ in range(51))
-    grant = Authorization(payer, run.doorman, grantee, scope)
+    grant = Authorization(payer, run.join_authority, grantee, scope)
     run.authorization = grant.address
 
-    def admitted():
+    def allowed():
         people = grantee, d[1], d[3], d[40], d[45]
         results = [chain.send(run.join_run(chain.keypairs[person])).result for person in people]
         assert set(results) <= {OK, 2003}
@@ -78,7 +78,7 @@ def test_an_authorizations_full_cycle(connect, scope):
         assert (data, len(data)) == (grant.encoded(active, delegates, updated), size - 7 + len(scope))
         assert started <= updated <= chain.now or (updated == 0 and not active)
         assert chain.balance(grant.address) == chain.rent(len(data)) == 10 * SOL - chain.balance(payer)
-        assert admitted() == (valid_for if scope == JOIN_SCOPE else [])
+        assert allowed() == (valid_for if scope == JOIN_SCOPE else [])
 
     chain.do(grant.close(spill))
     assert (chain.data(grant.address), chain.balance(spill)) == (None, chain.rent(len(data)))
@@ -164,7 +164,7 @@ def test_a_treasurers_claims_with_swapped_accounts(connect):
     chain = connect()
     first, second = runs = new_run(chain), new_run(chain)
     u1, u2 = users = chain.signer().pubkey(), chain.signer().pubkey()
-    honest = [run.claim(run.enrol(user), 0) for run in runs for user in users]
+    honest = [run.claim(run.add_participant(user), 0) for run in runs for user in users]
     for run in runs:
         run.token.give(first.treasury, 10**12)
 
@@ -227,7 +227,7 @@ def test_a_treasurers_full_epoch(connect):
     rate, share = 888_888_888_888_888, 80_808_080_808_080
     run = new_run(chain)
     run.clients = [chain.signer() for _ in range(11)]
-    first, second, *_ = users = [run.enrol(client.pubkey()) for client in run.clients]
+    first, second, *_ = users = [run.add_participant(client.pubkey()) for client in run.clients]
     run.token.give(run.treasury, 1)
     chain.do(run.claim(first, 0))
     assert chain.send(with_account(run.claim(first, 0), 1, run.token.account(second))).result == 2003
@@ -237,7 +237,7 @@ def test_a_treasurers_full_epoch(connect):
     changes = {"cooldown_time": 42, "witness_nodes": 0, "batch_size_end": 11, "extra_time": 3}
     settings = config(**SETTINGS | changes | {"init_min_clients": needed})
     chain.do(run.run_update(config=settings, model=MODEL, earning=rate, paused=False))
-    grant = Authorization(run.payer, run.doorman, chain.signer().pubkey())
+    grant = Authorization(run.payer, run.join_authority, chain.signer().pubkey())
     chain.do(grant.create(), grant.grantor_update(active=True), grant.grantee_update(users))
     run.authorization = grant.address
     for client in run.clients:
@@ -262,6 +262,9 @@ def test_a_treasurers_full_epoch(connect):
     for user in users:
         chain.do(run.claim(user, share))
         assert (run.token.balance(user), run.claimed(user)) == (share, (share, share))
-    for user in (first, run.enrol(grant.grantee)):  # a grantee has no claim on its delegates' points
+    for user in (
+        first,
+        run.add_participant(grant.grantee),
+    ):  # a grantee has no claim on its delegates' points
         assert chain.send(run.claim(user, 1)).result == OVER_EARNED
     assert (run.token.balance(run.treasury), run.claimed()) == (111_111_111_111_120, (11 * share, 11 * share))

@@ -4,7 +4,7 @@ import struct
 
 import pytest
 
-from tests.localnet.programs import faults
+from tests.localnet.programs import bad_calls
 from tests.localnet.programs.harness import (
     ABORT,
     COMPUTE_LIMIT,
@@ -31,7 +31,7 @@ def run(chain):
 @pytest.fixture
 def user(chain, run):
     """Has earned 100 points, and the vault holds 150."""
-    user = run.enrol(chain.signer().pubkey())
+    user = run.add_participant(chain.signer().pubkey())
     run.set_roster([(user, 100)])
     run.token.give(run.treasury, 150)
     return user
@@ -44,41 +44,43 @@ def instructions_run(outcome):
 def test_run_create_checks(chain):
     run = PaidRun(chain, run_id=b"x" * 32)
     call = run.run_create(b"v1")
-    spoiled = [
-        *faults.of_shape(chain, call),
-        *faults.of_token_state(chain, call, 3),
-        *faults.swapped(call, 1, (PaidRun(chain, 43).treasury, 2006)),
-        *faults.swapped(call, 2, (chain.signer(), "InvalidSeeds")),
-        *faults.swapped(call, 4, (chain.signer(), 2006), (run.treasury, 2006)),
-        *faults.swapped(call, 5, (run.treasury, 2004), (chain.plant(bytes(9), COORDINATOR), WRONG_SIZE)),
+    cases = [
+        *bad_calls.of_shape(chain, call),
+        *bad_calls.of_token_state(chain, call, 3),
+        *bad_calls.swapped(call, 1, (PaidRun(chain, 43).treasury, 2006)),
+        *bad_calls.swapped(call, 2, (chain.signer(), "InvalidSeeds")),
+        *bad_calls.swapped(call, 4, (chain.signer(), 2006), (run.treasury, 2006)),
+        *bad_calls.swapped(call, 5, (run.treasury, 2004), (chain.plant(bytes(9), COORDINATOR), WRONG_SIZE)),
         (PaidRun(chain, run_id=b"x" * 33).run_create(), RUN_ID_TOO_LONG),
         (PaidRun(chain, run_id=b"\xff").run_create(), 102),
         (run.run_create(b"\xff"), 102),
     ]
-    faults.assert_each_fails(chain, call, spoiled)
-    assert chain.data(run.instance)[9:105] == bytes(run.treasury) + bytes(run.doorman) + bytes(run.address)
+    bad_calls.assert_each_fails(chain, call, cases)
+    assert chain.data(run.instance)[9:105] == bytes(run.treasury) + bytes(run.join_authority) + bytes(
+        run.address
+    )
     assert (run["client_version"].rstrip(b"\0"), run.token.balance(run.treasury)) == (b"v1", 0)
 
 
 def test_run_update_checks(chain, run):
     call, other = run.run_update(version=b"v2"), PaidRun(chain, 43, b"other").open()
-    spoiled = [
-        *faults.of_shape(chain, call),
-        *faults.of_state(chain, call, 1, RUN_USED),
-        *faults.of_state(chain, call, 2, used=113),
-        *faults.of_state(chain, call, 3),
-        *faults.swapped(call, 0, (run.doorman, 2003)),
-        *faults.swapped(call, 1, (other.treasury, 2003)),
-        *faults.swapped(run.run_update(), 2, (other.instance, 2003), (run.address, 3002)),
-        *faults.swapped(run.run_update(), 3, (other.address, 2003), (run.instance, 3002)),
+    cases = [
+        *bad_calls.of_shape(chain, call),
+        *bad_calls.of_state(chain, call, 1, RUN_USED),
+        *bad_calls.of_state(chain, call, 2, used=113),
+        *bad_calls.of_state(chain, call, 3),
+        *bad_calls.swapped(call, 0, (run.join_authority, 2003)),
+        *bad_calls.swapped(call, 1, (other.treasury, 2003)),
+        *bad_calls.swapped(run.run_update(), 2, (other.instance, 2003), (run.address, 3002)),
+        *bad_calls.swapped(run.run_update(), 3, (other.address, 2003), (run.instance, 3002)),
         (run.run_update(config=config(total_steps=0)), BAD_CONFIG),
         (run.run_update(version=b"v" * 97), ABORT),
     ]
     # The arguments are decoded before the signer is looked at, and so not only by the coordinator.
     for fields in ({"model": model(base_lr=float("nan"))}, {"paused": 2}, {"version": b"\xff"}):
-        spoiled.append((with_account(run.run_update(**fields), 0, flags=""), 102))
-    spoiled.append((with_data(call, call.data[:12] + b"\2" + call.data[13:]), 102))
-    faults.assert_each_fails(chain, call, spoiled)
+        cases.append((with_account(run.run_update(**fields), 0, flags=""), 102))
+    cases.append((with_data(call, call.data[:12] + b"\2" + call.data[13:]), 102))
+    bad_calls.assert_each_fails(chain, call, cases)
     assert run["client_version"].rstrip(b"\0") == b"v2"
 
 
@@ -90,32 +92,32 @@ def test_the_coordinator_must_be_deployed(chain, run):
 def test_participant_create_checks(chain, run):
     user = chain.signer().pubkey()
     call = run.participant_create(user)
-    spoiled = [
-        *faults.of_shape(chain, call),
-        *faults.of_state(chain, call, 2, RUN_USED),
-        *faults.swapped(call, 1, (run.owner, 2006)),
+    cases = [
+        *bad_calls.of_shape(chain, call),
+        *bad_calls.of_state(chain, call, 2, RUN_USED),
+        *bad_calls.swapped(call, 1, (run.owner, 2006)),
     ]
-    faults.assert_each_fails(chain, call, spoiled)
+    bad_calls.assert_each_fails(chain, call, cases)
     assert (run.claimed(user), chain.send(call).result) == ((0, 0), 0)
 
 
 def test_participant_claim_checks(chain, run, user):
     call, other = run.claim(user, 100), PaidRun(chain, 43, b"other", run.token).open()
-    other.enrol(user)
+    other.add_participant(user)
     other.set_roster([(user, 100)])
-    neighbour = run.participant(run.enrol(chain.signer().pubkey()))
-    spoiled = [
-        *faults.of_shape(chain, call),
-        *faults.of_transfer(chain, call, run.token, Token(chain)),
-        *faults.of_state(chain, call, 2, RUN_USED),
-        *faults.of_state(chain, call, 4),
-        *faults.of_state(chain, call, 5, PARTICIPANT_USED),
-        *faults.swapped(call, 3, (other.vault, 2015)),
-        *faults.swapped(call, 4, (other.address, 2003)),
-        *faults.swapped(call, 5, (neighbour, 2006), (other.participant(user), 2006), (run.treasury, 3002)),
+    neighbour = run.participant(run.add_participant(chain.signer().pubkey()))
+    cases = [
+        *bad_calls.of_shape(chain, call),
+        *bad_calls.of_transfer(chain, call, run.token, Token(chain)),
+        *bad_calls.of_state(chain, call, 2, RUN_USED),
+        *bad_calls.of_state(chain, call, 4),
+        *bad_calls.of_state(chain, call, 5, PARTICIPANT_USED),
+        *bad_calls.swapped(call, 3, (other.vault, 2015)),
+        *bad_calls.swapped(call, 4, (other.address, 2003)),
+        *bad_calls.swapped(call, 5, (neighbour, 2006), (other.participant(user), 2006), (run.treasury, 3002)),
         (run.claim(user, 101), OVER_EARNED),
     ]
-    faults.assert_each_fails(chain, call, spoiled)
+    bad_calls.assert_each_fails(chain, call, cases)
     run.overwrite(version=2)
     assert chain.send(run.claim(user, 0)).result == 2003
 
@@ -155,7 +157,7 @@ def test_an_updates_calls_come_in_a_fixed_order(chain, run):
 
 
 def test_the_owner_cannot_bypass_the_treasurer_close_the_run_or_empty_the_vault(chain, run, user):
-    owner = run.enrol(run.owner.pubkey())
+    owner = run.add_participant(run.owner.pubkey())
     assert chain.send(run.set_future_epoch_rates(1)).result == 2003
     assert chain.send(run.free_coordinator(spill=run.payer)).result == 2003
     assert chain.send(run.claim(owner, 1)).result == OVER_EARNED
@@ -167,7 +169,7 @@ def test_slashing_does_not_reduce_a_claim(chain, run, user):
 
 
 def test_a_short_vault_pays_the_first_to_claim_and_owes_the_rest(chain, run, user):
-    late = run.enrol(chain.signer().pubkey())
+    late = run.add_participant(chain.signer().pubkey())
     run.set_roster([(user, 100), (late, 100)])
     chain.do(run.claim(user, 100))
     assert chain.send(run.claim(late, 100)).result == INSUFFICIENT_FUNDS

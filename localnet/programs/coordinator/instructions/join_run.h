@@ -10,7 +10,7 @@
 
 #define JOIN_SCOPE TEXT("CoordinatorJoinRun")
 
-static inline Status enrol(Run *run, const Identity *id) {
+static inline Status add_to_roster(Run *run, const Identity *id) {
     Roster *roster = &run->roster;
     RosterClient *client = find_in_roster(roster, &id->signer);
     if (!client) {
@@ -36,13 +36,13 @@ static Status handle_join_run(Call *call) {
     TRY(take_run_accounts(call, &accounts));
 
     Run *run;
-    bool is_admitted = admits(&authorization, &accounts.instance.join_authority, user->key, &JOIN_SCOPE);
-    REQUIRE_OF(authorization_account, is_admitted, ConstraintRaw);
+    bool is_allowed = allows(&authorization, &accounts.instance.join_authority, user->key, &JOIN_SCOPE);
+    REQUIRE_OF(authorization_account, is_allowed, ConstraintRaw);
     TRY(check_instance_address(call, &accounts));
     TRY(open_run(&accounts, &run));
     advance_nonce(run);
 
     REQUIRE(same_key(&id.signer, user->key), SignerMismatch);
-    TRY(enrol(run, &id));
+    TRY(add_to_roster(run, &id));
     return tick_unless_halted(run);
 }

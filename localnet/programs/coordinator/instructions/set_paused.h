@@ -26,7 +26,7 @@ static inline Status resume(Run *run) {
 
     if (run->state == UNINITIALIZED) run->progress.step = 1;  // whatever `update` stored
     wait_or_finish(run);
-    use_up_joins(&run->roster);
+    clear_pending_joins(&run->roster);
     return tick(run);  // fails if no steps are left, which keeps the run paused
 }
 

@@ -1,4 +1,4 @@
-// tick: anyone lets the clock move the run on. A tick with nothing due succeeds.
+// tick: anyone advances the state machine. A tick with nothing due succeeds.
 #pragma once
 
 #include "coordinator/accounts.h"

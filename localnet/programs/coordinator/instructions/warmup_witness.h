@@ -16,7 +16,7 @@ static Status handle_warmup_witness(Call *call) {
     Run *run;
     TRY(open_run_as_client(call, &user, &run));
 
-    if (run->state == ROUND_TRAIN) return tick(run);  // arriving just after Warmup is no fault
+    if (run->state == ROUND_TRAIN) return tick(run);  // arriving just after Warmup is not an error
     REQUIRE(run->state == WARMUP, CoordinatorErrorInvalidRunState);
 
     TRY(add_witness(&run->epoch, user->key, &witness));

@@ -8,7 +8,7 @@
 #include "coordinator/rules/committee.h"
 #include "coordinator/rules/tick.h"
 
-// A proof names no round, so a late one passes if it happens to fit. The client's health is not asked.
+// A proof names no round, so a late one passes if it happens to fit. The client's state is not checked.
 static inline bool proves_election(Run *run, const Pubkey *signer, const Witness *witness) {
     return is_client_at(&run->epoch, witness->proof.index, signer)
         && witness->proof.position == witness_position(current_round(&run->epoch), witness->proof.index)

@@ -14,7 +14,9 @@ static inline u64 count_pending(const Roster *roster) {
     return count;
 }
 
-static inline void use_up_joins(Roster *roster) { roster->next_active = add_u64(roster->next_active, 1); }
+static inline void clear_pending_joins(Roster *roster) {
+    roster->next_active = add_u64(roster->next_active, 1);
+}
 
 static inline bool is_client_at(const Epoch *epoch, u64 index, const Pubkey *signer) {
     return index < epoch->client_count && same_key(&epoch->clients[index].id.signer, signer);
@@ -33,9 +35,9 @@ static inline void withdraw_all(Epoch *epoch) {
     }
 }
 
-// Moves everyone who is not healthy to `exited_clients`. The rest close up, so their indices shift.
+// Moves everyone who is not healthy to `exited_clients`. The rest move up, so their indices shift.
 // The two lists together never hold more than the epoch began with.
-[[gnu::noinline]] static void sweep(Epoch *epoch) {
+[[gnu::noinline]] static void remove_unhealthy(Epoch *epoch) {
     u64 kept = 0;
     for (u64 i = 0; i < epoch->client_count; i++) {
         EpochClient *client = &epoch->clients[i];

@@ -5,7 +5,7 @@
 #include "coordinator/rules/rewards.h"
 
 // Whether anyone who finished the last epoch, and so holds the model, has joined the next.
-static inline bool is_anyone_staying(const Epoch *epoch, const Roster *roster) {
+static inline bool has_returning_client(const Epoch *epoch, const Roster *roster) {
     u64 index = 0;
     for (u64 i = 0; i < roster->client_count; i++) {
         const RosterClient *client = &roster->clients[i];
@@ -19,8 +19,8 @@ static inline bool is_anyone_staying(const Epoch *epoch, const Roster *roster) {
 static inline void begin_epoch(Run *run) {
     Epoch *epoch = &run->epoch;
     const Roster *roster = &run->roster;
-    sweep(epoch);
-    if (!is_anyone_staying(epoch, roster)) point_at_repo(&run->model.checkpoint);
+    remove_unhealthy(epoch);
+    if (!has_returning_client(epoch, roster)) switch_to_repo(&run->model.checkpoint);
 
     Flag cold_start_epoch = epoch->cold_start_epoch;
     ZERO(*epoch);
@@ -51,15 +51,15 @@ static inline void pause(Run *run) {
 static inline void end_epoch(Run *run) {
     run->progress.epoch_start_data_index = next_data_index(run);
     run->progress.epoch = add_u16(run->progress.epoch, 1);
-    sweep(&run->epoch);
-    point_at_peers(&run->model.checkpoint);
+    remove_unhealthy(&run->epoch);
+    switch_to_p2p(&run->model.checkpoint);
 
     if (run->pending_pause) {
         run->pending_pause = false;
-        pause(run);  // before settling, so a pause costs everyone the epoch's pay
+        pause(run);  // before `award_points`, so nobody earns anything for an epoch that is paused
     } else {
         run->epoch.cold_start_epoch = false;
         wait_or_finish(run);
     }
-    settle_epoch(&run->epoch, &run->roster);
+    award_points(&run->epoch, &run->roster);
 }

@@ -1,11 +1,11 @@
-// An epoch's pay, in points. This program moves no tokens.
+// An epoch's rewards, in points. This program moves no tokens.
 #pragma once
 
 #include "coordinator/rules/clients.h"
 
 // Those still healthy share the rate equally, whatever they did, and the remainder is lost.
 // Nobody is slashed: that takes an ejected client, and no instruction ejects one.
-static inline void settle_epoch(const Epoch *epoch, Roster *roster) {
+static inline void award_points(const Epoch *epoch, Roster *roster) {
     if (epoch->client_count == 0) return;
     u64 share = roster->current_epoch_rates.earning_rate_total_shared / epoch->client_count;
 

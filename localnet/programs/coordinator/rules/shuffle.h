@@ -14,11 +14,11 @@ static inline u64 shuffled_position(u64 index, u64 count, const Hash *seed) {
         u64 pivot = leading_u64(&hash) % count;
         u64 partner = (pivot + count - position) % count;
 
-        // Both ends of a pair must read the same coin, so the higher one names it.
-        u64 coin = max(position, partner);
-        u32 block = (u32)(coin / 256);
+        // Both ends of a pair must read the same bit of the hash, so the higher one selects it.
+        u64 bit = max(position, partner);
+        u32 block = (u32)(bit / 256);
         SHA256(&hash, BYTES_OF(*seed), BYTES_OF(round), BYTES_OF(block));
-        if (hash.bytes[coin % 256 / 8] >> coin % 8 & 1) position = partner;
+        if (hash.bytes[bit % 256 / 8] >> bit % 8 & 1) position = partner;
     }
     return position;
 }

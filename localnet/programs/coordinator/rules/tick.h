@@ -1,4 +1,4 @@
-// The state machine. Time has an effect only when a transaction ticks, and a tick makes at most one move:
+// The state machine. Time has an effect only through a tick, which makes at most one transition:
 //
 //   WAITING_FOR_MEMBERS -> WARMUP -> ROUND_TRAIN <-> ROUND_WITNESS -> COOLDOWN
 //   COOLDOWN -> WAITING_FOR_MEMBERS, PAUSED or FINISHED
@@ -28,7 +28,7 @@ static inline void end_round(Run *run) {
     u64 witness_count = current_round(epoch)->witness_count;
     epoch->first_round = false;
     run->progress.step = add_u32(run->progress.step, 1);
-    sweep(epoch);
+    remove_unhealthy(epoch);
 
     if (witness_count == 0) {
         withdraw_all(epoch);
@@ -45,15 +45,15 @@ static inline void end_round(Run *run) {
     }
 }
 
-// Once an epoch: its rates are fixed when Warmup starts, and joins are used up when its first round does.
-static inline void do_first_tick_duties(Run *run) {
+// Once an epoch: fixes its rates when Warmup starts, and clears the pending joins when its first round does.
+static inline void run_first_tick_updates(Run *run) {
     if (!run->epoch.first_round) return;
     if (run->state == WARMUP && run->is_warmup_first_tick) {
         run->roster.current_epoch_rates = run->roster.future_epoch_rates;
         run->is_warmup_first_tick = false;
     }
     if (run->state == ROUND_TRAIN && run->is_training_first_tick) {
-        use_up_joins(&run->roster);
+        clear_pending_joins(&run->roster);
         run->is_training_first_tick = false;
     }
 }
@@ -82,7 +82,7 @@ static inline void do_first_tick_duties(Run *run) {
         if (state_has_lasted(run, config->cooldown_time)) end_epoch(run);
         break;
     }
-    do_first_tick_duties(run);
+    run_first_tick_updates(run);
     return OK;
 }
 

@@ -130,7 +130,7 @@ typedef struct {
 typedef struct {
     RosterClient clients[MAX_CLIENTS];
     u64 client_count;
-    u64 next_active;  // adding 1 uses up every join so far
+    u64 next_active;  // adding 1 clears every pending join
     EpochRates current_epoch_rates;
     EpochRates future_epoch_rates;
 } Roster;

@@ -1,7 +1,7 @@
 """Who may move which tokens: the pool and the treasurer as plain Python, knowing nothing of bytes.
 
 Each rule takes an instruction's account keys and its argument. It returns False if the instruction must
-fail, and otherwise updates the books. The first key is the one that signed.
+fail, and otherwise updates the model. The first key is the one that signed.
 """
 
 from collections import Counter
@@ -20,7 +20,7 @@ class Holding:
 
 
 @dataclass
-class PoolBook:
+class PoolModel:
     authority: object
     collateral: object
     cap: int
@@ -32,14 +32,14 @@ class PoolBook:
 
 
 @dataclass
-class RunBook:
+class RunModel:
     coordinator: object
     mint: object
     earned: Counter = field(default_factory=Counter)
     claims: Counter = field(default_factory=Counter)
 
 
-class Books:
+class TokenModel:
     def __init__(self):
         self.holdings, self.pools, self.runs = {}, {}, {}
         self.records = {}  # a Lender's or a Participant's address -> (pool or run, user)

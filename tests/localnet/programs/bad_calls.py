@@ -1,4 +1,4 @@
-"""Ways to spoil an instruction, each with the error that Anchor gives. Every list holds (call, error)."""
+"""Invalid variants of an instruction, as lists of (call, the error that Anchor gives)."""
 
 from solders.pubkey import Pubkey
 from spl.token.constants import TOKEN_2022_PROGRAM_ID
@@ -10,29 +10,29 @@ INVALID_DATA = "InvalidAccountData"
 UNINITIALIZED = "UninitializedAccount"
 
 
-def assert_each_fails(chain, call, faults):
-    """The unspoiled call must then succeed, even with bytes and accounts to spare."""
-    for faulty, error in faults:
-        outcome = chain.send(faulty)
-        assert outcome.result == error, (error, outcome, faulty.accounts)
+def assert_each_fails(chain, call, cases):
+    """The valid call must then succeed, even with bytes and accounts to spare."""
+    for bad_call, error in cases:
+        outcome = chain.send(bad_call)
+        assert outcome.result == error, (error, outcome, bad_call.accounts)
     padded = with_accounts(with_data(call, call.data + b"\xff"), [*call.accounts, call.accounts[0]])
     assert chain.send(padded).result == OK
 
 
 def of_shape(chain, call):
     """Short data, a short list, and each signature, write permission and program in turn."""
-    faults = [(with_data(call, bytes(8) + call.data[8:]), 101), (with_data(call, call.data[:7]), 101)]
+    cases = [(with_data(call, bytes(8) + call.data[8:]), 101), (with_data(call, call.data[:7]), 101)]
     if len(call.data) > 8:
-        faults.append((with_data(call, call.data[:-1]), 102))
+        cases.append((with_data(call, call.data[:-1]), 102))
     for index, account in enumerate(call.accounts):
-        faults.append((with_accounts(call, call.accounts[:index]), 3005))
+        cases.append((with_accounts(call, call.accounts[:index]), 3005))
         if account.is_signer:
-            faults.append((with_account(call, index, flags="w" * account.is_writable), 3010))
+            cases.append((with_account(call, index, flags="w" * account.is_writable), 3010))
         if account.is_writable:
-            faults.append((with_account(call, index, flags="s" * account.is_signer), 2000))
+            cases.append((with_account(call, index, flags="s" * account.is_signer), 2000))
         if (found := chain.svm.get_account(account.pubkey)) and found.executable:
-            faults.append((with_account(call, index, AUTHORIZER), 3008))
-    return faults
+            cases.append((with_account(call, index, AUTHORIZER), 3008))
+    return cases
 
 
 def swapped(call, index, *cases):
