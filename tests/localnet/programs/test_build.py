@@ -26,7 +26,7 @@ def test_the_error_for_an_unknown_program_lists_the_choices():
 
 def test_the_error_for_a_missing_binary_names_the_fix(monkeypatch, tmp_path):
     monkeypatch.setattr(catalog, "BINARIES", tmp_path)
-    with pytest.raises(LocalnetError, match=r"python -m localnet\.build"):
+    with pytest.raises(LocalnetError, match=r"pip install \."):
         program_path("coordinator")
 
 
