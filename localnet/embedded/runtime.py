@@ -14,6 +14,7 @@ from solders import system_program, sysvar
 from solders.account import Account
 from solders.address_lookup_table_account import ID as LOOKUP_TABLE_PROGRAM
 from solders.address_lookup_table_account import AddressLookupTable, SlotHashes
+from solders.instruction import CompiledInstruction
 from solders.litesvm import LiteSVM
 from solders.message import MessageV0
 from solders.pubkey import Pubkey
@@ -81,8 +82,8 @@ class Runtime:
         payer = self._accounts.get(keys[0])
         if payer is None:
             return Execution("AccountNotFound")
-        if refusal := self._cannot_pay(payer, fee):
-            return Execution(refusal)
+        if error := self._cannot_pay(payer, fee):
+            return Execution(error)
         fee_only = {keys[0]: debited(payer, fee.total)}
         if not all(self._accounts.balance(keys[each.program_id_index]) for each in message.instructions):
             return Execution("ProgramAccountNotFound", fee_only)
@@ -163,10 +164,13 @@ def _execution(err: TxError | None, writes: dict[Pubkey, Account], meta: Transac
 
 
 def _inner_instruction(inner: Any) -> dict[str, Any]:
-    instruction = inner.instruction()
+    return encode_instruction(inner.instruction(), inner.stack_height())
+
+
+def encode_instruction(instruction: CompiledInstruction, stack_height: int | None = None) -> dict[str, Any]:
     return {
         "programIdIndex": instruction.program_id_index,
         "accounts": list(instruction.accounts),
         "data": b58encode(instruction.data).decode(),
-        "stackHeight": inner.stack_height(),
+        "stackHeight": stack_height,
     }

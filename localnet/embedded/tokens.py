@@ -1,11 +1,12 @@
 """The SPL Token programs' accounts, in the JSON that Solana gives them."""
 
-import struct
 from collections.abc import Sequence
-from typing import Any
+from contextlib import suppress
+from typing import Any, TypeVar
 
 from solders.account import Account
 from solders.pubkey import Pubkey
+from solders.token.state import Mint, TokenAccount, TokenAccountState
 
 from localnet.embedded.accounts import Accounts
 
@@ -13,10 +14,8 @@ PROGRAMS = {
     Pubkey.from_string("TokenkegQfeZyiNwAJbNbGKPFXCWuBvf9Ss623VQ5DA"): "spl-token",
     Pubkey.from_string("TokenzQdBNbLqP5VEhdkAS6EPFLC1PHnBqCXEpPxuEb"): "spl-token-2022",
 }
-# An optional field is a u32 tag, then the value.
-_MINT = struct.Struct("<I32sQB?I32s")  # authority?, supply, decimals, initialized, freeze authority?
-# mint, owner, amount, delegate?, state, native reserve?, delegated amount, close authority?
-_TOKEN_ACCOUNT = struct.Struct("<32s32sQI32sBIQQI32s")
+_State = TypeVar("_State", Mint, TokenAccount)
+_MINT_BYTES, _TOKEN_ACCOUNT_BYTES = 82, 165
 # With extensions, both kinds are padded to a token account's size and followed by one of these.
 _MINT_TAG, _TOKEN_ACCOUNT_TAG = b"\x01", b"\x02"
 
@@ -32,41 +31,34 @@ def amount(units: int, decimals: int) -> dict[str, Any]:
 
 
 def parse_mint(account: Account | None) -> dict[str, Any] | None:
-    fields = _unpack(account, _MINT, _MINT_TAG)
-    if fields is None:
-        return None
-    has_authority, authority, supply, decimals, initialized, can_freeze, freezer = fields
-    if not initialized:
+    mint = _unpack(account, Mint, _MINT_BYTES, _MINT_TAG)
+    if mint is None:
         return None
     return {
-        "mintAuthority": str(Pubkey(authority)) if has_authority else None,
-        "supply": str(supply),
-        "decimals": decimals,
+        "mintAuthority": mint.mint_authority and str(mint.mint_authority),
+        "supply": str(mint.supply),
+        "decimals": mint.decimals,
         "isInitialized": True,
-        "freezeAuthority": str(Pubkey(freezer)) if can_freeze else None,
+        "freezeAuthority": mint.freeze_authority and str(mint.freeze_authority),
     }
 
 
 def parse_token_account(account: Account | None, accounts: Accounts) -> dict[str, Any] | None:
-    fields = _unpack(account, _TOKEN_ACCOUNT, _TOKEN_ACCOUNT_TAG)
-    if fields is None:
+    tokens = _unpack(account, TokenAccount, _TOKEN_ACCOUNT_BYTES, _TOKEN_ACCOUNT_TAG)
+    if tokens is None or (mint := parse_mint(accounts.get(tokens.mint))) is None:
         return None
-    mint, owner, units, has_delegate, delegate, state, native, _, delegated, has_closer, closer = fields
-    parsed_mint = parse_mint(accounts.get(Pubkey(mint)))
-    if not state or parsed_mint is None:
-        return None
-    decimals = parsed_mint["decimals"]
     info = {
-        "mint": str(Pubkey(mint)),
-        "owner": str(Pubkey(owner)),
-        "tokenAmount": amount(units, decimals),
-        "state": "initialized" if state == 1 else "frozen",
-        "isNative": bool(native),
+        "mint": str(tokens.mint),
+        "owner": str(tokens.owner),
+        "tokenAmount": amount(tokens.amount, mint["decimals"]),
+        "state": "frozen" if tokens.state == TokenAccountState.Frozen else "initialized",
+        "isNative": tokens.is_native is not None,
     }
-    if has_delegate:
-        info |= {"delegate": str(Pubkey(delegate)), "delegatedAmount": amount(delegated, decimals)}
-    if has_closer:
-        info["closeAuthority"] = str(Pubkey(closer))
+    if tokens.delegate:
+        info["delegate"] = str(tokens.delegate)
+        info["delegatedAmount"] = amount(tokens.delegated_amount, mint["decimals"])
+    if tokens.close_authority:
+        info["closeAuthority"] = str(tokens.close_authority)
     return info
 
 
@@ -87,10 +79,10 @@ def balances(keys: Sequence[Pubkey], accounts: Accounts) -> list[dict[str, Any]]
     ]
 
 
-def _unpack(account: Account | None, layout: struct.Struct, tag: bytes) -> tuple[Any, ...] | None:
+def _unpack(account: Account | None, kind: type[_State], size: int, tag: bytes) -> _State | None:
     if account is None or account.owner not in PROGRAMS:
         return None
-    data = account.data
-    if len(data) == layout.size or data[_TOKEN_ACCOUNT.size : _TOKEN_ACCOUNT.size + 1] == tag:
-        return layout.unpack_from(data)
+    if len(account.data) == size or account.data.startswith(tag, _TOKEN_ACCOUNT_BYTES):
+        with suppress(ValueError):  # it is not initialized
+            return kind.from_bytes(account.data[:size])
     return None

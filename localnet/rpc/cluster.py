@@ -1,5 +1,6 @@
 """The methods that describe the network, its slots and its blockhashes."""
 
+import json
 from typing import Any
 
 from localnet import limits
@@ -83,13 +84,7 @@ def get_epoch_info(bank: Bank, config: Config = Config()) -> Any:
 
 @methods.add
 def get_epoch_schedule(bank: Bank) -> Any:
-    return {
-        "slotsPerEpoch": SLOTS_PER_EPOCH,
-        "leaderScheduleSlotOffset": SLOTS_PER_EPOCH,
-        "warmup": False,
-        "firstNormalEpoch": 0,
-        "firstNormalSlot": 0,
-    }
+    return json.loads(bank.svm.get_epoch_schedule().to_json())
 
 
 @methods.add

@@ -2,11 +2,12 @@
 
 import base64
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import zstandard
 from based58 import b58encode
+from pydantic.alias_generators import to_camel
 from solders import sysvar
 from solders.account import Account
 from solders.clock import Clock
@@ -18,6 +19,7 @@ from localnet import limits
 from localnet.embedded import tokens
 from localnet.embedded.bank import Bank
 from localnet.embedded.history import TransactionRecord
+from localnet.embedded.runtime import encode_instruction
 from localnet.rpc.params import AccountConfig, Config, Encoding
 from localnet.rpc.protocol import Code, RpcError, invalid_params, reply_too_large
 
@@ -43,18 +45,16 @@ def in_context(bank: Bank, config: Config, value: Any) -> dict[str, Any]:
 
 def encode_accounts(
     bank: Bank, found: Iterable[tuple[Pubkey, Account | None]], config: AccountConfig, default: Encoding
-) -> list[tuple[Pubkey, dict[str, Any] | None]]:
-    encoded: list[tuple[Pubkey, dict[str, Any] | None]] = []
+) -> Iterator[tuple[Pubkey, dict[str, Any] | None]]:
     size = 0
     for address, account in found:
         if account is None:
-            encoded.append((address, None))
+            yield address, None
             continue
         size += _ACCOUNT_JSON_BYTES + len(_sliced(account, config)) * 4 // 3
         if size > limits.REPLY_BYTES:
             raise reply_too_large()
-        encoded.append((address, encode_account(bank, address, account, config, default)))
-    return encoded
+        yield address, encode_account(bank, address, account, config, default)
 
 
 def encode_account(
@@ -98,15 +98,9 @@ def _encode_bytes(data: bytes, encoding: str) -> str | list[str]:
 def _parse(bank: Bank, address: Pubkey, account: Account) -> dict[str, Any] | None:
     info: dict[str, Any] | None
     if address == sysvar.CLOCK:
-        clock = Clock.from_bytes(account.data)
+        clock = json.loads(Clock.from_bytes(account.data).to_json())
         program, kind = "sysvar", "clock"
-        info = {
-            "slot": clock.slot,
-            "epoch": clock.epoch,
-            "epochStartTimestamp": clock.epoch_start_timestamp,
-            "leaderScheduleEpoch": clock.leader_schedule_epoch,
-            "unixTimestamp": clock.unix_timestamp,
-        }
+        info = {to_camel(name): value for name, value in clock.items()}
     elif info := tokens.parse_mint(account):
         program, kind = tokens.PROGRAMS[account.owner], "mint"
     elif info := tokens.parse_token_account(account, bank.accounts):
@@ -133,22 +127,10 @@ def encode_transaction(record: TransactionRecord, encoding: str) -> dict[str, An
 def _message(transaction: VersionedTransaction) -> dict[str, Any]:
     message = transaction.message
     encoded: dict[str, Any] = {
-        "header": {
-            "numRequiredSignatures": message.header.num_required_signatures,
-            "numReadonlySignedAccounts": message.header.num_readonly_signed_accounts,
-            "numReadonlyUnsignedAccounts": message.header.num_readonly_unsigned_accounts,
-        },
+        "header": json.loads(message.header.to_json()),
         "accountKeys": [str(key) for key in message.account_keys],
         "recentBlockhash": str(message.recent_blockhash),
-        "instructions": [
-            {
-                "programIdIndex": instruction.program_id_index,
-                "accounts": list(instruction.accounts),
-                "data": b58encode(instruction.data).decode(),
-                "stackHeight": None,
-            }
-            for instruction in message.instructions
-        ],
+        "instructions": [encode_instruction(each) for each in message.instructions],
     }
     if isinstance(message, MessageV0):
         encoded["addressTableLookups"] = [
