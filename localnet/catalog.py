@@ -1,4 +1,4 @@
-"""The on-chain programs that this package carries."""
+"""The on-chain programs that this package includes."""
 
 from pathlib import Path
 

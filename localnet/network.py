@@ -2,11 +2,9 @@
 
 import asyncio
 import shutil
-import socket
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from solders.pubkey import Pubkey
 
@@ -44,7 +42,10 @@ async def serve(port: int = 8899, speed: float = 1.0, backend: str = "auto") -> 
         sockets = stack.enter_context(claim_pair(port))
         port = sockets[0].getsockname()[1]
         if executable is None:
-            task = await stack.enter_async_context(_embedded(sockets, speed, programs))
+            bank = Bank({Pubkey.from_string(key): path for key, path in programs.items()}, Timeline(speed))
+            await stack.enter_async_context(listen(bank, sockets))
+            task = asyncio.create_task(_open_slots(bank))
+            stack.callback(task.cancel)
         else:
             for each in sockets:
                 each.close()
@@ -71,19 +72,6 @@ def _choose_validator(backend: str, speed: float) -> str | None:
             f"{validator.EXECUTABLE} is not on the PATH; install Solana's tools, or use --backend embedded"
         )
     return executable
-
-
-@asynccontextmanager
-async def _embedded(
-    sockets: Sequence[socket.socket], speed: float, programs: Mapping[str, Path]
-) -> AsyncIterator[asyncio.Task[None]]:
-    bank = Bank({Pubkey.from_string(address): path for address, path in programs.items()}, Timeline(speed))
-    async with listen(bank, sockets):
-        ticker = asyncio.create_task(_open_slots(bank))
-        try:
-            yield ticker
-        finally:
-            ticker.cancel()
 
 
 async def _open_slots(bank: Bank) -> None:

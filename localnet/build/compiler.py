@@ -9,7 +9,7 @@ from localnet.errors import LocalnetError
 
 FLAGS = (
     "--target=bpfel",
-    "-mcpu=v2",  # v3 has 32-bit jumps, which Solana's machine lacks
+    "-mcpu=v2",  # v3 has 32-bit jumps, which Solana's VM lacks
     "-fno-pic",  # position-independent code needs a relocation that Solana's loader lacks
     "-mllvm",
     "-bpf-stack-size=4096",  # Solana's frame; a function that needs more fails to compile

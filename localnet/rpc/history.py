@@ -1,4 +1,4 @@
-"""The methods that look back at landed transactions."""
+"""The methods that read landed transactions."""
 
 from itertools import islice, takewhile
 from typing import Annotated, Any, Literal

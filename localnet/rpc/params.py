@@ -1,7 +1,7 @@
 """The parameters that methods share. A method's annotations are its validation."""
 
 import base64
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from based58 import b58decode
@@ -26,26 +26,18 @@ _Handler = TypeVar("_Handler", bound=Callable[..., Any])
 _MEMCMP_BYTES = 128
 
 
-class Methods:
+class Methods(dict[str, Callable[..., Any]]):
     """Handlers by method name. `@methods.add` on `get_slot` serves `getSlot`."""
-
-    def __init__(self, *parts: "Methods") -> None:
-        self._handlers: dict[str, Callable[..., Any]] = {}
-        for part in parts:
-            self._handlers |= part._handlers
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._handlers)
 
     def add(self, handler: _Handler, name: str | None = None) -> _Handler:
         checked = validate_call(config=ConfigDict(arbitrary_types_allowed=True))(handler)
-        self._handlers[name or to_camel(handler.__name__)] = checked
+        self[name or to_camel(handler.__name__)] = checked
         return handler
 
     def call(self, receiver: object, method: str, params: list[Any]) -> Any:
-        if method not in self._handlers:
+        if method not in self:
             raise RpcError(Code.METHOD_NOT_FOUND, "Method not found")
-        return self._handlers[method](receiver, *params)
+        return self[method](receiver, *params)
 
 
 def decode(text: str, encoding: str, limit: int) -> bytes:

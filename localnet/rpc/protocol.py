@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from localnet import limits
+from localnet.embedded.runtime import InvalidTransaction
 
 log = logging.getLogger(__name__)
 
@@ -95,6 +96,8 @@ def _invoke(call: Call, method: str, params: Any) -> Any:
         return call(method, params)
     except ValidationError as error:
         raise invalid_params(f"Invalid params: {_describe(error)}") from error
+    except InvalidTransaction as error:
+        raise invalid_params(f"invalid transaction: {error}") from error
     except (RpcError, KeyboardInterrupt, SystemExit):
         raise
     except BaseException as error:  # A panic in Rust is not an Exception.

@@ -12,7 +12,7 @@ from solders.transaction import SanitizeError, VersionedTransaction
 from localnet import limits
 from localnet.embedded.bank import Bank
 from localnet.embedded.fees import fee_for
-from localnet.embedded.runtime import Execution, InvalidTransaction
+from localnet.embedded.runtime import Execution
 from localnet.rpc.cluster import latest_blockhash
 from localnet.rpc.encoding import encode_accounts, in_context
 from localnet.rpc.params import U64, AccountConfig, Address, Config, Methods, decode
@@ -55,7 +55,7 @@ def send_transaction(bank: Bank, encoded: StrictStr, config: SendConfig = SendCo
         return _send_with_preflight(bank, transaction)
     # As on a validator, the sender learns nothing here: what cannot land is dropped.
     if all(transaction.verify_with_results()):
-        _send(bank, transaction, keep_failure=True)
+        bank.send(transaction, keep_failure=True)
     return str(transaction.signatures[0])
 
 
@@ -73,10 +73,7 @@ def simulate_transaction(bank: Bank, encoded: StrictStr, config: SimulateConfig 
         _verify(transaction)
     if config.replace_recent_blockhash:
         transaction = _with_blockhash(transaction, bank.timeline.blockhash)
-    try:
-        execution = bank.simulate(transaction, verify=config.sig_verify)
-    except InvalidTransaction as error:
-        raise invalid_params(f"invalid transaction: {error}") from error
+    execution = bank.simulate(transaction, verify=config.sig_verify)
 
     result = _simulation(execution)
     if config.replace_recent_blockhash:
@@ -136,15 +133,8 @@ def _with_blockhash(transaction: VersionedTransaction, blockhash: Hash) -> Versi
     return VersionedTransaction.populate(new, transaction.signatures)
 
 
-def _send(bank: Bank, transaction: VersionedTransaction, *, keep_failure: bool) -> Execution:
-    try:
-        return bank.send(transaction, keep_failure=keep_failure)
-    except InvalidTransaction as error:
-        raise invalid_params(f"invalid transaction: {error}") from error
-
-
 def _send_with_preflight(bank: Bank, transaction: VersionedTransaction) -> str:
-    execution = _send(bank, transaction, keep_failure=False)
+    execution = bank.send(transaction, keep_failure=False)
     if execution.err is not None:
         message = f"Transaction simulation failed: {_describe(execution)}"
         raise RpcError(Code.PREFLIGHT_FAILURE, message, _simulation(execution))

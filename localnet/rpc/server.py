@@ -1,8 +1,7 @@
-"""HTTP and WebSocket connections. Both kinds are welcome on either port."""
+"""HTTP and WebSocket connections. Either port accepts both."""
 
 import asyncio
 import socket
-from collections import deque
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from functools import partial
@@ -16,7 +15,7 @@ from localnet.rpc.params import Methods
 from localnet.rpc.protocol import Code, RpcError, answer, error_reply
 from localnet.rpc.subscriptions import Subscriber, SubscriptionHub
 
-METHODS = Methods(accounts.methods, cluster.methods, history.methods, sending.methods)
+METHODS = Methods(accounts.methods | cluster.methods | history.methods | sending.methods)
 _CLOSE_SECONDS = 1.0
 # Pages in a browser may call a local network, as they may call a validator.
 _CORS = {"Access-Control-Allow-Origin": "*", "Access-Control-Allow-Headers": "*"}
@@ -29,29 +28,26 @@ class _Outbox:
         self.websocket = websocket
         self.unread = 0
         self._transport = transport
-        self._messages: deque[str] = deque()
-        self._waiting = asyncio.Event()
+        self._messages: asyncio.Queue[str] = asyncio.Queue()
 
     def put(self, message: str) -> None:
         if not self._transport.is_closing():
-            self._messages.append(message)
+            self._messages.put_nowait(message)
             self.unread += len(message)
-            self._waiting.set()
 
     def disconnect(self) -> None:
         """Drop the connection: a reader that silently missed notifications would never know to catch up."""
-        self._messages.clear()
+        while not self._messages.empty():
+            self._messages.get_nowait()
         self.unread = 0
         self._transport.abort()
 
     async def deliver(self) -> None:
         with suppress(ConnectionError):
-            while await self._waiting.wait():
-                self._waiting.clear()
-                while self._messages:
-                    message = self._messages.popleft()
-                    self.unread -= len(message)
-                    await self.websocket.send_str(message)
+            while True:
+                message = await self._messages.get()
+                self.unread -= len(message)
+                await self.websocket.send_str(message)
 
 
 class _Server:

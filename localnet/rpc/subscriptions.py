@@ -1,4 +1,4 @@
-"""Who is subscribed to what, and the notifications that they are owed."""
+"""WebSocket subscriptions and their notifications."""
 
 import itertools
 from collections.abc import Callable
@@ -145,7 +145,7 @@ class Subscriber:
             self._landed_already.append(record)
         return subscription.id
 
-    def unsubscribe(self, subscription_id: int) -> bool:
+    def unsubscribe(self, subscription_id: U64) -> bool:
         if subscription_id not in self._subscriptions:
             raise invalid_params("Invalid subscription id.")
         self._hub.remove(self._subscriptions.pop(subscription_id))
@@ -192,9 +192,5 @@ def root_subscribe(client: Subscriber) -> int:
     return client.subscribe("root")
 
 
-def _unsubscribe(client: Subscriber, subscription_id: U64) -> bool:
-    return client.unsubscribe(subscription_id)
-
-
 for _kind in get_args(Kind):
-    methods.add(_unsubscribe, f"{_kind}Unsubscribe")
+    methods.add(Subscriber.unsubscribe, f"{_kind}Unsubscribe")
