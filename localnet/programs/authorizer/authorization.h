@@ -26,8 +26,8 @@ static inline u64 authorization_size(u64 scope_length, u64 delegate_count) {
 // The scope and the delegates stay in the account's data.
 static inline Status take_authorization(Call *call, Account **account, Authorization *authorization) {
     Reader fields;
-    TRY(take_account(call, "authorization", account));
-    TRY(open_for_reading(*account, &AUTHORIZATION, &fields));
+    TRY(take_typed(call, "authorization", &AUTHORIZATION, account));
+    open_for_reading(*account, &fields);
     READ(&fields, authorization->bump);
     READ(&fields, authorization->grantor);
     READ(&fields, authorization->grantee);

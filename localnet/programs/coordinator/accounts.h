@@ -12,8 +12,7 @@ typedef struct {
 } RunAccounts;
 
 static inline Status take_run_accounts(Call *call, RunAccounts *accounts) {
-    TRY(take_account(call, "coordinator_instance", &accounts->instance_account));
-    TRY(load_instance(accounts->instance_account, &accounts->instance));
+    TRY(take_instance(call, &accounts->instance_account, &accounts->instance));
     TRY(take_account(call, "coordinator_account", &accounts->coordinator_account));
     return check_type(accounts->coordinator_account, &COORDINATOR_ACCOUNT);
 }

@@ -60,6 +60,12 @@ static inline Status check_exists(const Account *account) {
     return OK;
 }
 
+static inline Status take_typed(Call *call, const char *name, const AccountType *type, Account **account) {
+    TRY(take_account(call, name, account));
+    TRY(check_exists(*account));
+    return check_type(*account, type);
+}
+
 // A Borsh account whose encoding is always `size` bytes, so that a packed struct can be laid over it. It
 // starts with its discriminator and its PDA's bump, and zeros pad it to a multiple of eight bytes.
 typedef struct {
@@ -69,20 +75,15 @@ typedef struct {
 } FixedType;
 
 static inline Status take_fixed(Call *call, const FixedType *fixed, Account **account) {
-    TRY(take_account(call, fixed->name, account));
-    TRY(check_exists(*account));
-    TRY(check_type(*account, &fixed->type));
+    TRY(take_typed(call, fixed->name, &fixed->type, account));
     REQUIRE_OF(*account, *(*account)->size >= fixed->size, AccountDidNotDeserialize);
     return OK;
 }
 
-// Checks that a Borsh account exists and has this type, and points `fields` after its discriminator.
-static inline Status open_for_reading(const Account *account, const AccountType *type, Reader *fields) {
-    TRY(check_exists(account));
-    TRY(check_type(account, type));
+// Points `fields` after the discriminator.
+static inline void open_for_reading(const Account *account, Reader *fields) {
     *fields = (Reader){.at = account->data, .left = *account->size};
-    take(fields, sizeof type->discriminator);
-    return OK;
+    take(fields, sizeof(u64));
 }
 
 // Writes the discriminator, and points `fields` after it.

@@ -10,9 +10,7 @@ constexpr u64 SET_PAUSED = DISCRIMINATOR(0x5b3c7dc0b0e1a6da);
 constexpr u64 UPDATE_CLIENT_VERSION = DISCRIMINATOR(0xc1152e3c33020dfb);
 
 static inline Status take_coordinator_account(Call *call, Account **account) {
-    TRY(take_account(call, "coordinator_account", account));
-    TRY(check_exists(*account));
-    return check_type(*account, &COORDINATOR_ACCOUNT);
+    return take_typed(call, "coordinator_account", &COORDINATOR_ACCOUNT, account);
 }
 
 static inline Status take_coordinator_program(Call *call) {

@@ -1,8 +1,8 @@
-// An epoch's beginning and its end.
+// An epoch's beginning, its end and its rewards.
 #pragma once
 
 #include "coordinator/rules/checkpoint.h"
-#include "coordinator/rules/rewards.h"
+#include "coordinator/rules/clients.h"
 
 // Whether anyone who finished the last epoch, and so holds the model, has joined the next.
 static inline bool has_returning_client(const Epoch *epoch, const Roster *roster) {
@@ -46,6 +46,22 @@ static inline void pause(Run *run) {
     withdraw_all(&run->epoch);
     run->epoch.cold_start_epoch = true;
     enter(run, PAUSED);
+}
+
+// Rewards are points: this program moves no tokens.
+// Those still healthy share the rate equally, whatever they did, and the remainder is lost.
+// Nobody is slashed: that takes an ejected client, and no instruction ejects one.
+static inline void award_points(const Epoch *epoch, Roster *roster) {
+    if (epoch->client_count == 0) return;
+    u64 share = roster->current_epoch_rates.earning_rate_total_shared / epoch->client_count;
+
+    u64 index = 0;
+    for (u64 i = 0; i < roster->client_count; i++) {
+        RosterClient *client = &roster->clients[i];
+        if (!is_client_at(epoch, index, &client->id.signer)) continue;
+        if (epoch->clients[index].state == HEALTHY) client->earned = add_u64(client->earned, share);
+        index++;
+    }
 }
 
 static inline void end_epoch(Run *run) {

@@ -18,15 +18,16 @@ typedef struct {
 
 #define INSTANCE_PDA(instance) PDA(&(instance).bump, TEXT("coordinator"), (instance).run_id)
 
-static inline Status load_instance(const Account *account, Instance *instance) {
+static inline Status take_instance(Call *call, Account **account, Instance *instance) {
     Reader fields;
-    TRY(open_for_reading(account, &INSTANCE, &fields));
+    TRY(take_typed(call, "coordinator_instance", &INSTANCE, account));
+    open_for_reading(*account, &fields);
     READ(&fields, instance->bump);
     READ(&fields, instance->main_authority);
     READ(&fields, instance->join_authority);
     READ(&fields, instance->coordinator_account);
     read_string(&fields, &instance->run_id);
-    REQUIRE_OF(account, !fields.failed, AccountDidNotDeserialize);
+    REQUIRE_OF(*account, !fields.failed, AccountDidNotDeserialize);
     return OK;
 }
 

@@ -52,8 +52,7 @@ static Status handle_run_update(Call *call) {
     Instance instance;
     TRY(take_signer(call, "authority", &authority));
     TRY(take_fixed(call, &PAID_RUN, &account));
-    TRY(take_account(call, "coordinator_instance", &instance_account));
-    TRY(load_instance(instance_account, &instance));
+    TRY(take_instance(call, &instance_account, &instance));
     TRY(take_coordinator_account(call, &coordinator));
     TRY(take_coordinator_program(call));
 
