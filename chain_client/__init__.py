@@ -28,22 +28,19 @@ if TYPE_CHECKING:
     from chain_client.chain.errors import OutcomeUnknown
     from chain_client.chain.programs.authorizer import Authorization
     from chain_client.chain.programs.mining_pool.summary import PoolInfo, PoolRewards, Position
-    from chain_client.client import Client
-    from chain_client.client.pools import Depositors
-    from chain_client.client.runs import RunRewards
-    from chain_client.client.session import Receipt
+    from chain_client.client import Client, Depositors, Receipt, RunRewards
 else:
     # Solana's libraries are slow to import, and decoding an account needs none of them.
     _LAZY = {
         "Authorization": "chain.programs.authorizer",
         "Client": "client",
-        "Depositors": "client.pools",
+        "Depositors": "client",
         "OutcomeUnknown": "chain.errors",
         "PoolInfo": "chain.programs.mining_pool.summary",
         "PoolRewards": "chain.programs.mining_pool.summary",
         "Position": "chain.programs.mining_pool.summary",
-        "Receipt": "client.session",
-        "RunRewards": "client.runs",
+        "Receipt": "client",
+        "RunRewards": "client",
     }
 
     def __getattr__(name: str) -> type:

@@ -49,6 +49,14 @@ def own_address(path: Path | None) -> Pubkey | None:
         return None
 
 
+def to_key(key: Pubkey | str) -> Pubkey:
+    try:
+        return key if isinstance(key, Pubkey) else Pubkey.from_string(key.strip())
+    except ValueError:
+        # The text is not quoted: it may be a secret key, pasted by mistake.
+        raise UserError("that is not a public key; give 32 bytes in base58, about 44 characters") from None
+
+
 def read_wallet(path: Path) -> Keypair:
     """The wallet in that file, ignoring the environment."""
     if _LOOKS_LIKE_A_KEY.fullmatch(str(path)):

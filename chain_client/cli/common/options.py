@@ -12,8 +12,7 @@ import typer
 from solders.pubkey import Pubkey
 
 from chain_client.chain.rpc.endpoint import unquoted
-from chain_client.chain.wallet import read_wallet
-from chain_client.client.session import to_key
+from chain_client.chain.wallet import read_wallet, to_key
 from chain_client.errors import UserError
 
 DEFAULT_RPC = "localhost"

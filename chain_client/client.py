@@ -1,0 +1,306 @@
+"""An async client for scripts. It runs the commands' own checks, but prints nothing and never asks."""
+
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass
+from decimal import Decimal
+from functools import cached_property
+from pathlib import Path
+from typing import Literal, Self
+
+from solders.keypair import Keypair
+from solders.pubkey import Pubkey
+from solders.signature import Signature
+
+from chain_client.chain.amounts import Amount
+from chain_client.chain.errors import ProgramError
+from chain_client.chain.program_ids import Programs
+from chain_client.chain.programs import grants, run_admin
+from chain_client.chain.programs.authorizer import Authorization, NotAuthorized, read_authorization
+from chain_client.chain.programs.coordinator.checkpoint import report_upload
+from chain_client.chain.programs.coordinator.list_runs import joinable_runs, require_joinable
+from chain_client.chain.programs.coordinator.run import Run
+from chain_client.chain.programs.mining_pool import admin, lender
+from chain_client.chain.programs.mining_pool.depositors import MAX_TRANSACTIONS, rank
+from chain_client.chain.programs.mining_pool.state import list_pools, read_pool
+from chain_client.chain.programs.mining_pool.summary import PoolInfo, Position, position, summarise
+from chain_client.chain.programs.prepared_tx import PreparedTx
+from chain_client.chain.programs.treasurer import Treasury
+from chain_client.chain.rpc.connection import Connection
+from chain_client.chain.rpc.endpoint import Endpoint
+from chain_client.chain.tx.fees import DEFAULT_CAP, Fees
+from chain_client.chain.tx.sender import Sender
+from chain_client.chain.wallet import load_wallet, to_key
+from chain_client.errors import UserError
+from chain_client.protocol.state import CoordinatorAccount
+
+Key = Pubkey | str
+ProgramName = Literal["coordinator", "authorizer", "treasurer", "mining_pool"]
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """What a transaction did, or in a dry run would do."""
+
+    # None if nothing was sent: in a dry run, or for a claim when nothing is owed.
+    signature: Signature | None
+    # The tokens moved, in whole tokens: 0 and None if there were none.
+    amount: Decimal
+    mint: Pubkey | None
+    # What the command would have shown before it asked.
+    cautions: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class RunRewards:
+    """One wallet's rewards, in whole tokens. `claimable` is the part of `owed` that the vault can pay."""
+
+    mint: Pubkey
+    earned: Decimal
+    claimed: Decimal
+    owed: Decimal
+    claimable: Decimal
+
+
+@dataclass(frozen=True)
+class Depositors:
+    # Largest deposit first.
+    positions: tuple[Position, ...]
+    # Why some are missing, if any are.
+    gap: str | None
+
+
+class Client:
+    """Use it in `async with`. Amounts are in whole tokens, both ways. Calls may run concurrently.
+
+    A call that sends returns once confirmed. Every `UserError` but `OutcomeUnknown` means that nothing was
+    done, unless `delegate` says how far it got. The wallet is found as the commands find it, when first
+    needed.
+    """
+
+    def __init__(
+        self,
+        rpc: str = "localhost",
+        wallet: Keypair | Path | str | None = None,
+        *,
+        ws_rpc: str | None = None,
+        fallback_rpcs: Sequence[str] = (),
+        priority_fee: int | None = None,
+        max_priority_fee: int = DEFAULT_CAP,
+        compute_unit_limit: int | None = None,
+        program_ids: Mapping[ProgramName, Key] | None = None,
+    ) -> None:
+        self._wallet = wallet
+        self._fees = Fees(priority_fee, max_priority_fee, compute_unit_limit)
+        programs = Programs(**{name: to_key(key) for name, key in (program_ids or {}).items()})
+        urls = [fallback_rpcs] if isinstance(fallback_rpcs, str) else fallback_rpcs
+        fallbacks = [Endpoint.parse(url, suffix=f"-{place}") for place, url in enumerate(urls, 2)]
+        self._connection = Connection(Endpoint.parse(rpc, ws_rpc), *fallbacks, programs=programs)
+
+    async def __aenter__(self) -> Self:
+        await self._connection.__aenter__()
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self._connection.__aexit__(*exception)
+
+    @property
+    def address(self) -> Pubkey:
+        """The wallet's public key."""
+        return self._sender.payer.pubkey()
+
+    # Runs and their rewards
+
+    async def read_run(self, run_id: str) -> CoordinatorAccount:
+        return await (await self._run(run_id)).read()
+
+    async def follow_run(self, run_id: str) -> AsyncGenerator[CoordinatorAccount, None]:
+        """The current state, then each newer one seen, through any outage. States can be skipped."""
+        async with aclosing((await self._run(run_id)).follow()) as states:
+            async for state in states:
+                yield state
+
+    async def claim_run(self, run_id: str, *, dry_run: bool = False) -> Receipt:
+        """Take what this wallet has earned by training, as far as the run's vault can pay."""
+        treasury = await Treasury.require(await self._run(run_id))
+        return await self._execute(await treasury.claim(self.address), dry_run)
+
+    async def fund_run(self, run_id: str, amount: Amount, *, dry_run: bool = False) -> Receipt:
+        """Add to the vault that pays a run's clients. The tokens cannot be taken back."""
+        treasury = await Treasury.require(await self._run(run_id))
+        return await self._execute(await treasury.top_up(self.address, amount), dry_run)
+
+    async def run_rewards(self, run_id: str, wallet: Key | None = None) -> RunRewards:
+        """The rewards of `wallet`, which defaults to this one."""
+        treasury = await Treasury.require(await self._run(run_id))
+        found = await treasury.rewards(self._address_of(wallet))
+        amounts = map(treasury.mint.tokens, (found.earned, found.claimed, found.owed, found.claimable))
+        return RunRewards(treasury.mint.address, *amounts)
+
+    async def set_rates(
+        self, run_id: str, *, earning: Amount | None = None, slashing: Amount | None = None
+    ) -> Signature:
+        """From the next epoch on. In whole tokens, or in points if the run has no treasurer."""
+        if earning is None and slashing is None:
+            raise UserError("there is nothing to change; give earning, slashing, or both")
+        return await run_admin.set_rates(self._sender, await self._run(run_id), earning, slashing)
+
+    async def pause_run(self, run_id: str) -> Signature:
+        """A pause in mid-epoch cancels that epoch's rewards."""
+        return await run_admin.set_paused(self._sender, await self._run(run_id), True)
+
+    async def resume_run(self, run_id: str) -> Signature:
+        """Also starts a run that has never been started."""
+        return await run_admin.set_paused(self._sender, await self._run(run_id), False)
+
+    async def close_run(self, run_id: str, *, dry_run: bool = False) -> Receipt:
+        """Delete a halted run, and take back its rent."""
+        return await self._execute(await run_admin.closing(await self._run(run_id), self.address), dry_run)
+
+    async def tick(self, run_id: str) -> Signature:
+        return await self._sender.send([(await self._run(run_id)).tick(self.address)])
+
+    async def checkpoint(self, run_id: str, repo: str, revision: str | None = None) -> Signature:
+        """Tell a run where its model was uploaded. Only a client of the epoch may."""
+        return await report_upload(self._sender, run_id, repo, revision)
+
+    # Who may join. An `authorizer` is the key that made the wallet its delegate, if one did.
+
+    async def list_runs(
+        self, *, authorizer: Key | None = None, join_authority: Key | None = None
+    ) -> list[str]:
+        """The ids of the active runs that this wallet may join, with those waiting for members first."""
+        keys = _optional_key(authorizer), _optional_key(join_authority)
+        return [run.run_id for run, _ in await joinable_runs(self._connection, self.address, *keys)]
+
+    async def can_join(
+        self, run_id: str, wallet: Key | None = None, *, authorizer: Key | None = None
+    ) -> bool:
+        """Whether the run has room, and the wallet is authorized and not already training there."""
+        run, user = await self._run(run_id), self._address_of(wallet)
+        try:
+            await require_joinable(run, (await run.read()).state, user, _optional_key(authorizer))
+        except NotAuthorized:
+            return False
+        return True
+
+    async def read_authorization(self, join_authority: Key, grantee: Key) -> Authorization | None:
+        return await read_authorization(self._connection, to_key(join_authority), to_key(grantee))
+
+    async def authorize(self, grantee: Key) -> Signature | None:
+        """Let `grantee` join every run whose join authority is this wallet. None if it already could."""
+        return await grants.authorize(self._sender, to_key(grantee))
+
+    async def deauthorize(self, grantee: Key) -> Signature | None:
+        """Deactivate `grantee`'s authorization, for its delegates too. None if it was inactive already."""
+        return await grants.withdraw(self._sender, to_key(grantee))
+
+    async def delegate(
+        self, join_authority: Key, wallets: Sequence[Key], *, clear: bool = False
+    ) -> list[Pubkey]:
+        """Extend this wallet's authorization, and return all its delegates. Safe to repeat."""
+        added = [to_key(wallet) for wallet in wallets]
+        return (await grants.delegate(self._sender, to_key(join_authority), added, clear))[0]
+
+    # Mining pools
+
+    async def list_pools(self) -> list[PoolInfo]:
+        return [summarise(pool) for pool in await list_pools(self._connection)]
+
+    async def read_pool(self, index: int) -> PoolInfo:
+        return summarise(await read_pool(self._connection, index))
+
+    async def position(self, index: int, wallet: Key | None = None) -> Position:
+        """The deposit and rewards of `wallet`, which defaults to this one."""
+        pool = await read_pool(self._connection, index)
+        return position(pool, await pool.lender(self._address_of(wallet)))
+
+    async def depositors(self, index: int, *, max_transactions: int = MAX_TRANSACTIONS) -> Depositors:
+        """Found in the pool's history, at about three transactions a second on a remote RPC."""
+        pool = await read_pool(self._connection, index)
+        ranking = await rank(pool, max_transactions)
+        # The search can take minutes, and the deposits found must not exceed the pool's total.
+        pool = await read_pool(self._connection, index)
+        return Depositors(tuple(position(pool, each) for each in ranking.lenders), ranking.gap_in(pool))
+
+    async def deposit(self, index: int, amount: Amount, *, dry_run: bool = False) -> Receipt:
+        """A deposit cannot be withdrawn, and the pool's authority can take it."""
+        pool = await read_pool(self._connection, index)
+        try:
+            return await self._execute(await lender.deposit(pool, self.address, amount), dry_run)
+        except ProgramError as error:
+            if error.name != "AccountAlreadyInUse":
+                raise
+        # A concurrent first deposit opened the wallet's account, which made this one fail as a whole.
+        return await self._execute(await lender.deposit(pool, self.address, amount), dry_run)
+
+    async def claim_pool(self, index: int, amount: Amount | None = None, *, dry_run: bool = False) -> Receipt:
+        """Without an amount, all that can be claimed now."""
+        pool = await read_pool(self._connection, index)
+        return await self._execute(await lender.claim(pool, self.address, amount), dry_run)
+
+    async def create_pool(
+        self, index: int, mint: Key, *, cap: Amount = 0, metadata: str = "", dry_run: bool = False
+    ) -> Receipt:
+        """This wallet becomes its authority."""
+        transaction = await admin.create(self._connection, self.address, index, to_key(mint), cap, metadata)
+        return await self._execute(transaction, dry_run)
+
+    async def update_pool(
+        self,
+        index: int,
+        *,
+        cap: Amount | None = None,
+        frozen: bool | None = None,
+        metadata: str | None = None,
+        reward_mint: Key | None = None,
+        dry_run: bool = False,
+    ) -> Receipt:
+        """A `reward_mint` enables claiming, which cannot be undone."""
+        pool, mint = await read_pool(self._connection, index), _optional_key(reward_mint)
+        transaction = await admin.update(
+            pool, self.address, cap=cap, frozen=frozen, metadata=metadata, reward_mint=mint
+        )
+        return await self._execute(transaction, dry_run)
+
+    async def extract(self, index: int, amount: Amount | None = None, *, dry_run: bool = False) -> Receipt:
+        """Take deposits out, as the authority. Without an amount, all that the vault holds."""
+        pool = await read_pool(self._connection, index)
+        return await self._execute(await admin.extract(pool, self.address, amount), dry_run)
+
+    async def fund_pool(
+        self, index: int, amount: Amount, *, reward_mint: Key | None = None, dry_run: bool = False
+    ) -> Receipt:
+        """Pay rewards in. The first time, the authority gives `reward_mint`, which enables claiming."""
+        pool, mint = await read_pool(self._connection, index), _optional_key(reward_mint)
+        return await self._execute(await admin.fund(pool, self.address, amount, mint), dry_run)
+
+    def _address_of(self, wallet: Key | None) -> Pubkey:
+        return self.address if wallet is None else to_key(wallet)
+
+    async def _run(self, run_id: str) -> Run:
+        return await Run.find(self._connection, run_id)
+
+    @cached_property
+    def _sender(self) -> Sender:
+        wallet = self._wallet
+        if not isinstance(wallet, Keypair):
+            wallet = load_wallet(None if wallet is None else Path(wallet))
+        return Sender(self._connection, wallet, self._fees)
+
+    async def _execute(self, transaction: PreparedTx, dry_run: bool) -> Receipt:
+        signature = None
+        if transaction.instructions:
+            await transaction.require_sol(self._sender)
+            if dry_run:
+                await self._sender.simulate(transaction.instructions)
+            else:
+                signature = await self._sender.send(transaction.instructions)
+        mint, cautions = transaction.mint, tuple(transaction.cautions)
+        if mint is None:
+            return Receipt(signature, Decimal(0), None, cautions)
+        return Receipt(signature, mint.tokens(transaction.units), mint.address, cautions)
+
+
+def _optional_key(key: Key | None) -> Pubkey | None:
+    return None if key is None else to_key(key)
