@@ -15,8 +15,15 @@ from solders.signature import Signature
 from chain_client.chain.amounts import Amount
 from chain_client.chain.errors import ProgramError
 from chain_client.chain.program_ids import Programs
-from chain_client.chain.programs import grants, run_admin
-from chain_client.chain.programs.authorizer import Authorization, NotAuthorized, read_authorization
+from chain_client.chain.programs import run_admin
+from chain_client.chain.programs.authorizer import (
+    Authorization,
+    Grant,
+    NotAuthorized,
+    authorize,
+    delegate,
+    revoke,
+)
 from chain_client.chain.programs.coordinator.checkpoint import report_upload
 from chain_client.chain.programs.coordinator.list_runs import joinable_runs, require_joinable
 from chain_client.chain.programs.coordinator.run import Run
@@ -185,22 +192,22 @@ class Client:
         return True
 
     async def read_authorization(self, join_authority: Key, grantee: Key) -> Authorization | None:
-        return await read_authorization(self._connection, to_key(join_authority), to_key(grantee))
+        return await Grant(self._connection, to_key(join_authority), to_key(grantee)).read()
 
     async def authorize(self, grantee: Key) -> Signature | None:
         """Let `grantee` join every run whose join authority is this wallet. None if it already could."""
-        return await grants.authorize(self._sender, to_key(grantee))
+        return await authorize(self._sender, to_key(grantee))
 
     async def deauthorize(self, grantee: Key) -> Signature | None:
         """Deactivate `grantee`'s authorization, for its delegates too. None if it was inactive already."""
-        return await grants.withdraw(self._sender, to_key(grantee))
+        return await revoke(self._sender, to_key(grantee))
 
     async def delegate(
         self, join_authority: Key, wallets: Sequence[Key], *, clear: bool = False
     ) -> list[Pubkey]:
         """Extend this wallet's authorization, and return all its delegates. Safe to repeat."""
         added = [to_key(wallet) for wallet in wallets]
-        return (await grants.delegate(self._sender, to_key(join_authority), added, clear))[0]
+        return (await delegate(self._sender, to_key(join_authority), added, clear))[0]
 
     # Mining pools
 

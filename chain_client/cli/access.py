@@ -7,8 +7,8 @@ import typer
 from solders.pubkey import Pubkey
 from solders.signature import Signature
 
-from chain_client.chain.programs import authorizer, grants
-from chain_client.chain.programs.authorizer import EVERYONE
+from chain_client.chain.programs import authorizer
+from chain_client.chain.programs.authorizer import EVERYONE, Grant
 from chain_client.chain.programs.coordinator.list_runs import require_joinable
 from chain_client.chain.programs.coordinator.run import Run
 from chain_client.chain.rpc.connection import Connection
@@ -36,7 +36,7 @@ JoinAuthority = Annotated[Pubkey, key_option("The key that authorizes clients.",
 @chain_command
 async def join_authorization_create(sender: Sender, grantee: Grantee, as_json: Json = False) -> None:
     """Allow a wallet to join every run whose join authority is yours. Safe to repeat."""
-    signature = await grants.authorize(sender, grantee)
+    signature = await authorizer.authorize(sender, grantee)
     verdict = f"{'Anyone' if grantee == EVERYONE else grantee} may {'now' if signature else 'already'} join"
     _report_grant(sender, grantee, signature, f"{verdict} the runs of {sender.payer.pubkey()}.", as_json)
 
@@ -44,8 +44,8 @@ async def join_authorization_create(sender: Sender, grantee: Grantee, as_json: J
 @chain_command
 async def join_authorization_delete(sender: Sender, grantee: Grantee, as_json: Json = False) -> None:
     """Revoke an authorization, for its delegates too. Clients that have already joined stay."""
-    public = await authorizer.read_authorization(sender.connection, sender.payer.pubkey(), EVERYONE)
-    signature = await grants.withdraw(sender, grantee)
+    public = await Grant(sender.connection, sender.payer.pubkey(), EVERYONE).read()
+    signature = await authorizer.revoke(sender, grantee)
     who, state = "everyone" if grantee == EVERYONE else grantee, "is now" if signature else "was already"
     _report_grant(sender, grantee, signature, f"The authorization of {who} {state} revoked.", as_json)
     if grantee != EVERYONE and public and public.active:
@@ -62,8 +62,8 @@ async def join_authorization_read(
     as_json: Json = False,
 ) -> None:
     """Show an authorization and its delegates."""
-    found = await authorizer.require_authorization(connection, join_authority, grantee or EVERYONE)
-    address = _address(connection, found.grantor, found.grantee)
+    grant = Grant(connection, join_authority, grantee or EVERYONE)
+    found, address = await grant.require(), grant.address
     document = {"authorization": address, "grantor": found.grantor, "grantee": found.grantee}
     rows = {
         "Authorization": address,
@@ -101,8 +101,8 @@ async def join_authorization_delegate(
     if not added and (more or not clear):
         raise typer.BadParameter("give --delegates-added KEY..., or --delegates-clear")
     keys = [parse_key(key) for key in re.findall(r"[^\s,]+", " ".join([*(added or ()), *(more or ())]))]
-    delegates, signatures = await grants.delegate(sender, join_authority, keys, clear)
-    address = _address(sender.connection, join_authority, sender.payer.pubkey())
+    delegates, signatures = await authorizer.delegate(sender, join_authority, keys, clear)
+    address = Grant(sender.connection, join_authority, sender.payer.pubkey()).address
     document = {"authorization": address, "delegates": delegates, "signatures": signatures}
     report(as_json, document, aligned({"Authorization": address, "Delegates": len(delegates)}))
 
@@ -131,14 +131,10 @@ async def can_join(
     report(as_json, answer, [f"{user} can join run {run_id!r}, which is {state.coordinator.run_state}."])
 
 
-def _address(connection: Connection, grantor: Pubkey, grantee: Pubkey) -> Pubkey:
-    return authorizer.authorization_address(grantor, grantee, program=connection.programs.authorizer)
-
-
 def _report_grant(
     sender: Sender, grantee: Pubkey, signature: Signature | None, summary: str, as_json: bool
 ) -> None:
     grantor = sender.payer.pubkey()
-    address = _address(sender.connection, grantor, grantee)
+    address = Grant(sender.connection, grantor, grantee).address
     document = {"authorization": address, "grantor": grantor, "grantee": grantee, "signature": signature}
     report(as_json, document, [summary, *aligned({"Authorization": address, "Transaction": signature})])

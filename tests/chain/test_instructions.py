@@ -105,16 +105,19 @@ def test_no_metadata_is_too_wild_to_send():
 
 
 def build_authorizer(name, keys, params):
+    # Every example is about the authorization that the first one creates.
+    first = AUTHORIZER["instructions"][0]["examples"][0]
+    grant = authorizer.Grant(OFFLINE, key(first["account_keys"][1]), key(first["params"]["grantee"]))
     match name:
         case "authorization_create":
-            return authorizer.create(*keys[:2], key(params["grantee"]), bytes.fromhex(params["scope"]))
+            return grant.create(keys[0])
         case "authorization_grantor_update":
-            return authorizer.set_active(*keys, params["active"])
+            return grant.set_active(params["active"])
         case "authorization_grantee_update":
             added = [key(text) for text in params["delegates_added"]]
-            return authorizer.delegate(*keys[:3], added, params["delegates_clear"])
+            return grant.add_delegates(keys[0], added, params["delegates_clear"])
     accounts = dict(zip(("grantor", "spill", "authorization"), keys, strict=False))
-    return authorizer.PROGRAM.instruction(name, accounts, params={})
+    return OFFLINE.programs.authorizer.instruction(name, accounts, params={})
 
 
 @pytest.mark.parametrize("entry", AUTHORIZER["instructions"], ids=lambda entry: entry["name"])
@@ -124,7 +127,7 @@ def test_authorizer_instruction(entry):
         instruction = build_authorizer(entry["name"], keys, example["params"])
         assert str(instruction.program_id) == AUTHORIZER["program_id"]
         assert instruction.data.hex() == example["data_hex"]
-        assert authorizer.PROGRAM.instruction_name(instruction.data) == entry["name"]
+        assert OFFLINE.programs.authorizer.instruction_name(instruction.data) == entry["name"]
         assert [(meta.pubkey, meta.is_signer, meta.is_writable) for meta in instruction.accounts] == [
             (address, account["signer"], account["writable"])
             for address, account in zip(keys, entry["accounts"], strict=True)
@@ -134,8 +137,8 @@ def test_authorizer_instruction(entry):
 def test_authorization_account():
     example = AUTHORIZER["accounts"][0]["example"]
     values = example["values"]
-    account = Account(1, bytes.fromhex(example["data_hex"]), authorizer.PROGRAM.address)
-    assert authorizer.decode_authorization(account) == authorizer.Authorization(
+    account = Account(1, bytes.fromhex(example["data_hex"]), OFFLINE.programs.authorizer.address)
+    assert authorizer.decode_authorization(account, OFFLINE.programs.authorizer) == authorizer.Authorization(
         values["bump"],
         key(values["grantor"]),
         key(values["grantee"]),
@@ -151,11 +154,11 @@ def test_authorization_account():
 )
 def test_authorization_address(case):
     _, grantor, grantee, scope = map(bytes.fromhex, case["seeds_hex"])
-    assert str(authorizer.authorization_address(Pubkey(grantor), Pubkey(grantee), scope)) == case["address"]
+    assert str(authorizer.Grant(OFFLINE, Pubkey(grantor), Pubkey(grantee), scope).address) == case["address"]
 
 
 @pytest.mark.parametrize(
     "error", AUTHORIZER["errors"] + ABI["framework_errors"], ids=lambda error: error["name"]
 )
 def test_authorizer_error(error):
-    assert authorizer.PROGRAM.error(error["code"])[0] == error["name"]
+    assert OFFLINE.programs.authorizer.error(error["code"])[0] == error["name"]

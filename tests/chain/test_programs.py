@@ -8,7 +8,7 @@ from spl.token.constants import TOKEN_PROGRAM_ID
 
 from chain_client.chain.errors import InsufficientFunds, ProgramError, RunNotFound
 from chain_client.chain.program_ids import MAINNET_MINING_POOL, Programs
-from chain_client.chain.programs import grants, run_admin
+from chain_client.chain.programs import authorizer, run_admin
 from chain_client.chain.programs.coordinator.list_runs import joinable_runs
 from chain_client.chain.programs.coordinator.run import Run
 from chain_client.chain.programs.token import read_token_account
@@ -54,9 +54,9 @@ async def test_everything_follows_the_program_ids(moved):
     settings = {"open_to_all": True, "start": True, "mint": token.address, "client_version": "v" * 96}
     run = (await run_admin.create_run(sender, "r" * 32, SAMPLE.config, SAMPLE.model, **settings)).run
     assert [found for found, _ in await joinable_runs(moved, me, None, None)] == [run]
-    assert await grants.authorize(sender, me)
-    assert (await grants.delegate(sender, me, [token.address]))[0] == [token.address]
-    assert await grants.withdraw(sender, me)
+    assert await authorizer.authorize(sender, me)
+    assert (await authorizer.delegate(sender, me, [token.address]))[0] == [token.address]
+    assert await authorizer.revoke(sender, me)
     treasury = await Treasury.require(await Run.find(moved, run.run_id))
     assert (treasury.main_authority, treasury.index) == (me, default_index(run.run_id))
 

@@ -9,9 +9,9 @@ from solders.pubkey import Pubkey
 
 from chain_client.chain.errors import RunNotFound
 from chain_client.chain.programs import authorizer
+from chain_client.chain.programs.authorizer import authorize
 from chain_client.chain.programs.coordinator import history
 from chain_client.chain.programs.coordinator.run import Run
-from chain_client.chain.programs.grants import authorize
 from chain_client.chain.rpc import subscription
 from chain_client.errors import UserError
 from chain_client.protocol.bloom import Bloom
@@ -147,7 +147,8 @@ async def test_authorizations(owner, connection):
         Pubkey.from_bytes(bytes(range(32))),
     )
     key = master.payer.pubkey()
-    address = authorizer.authorization_address(grantor, key)
+    grant = authorizer.Grant(connection, grantor, key)
+    address = grant.address
 
     def find(*keys):
         return authorizer.find_authorization(connection, grantor, *keys)
@@ -159,13 +160,13 @@ async def test_authorizations(owner, connection):
     assert await find(key) == address
     with pytest.raises(UserError, match="not made it a delegate"):
         await find(user, key)
-    await master.send([authorizer.delegate(key, key, address, [user])])
+    await master.send([grant.add_delegates(key, [user], clear=False)])
     assert await find(user, key) == address
-    await owner.send([authorizer.set_active(grantor, address, False)])
-    with pytest.raises(UserError, match="switched off"):
+    await owner.send([grant.set_active(False)])
+    with pytest.raises(UserError, match="revoked"):
         await find(user, key)
     await authorize(owner, authorizer.EVERYONE)
-    assert await find(user, key) == authorizer.authorization_address(grantor, authorizer.EVERYONE)
+    assert await find(user, key) == authorizer.Grant(connection, grantor, authorizer.EVERYONE).address
 
 
 async def tick_until(run, sender, state):

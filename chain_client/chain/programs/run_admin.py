@@ -11,9 +11,8 @@ from spl.token.constants import ACCOUNT_LEN
 from chain_client.chain.amounts import Amount, parse_amount
 from chain_client.chain.errors import OutcomeUnknown, ProgramError
 from chain_client.chain.funds import format_sol, require_funds
-from chain_client.chain.programs import authorizer
+from chain_client.chain.programs.authorizer import EVERYONE, Grant
 from chain_client.chain.programs.coordinator.run import INSTANCE_SIZE, Run, check_text, instance_address
-from chain_client.chain.programs.grants import prepare_grant
 from chain_client.chain.programs.prepared_tx import PreparedTx
 from chain_client.chain.programs.token import read_mint
 from chain_client.chain.programs.treasurer import RUN_SIZE, Treasury, default_index, treasury_address
@@ -62,7 +61,7 @@ async def create_run(
     if open_to_all and run.join_authority != owner:
         raise UserError(
             "only the join authority can open a run; drop --open, and have it run "
-            f"`chain-client join-authorization-create --authorizer {authorizer.EVERYONE}`"
+            f"`chain-client join-authorization-create --authorizer {EVERYONE}`"
         )
     if treasurer_index is not None and mint is None:
         raise UserError("--treasurer-index is of no use alone; give --treasurer-collateral-mint, or neither")
@@ -76,7 +75,7 @@ async def create_run(
     treasury = None if mint is None else await _new_treasury(run, mint, treasurer_index)
     builder = treasury or run
 
-    opening, opening_rent = await prepare_grant(sender, authorizer.EVERYONE) if open_to_all else ([], 0)
+    opening, opening_rent = await Grant(connection, owner, EVERYONE).activation() if open_to_all else ([], 0)
     account_rent = await connection.rent(ACCOUNT_SIZE)
     sizes = (INSTANCE_SIZE, RUN_SIZE, ACCOUNT_LEN) if treasury else (INSTANCE_SIZE,)
     rent = account_rent + sum([await connection.rent(size) for size in sizes])

@@ -7,7 +7,8 @@ import typer
 from solders.pubkey import Pubkey
 
 from chain_client.chain.funds import format_sol
-from chain_client.chain.programs import authorizer, run_admin
+from chain_client.chain.programs import run_admin
+from chain_client.chain.programs.authorizer import EVERYONE, Grant
 from chain_client.chain.programs.coordinator.run import Run
 from chain_client.chain.programs.run_update import Changes, plan_update
 from chain_client.chain.tx.sender import Sender
@@ -45,7 +46,7 @@ async def create_run(
     file = checked_run_file(config_path) if config_path else None
     _warn_of_another_client(client_version)
     authority = join_authority or sender.payer.pubkey()
-    public = await authorizer.read_authorization(sender.connection, authority, authorizer.EVERYONE)
+    public = await Grant(sender.connection, authority, EVERYONE).read()
     created = await run_admin.create_run(
         sender,
         run_id,
