@@ -24,9 +24,8 @@ from chain_client.chain.programs.authorizer import (
     delegate,
     revoke,
 )
-from chain_client.chain.programs.coordinator.checkpoint import report_upload
 from chain_client.chain.programs.coordinator.list_runs import joinable_runs, require_joinable
-from chain_client.chain.programs.coordinator.run import Run
+from chain_client.chain.programs.coordinator.run import Run, report_upload
 from chain_client.chain.programs.mining_pool import admin, lender
 from chain_client.chain.programs.mining_pool.depositors import MAX_TRANSACTIONS, rank
 from chain_client.chain.programs.mining_pool.state import list_pools, read_pool

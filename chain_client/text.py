@@ -17,13 +17,11 @@ class UnreadableFile(UserError):
         self.missing = missing
 
 
-def as_text(content: bytes) -> str:
-    """Decodes UTF-8, UTF-16 or UTF-32, with every line ending as "\\n". Raises `UnicodeDecodeError`."""
-    return io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content)).read()
-
-
 def read_text(path: Path, max_bytes: int, kind: str) -> str:
-    """Raises `UnreadableFile`. `kind` says what the file should be, as in "a wallet"."""
+    """Reads UTF-8, UTF-16 or UTF-32, with every line ending as "\\n". Raises `UnreadableFile`.
+
+    `kind` says what the file should be, as in "a wallet".
+    """
     try:
         # Path.expanduser raises on an unknown user.
         with open(os.path.expanduser(path), "rb") as file:  # noqa: PTH111, PTH123
@@ -34,7 +32,7 @@ def read_text(path: Path, max_bytes: int, kind: str) -> str:
     if len(content) > max_bytes:
         raise UnreadableFile(path, f"is over {max_bytes >> 10:,} KiB, too large for {kind}; check the path")
     try:
-        return as_text(content)
+        return io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content)).read()
     except UnicodeDecodeError as error:
         line = len(error.object[: error.start + 1].splitlines())
         raise UnreadableFile(path, f"line {line} is not UTF-8; save the file as UTF-8") from None

@@ -17,6 +17,6 @@ class Finding:
 
 
 class RunFileError(UserError):
-    def __init__(self, path: Path, faults: Sequence[Finding]) -> None:
-        super().__init__(f"{path}: {'; '.join(map(str, faults))}")
-        self.faults = tuple(faults)
+    def __init__(self, path: Path, errors: Sequence[Finding]) -> None:
+        super().__init__(f"{path}: {'; '.join(map(str, errors))}")
+        self.errors = tuple(errors)

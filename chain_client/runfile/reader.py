@@ -1,4 +1,4 @@
-"""Reading a run file."""
+"""Reading a run file, and the data.toml that says what a data server serves."""
 
 import tomllib
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from chain_client.idl.document import defined, read
-from chain_client.protocol.model import Model
+from chain_client.protocol.model import Model, TokenSize
 from chain_client.protocol.state import CoordinatorConfig
 from chain_client.runfile.advice import advice
 from chain_client.runfile.findings import Finding, RunFileError
@@ -30,7 +30,12 @@ _SERVER_STATE = (
     "run_state_start_unix_timestamp",
     "pending_pause",
 )
-_DATA_SERVICE_KEYS = {"dir", "token_size", "seq_len", "shuffle_seed"}
+_DATA_FIELDS = [
+    {"name": "dir", "type": "string"},
+    {"name": "token_size", "type": defined("TokenSize")},
+    {"name": "seq_len", "type": "u32"},
+    {"name": "shuffle_seed", "type": {"array": ["u8", 32]}},
+]
 
 
 @dataclass(frozen=True)
@@ -40,10 +45,18 @@ class RunFile:
     warnings: tuple[Finding, ...]
 
 
+@dataclass(frozen=True)
+class DataConfig:
+    folder: Path
+    token_size: TokenSize
+    seq_len: int
+    shuffle_seed: bytes
+
+
 def read_run_file(path: Path) -> RunFile:
     """The values exactly as the chain would hold them, or a `RunFileError` that lists every error."""
-    content = read_toml(path)
-    if content.keys() & _DATA_SERVICE_KEYS and not content.keys() & {"config", "model"}:
+    content = _read_toml(path)
+    if any(field["name"] in content for field in _DATA_FIELDS) and not content.keys() & {"config", "model"}:
         raise _unusable(path, "this configures a data service, not a run; use the state.toml beside it")
 
     checker = SchemaChecker(read("coordinator"))
@@ -60,7 +73,21 @@ def read_run_file(path: Path) -> RunFile:
     return RunFile(config, model, tuple(warnings))
 
 
-def read_toml(path: Path) -> dict[str, Any]:
+def read_data_config(path: Path) -> DataConfig:
+    """Raises a `RunFileError` that lists every error."""
+    content, checker = _read_toml(path), SchemaChecker(read("coordinator"))
+    if content.keys() & {"config", "model"}:
+        raise _unusable(path, "this configures a run, not its data; use a data.toml")
+    plain = checker.table(_DATA_FIELDS, content, "")
+    if "\0" in (plain["dir"] or ""):
+        checker.errors.append(Finding("dir", "has a zero byte, which no path can; remove it"))
+    if checker.errors:
+        raise RunFileError(path, checker.errors)
+    folder, size = path.parent / plain["dir"].strip(), TokenSize[plain["token_size"]]
+    return DataConfig(folder, size, plain["seq_len"], bytes(plain["shuffle_seed"]))
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
     try:
         return tomllib.loads(read_text(path, MAX_FILE_BYTES, "a run file"))
     except UnreadableFile as error:

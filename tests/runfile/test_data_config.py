@@ -1,8 +1,8 @@
 import pytest
 
 from chain_client.protocol.model import TokenSize
-from chain_client.runfile.data_config import DataConfig, read_data_config
 from chain_client.runfile.findings import RunFileError
+from chain_client.runfile.reader import DataConfig, read_data_config
 from tests import conformance
 
 TEXT = f'dir = "tokens"\ntoken_size = "FourBytes"\nseq_len = 8\nshuffle_seed = {[7] * 32}\n'

@@ -31,7 +31,7 @@ def edited(**values):
 def errors(read, content):
     with pytest.raises(RunFileError) as caught:
         read(content)
-    return {error.key: error.message for error in caught.value.faults}
+    return {error.key: error.message for error in caught.value.errors}
 
 
 def test_values_are_as_the_chain_holds_them():
@@ -170,7 +170,7 @@ def test_upstreams_files():
         try:
             assert read_run_file(path).warnings == ()
         except RunFileError as error:
-            (refused[path],) = map(str, error.faults)
+            (refused[path],) = map(str, error.errors)
     assert refused.pop(root / "test/state.toml") == "model.LLM.optimizer: the chain refuses Dummy; use Distro"
     assert list(refused) == [path for path in paths if path.name == "data.toml"]
     assert all("data service" in message for message in refused.values())

@@ -32,12 +32,12 @@ def checked_run_file(path: Path, errors_as_json: bool = False) -> RunFile:
         run = read_run_file(path)
     except RunFileError as error:
         if errors_as_json:
-            say_json({"valid": False, "faults": list(map(asdict, error.faults)), "warnings": []})
-        if len(error.faults) == 1:
+            say_json({"valid": False, "faults": list(map(asdict, error.errors)), "warnings": []})
+        if len(error.errors) == 1:
             raise
-        for finding in error.faults:
+        for finding in error.errors:
             note(str(finding))
-        raise UserError(f"{path} has {len(error.faults)} errors; fix the keys listed above") from None
+        raise UserError(f"{path} has {len(error.errors)} errors; fix the keys listed above") from None
     for warning in run.warnings:
         warn(warning)
     return run

@@ -236,7 +236,7 @@ def _checked(text: str) -> RunFile:
         try:
             return read_run_file(file)
         except RunFileError as error:
-            problems = "; ".join(map(str, error.faults))
+            problems = "; ".join(map(str, error.errors))
             raise UserError(f"{problems} (to shorten a folder's path, use a symlink)") from None
 
 

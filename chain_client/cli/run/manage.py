@@ -10,7 +10,7 @@ from chain_client.chain.funds import format_sol
 from chain_client.chain.programs import run_admin
 from chain_client.chain.programs.authorizer import EVERYONE, Grant
 from chain_client.chain.programs.coordinator.run import Run
-from chain_client.chain.programs.run_update import Changes, plan_update
+from chain_client.chain.programs.run_admin import Changes, plan_update
 from chain_client.chain.tx.sender import Sender
 from chain_client.cli.common.confirm import Confirmation, DryRun, spend
 from chain_client.cli.common.options import MAX_U64, Json, RunId, TreasurerIndex, key_option, option

@@ -16,7 +16,7 @@ from chain_client.errors import UserError
 from chain_client.protocol.assignment import data_index_for_step
 from chain_client.protocol.model import LLM, ServerData
 from chain_client.protocol.state import Coordinator, RunState
-from chain_client.runfile.data_config import DataConfig, read_data_config
+from chain_client.runfile.reader import DataConfig, read_data_config
 
 
 @chain_command

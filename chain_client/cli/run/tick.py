@@ -6,8 +6,7 @@ from typing import Annotated
 
 import typer
 
-from chain_client.chain.programs.coordinator.checkpoint import report_upload
-from chain_client.chain.programs.coordinator.run import Run
+from chain_client.chain.programs.coordinator.run import Run, report_upload
 from chain_client.chain.tx.sender import Sender
 from chain_client.cli.common.options import Json, RunId, option
 from chain_client.cli.common.output import note, report

@@ -1,6 +1,5 @@
 """What was done to a run, and the witnesses that landed on it, read back from its transactions."""
 
-import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
@@ -15,8 +14,6 @@ from chain_client.chain.programs.coordinator.run import Run
 from chain_client.chain.rpc.history import Landed, read_transaction, signature_pages
 from chain_client.idl.program import DecodeError, Program
 from chain_client.protocol.state import WitnessMetadata
-
-_CONCURRENT_FETCHES = 4
 
 
 @dataclass(frozen=True)
@@ -34,7 +31,6 @@ class RunInstruction:
 class LandedWitness:
     signature: Signature
     signer: Pubkey
-    slot: int
     metadata: WitnessMetadata
 
 
@@ -48,16 +44,11 @@ async def witnesses(
     connection, account = run.connection, run.account_address
     async with aclosing(signature_pages(connection, account, page_size, until)) as pages:
         async for page in pages:
-            succeeded = [entry.signature for entry in page if entry.succeeded]
-            for start in range(0, len(succeeded), _CONCURRENT_FETCHES):
-                some = succeeded[start : start + _CONCURRENT_FETCHES]
-                fetches = [read_transaction(connection, signature) for signature in some]
-                for landed in await asyncio.gather(*fetches, return_exceptions=True):
-                    if isinstance(landed, BaseException):
-                        raise landed
-                    found = landed and run_instruction_in(landed, connection.programs, account)
-                    if landed and found and found.metadata:
-                        yield LandedWitness(landed.signature, found.signer, landed.slot, found.metadata)
+            for signature in (entry.signature for entry in page if entry.succeeded):
+                landed = await read_transaction(connection, signature)
+                found = landed and run_instruction_in(landed, connection.programs, account)
+                if found and found.metadata:
+                    yield LandedWitness(signature, found.signer, found.metadata)
 
 
 def run_instruction_in(landed: Landed, programs: Programs, account: Pubkey) -> RunInstruction | None:

@@ -39,11 +39,6 @@ async def joinable_runs(
 async def require_joinable(run: Run, state: InstanceState, user: Pubkey, grantee: Pubkey | None) -> Pubkey:
     """The authorization that `user` would join with. Raises `NotAuthorized` if it cannot join."""
     authorization = await find_authorization(run.connection, run.join_authority, user, grantee)
-    _require_room(state, user)
-    return authorization
-
-
-def _require_room(state: InstanceState, user: Pubkey) -> None:
     run_id, run_state = state.coordinator.run_id, state.coordinator.run_state
     if run_state is RunState.Finished:
         reason = f"run {run_id!r} has finished; choose another"
@@ -52,7 +47,7 @@ def _require_room(state: InstanceState, user: Pubkey) -> None:
     elif state.clients_state.clients and roster_is_full(state, bytes(user)):
         reason = f"run {run_id!r} has no place left; use a wallet that has joined it before"
     else:
-        return
+        return authorization
     raise NotAuthorized(reason)
 
 

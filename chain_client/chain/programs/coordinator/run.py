@@ -9,15 +9,23 @@ from typing import Any
 from solders.account import Account
 from solders.instruction import Instruction
 from solders.pubkey import Pubkey
+from solders.signature import Signature
 
 from chain_client.chain.errors import RunNotFound
 from chain_client.chain.rpc.connection import Connection
 from chain_client.chain.rpc.subscription import watch
+from chain_client.chain.tx.sender import Sender
 from chain_client.errors import UserError
 from chain_client.idl.program import DecodeError, Program, load
 from chain_client.protocol.committee import Committee
 from chain_client.protocol.layout import AccountError, decode_coordinator
-from chain_client.protocol.model import CheckpointLocation, Model
+from chain_client.protocol.model import (
+    CheckpointLocation,
+    HubCheckpoint,
+    Model,
+    P2PCheckpoint,
+    P2PGcsCheckpoint,
+)
 from chain_client.protocol.state import (
     CoordinatorAccount,
     CoordinatorConfig,
@@ -32,6 +40,7 @@ from chain_client.protocol.variant import to_plain
 PROGRAM = load("coordinator")
 INSTANCE_SIZE = 173
 RUN_ID_BYTES = 32
+NAME_BYTES = 64  # of a repository, a revision, a bucket or a prefix
 # One RPC node behind a load balancer may be too far behind to have the account. All of them will not be.
 _ABSENCES_UNTIL_CLOSED = 10
 # The account ends with the client version and the nonce, which counts every other change.
@@ -210,6 +219,23 @@ class Run:
             "coordinator_account": self.account_address,
         }
         return self.program.instruction(name, own | accounts, **arguments)
+
+
+async def report_upload(sender: Sender, run_id: str, repo: str, revision: str | None) -> Signature:
+    """Tells a run where its model was uploaded. Only a client of the current epoch may."""
+    check_text("--repo", repo, NAME_BYTES)
+    check_text("--revision", revision or "", NAME_BYTES)
+    if not repo.strip():
+        raise UserError("--repo is empty; give a repository such as org/model")
+    run = await Run.find(sender.connection, run_id)
+    stored = (await run.read()).state.coordinator.llm.checkpoint
+    # The chain would take the fee and ignore the report.
+    if not isinstance(stored, HubCheckpoint | P2PCheckpoint | P2PGcsCheckpoint):
+        raise UserError(
+            f"run {run_id!r} has a {stored.variant} checkpoint, which a Hub upload cannot replace; "
+            "its owner can change it with `chain-client update-config`"
+        )
+    return await sender.send([run.checkpoint(sender.payer.pubkey(), HubCheckpoint(repo, revision or None))])
 
 
 def _metadata_fields(metadata: WitnessMetadata) -> dict[str, Any]:

@@ -5,8 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated
 
-from chain_client.chain.programs.coordinator.checkpoint import NAME_BYTES
-from chain_client.chain.programs.coordinator.run import check_text
+from chain_client.chain.programs.coordinator.run import NAME_BYTES, check_text
 from chain_client.chain.rpc.endpoint import unquoted
 from chain_client.cli.common.options import OptionGroup, panel
 from chain_client.errors import UserError
