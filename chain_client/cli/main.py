@@ -17,12 +17,10 @@ from chain_client.cli.demo import demo
 from chain_client.cli.localnet import app as localnet
 from chain_client.cli.model.evaluate import evaluate, generate
 from chain_client.cli.model.tokenize import tokenize
-from chain_client.cli.run import check, dumps, list_runs, manage, status, tick
-from chain_client.cli.run.fetch import fetch
+from chain_client.cli.run import dumps, list_runs, manage, status, tick
 from chain_client.cli.run.init import init_run
 from chain_client.cli.run.serve_data import serve_data
-from chain_client.cli.train import command as train
-from chain_client.cli.train.doctor import doctor
+from chain_client.cli.train.command import TRAIN_CONTEXT, doctor, train
 from chain_client.cli.train.plan import plan
 from chain_client.cli.train.predownload import predownload
 from chain_client.errors import UserError
@@ -56,7 +54,7 @@ def _panel(title: str, *commands: Callable[..., None], **settings: Any) -> None:
         app.command(cls=PlainCommand, rich_help_panel=title, **settings)(command)
 
 
-_panel("Train", train.train, context_settings=train.CONTEXT)
+_panel("Train", train, context_settings=TRAIN_CONTEXT)
 _panel(
     "Train", demo, doctor, plan, predownload, status.status, dashboard, list_runs.list_runs, access.can_join
 )
@@ -73,12 +71,12 @@ _panel(
     "Own a run",
     tokenize,
     init_run,
-    check.check_config,
+    manage.check_config,
     manage.create_run,
     manage.update_config,
     manage.set_paused,
     serve_data,
-    fetch,
+    manage.fetch,
     manage.close_run,
 )
 _panel("Try a model", evaluate, name="eval")

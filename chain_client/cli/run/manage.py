@@ -1,7 +1,10 @@
 """The commands of a run's owner."""
 
+import json
+from collections.abc import Iterator
+from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from solders.pubkey import Pubkey
@@ -11,17 +14,42 @@ from chain_client.chain.programs import run_admin
 from chain_client.chain.programs.authorizer import EVERYONE, Grant
 from chain_client.chain.programs.coordinator.run import Run
 from chain_client.chain.programs.run_admin import Changes, plan_update
+from chain_client.chain.rpc.connection import Connection
 from chain_client.chain.tx.sender import Sender
+from chain_client.chain.wallet import load_wallet
 from chain_client.cli.common.confirm import Confirmation, DryRun, spend
-from chain_client.cli.common.options import MAX_U64, Json, RunId, TreasurerIndex, key_option, option
-from chain_client.cli.common.output import aligned, note, report, warn
+from chain_client.cli.common.options import (
+    MAX_U64,
+    Json,
+    RunId,
+    TreasurerIndex,
+    WalletPath,
+    key_option,
+    option,
+)
+from chain_client.cli.common.output import aligned, note, report, say_json, warn
+from chain_client.cli.common.peers import DiscoveryOptions
 from chain_client.cli.common.session import chain_command
-from chain_client.cli.run.check import checked_run_file
+from chain_client.errors import UserError
+from chain_client.observe.log import TextLog
 from chain_client.protocol.state import RunState
+from chain_client.protocol.variant import to_plain
 from chain_client.protocol.version import CLIENT_VERSION, is_compatible
+from chain_client.runfile.findings import RunFileError
+from chain_client.runfile.reader import RunFile, read_run_file
 
 ConfigPath = Annotated[Path | None, option("A run file, in TOML.", "CONFIG_PATH", readable=False)]
 _VERSION_HELP = "The client version that may train the run."
+
+
+def check_config(
+    file: Annotated[Path, typer.Argument(help="A run file, in TOML.", readable=False)], as_json: Json = False
+) -> None:
+    """Validate a run file: print its settings, or every error in it. Works offline."""
+    run = _checked_run_file(file, errors_as_json=as_json)
+    values = {"config": to_plain(run.config), "model": to_plain(run.model)}
+    warnings = [asdict(warning) for warning in run.warnings]
+    report(as_json, {"valid": True, "faults": [], "warnings": warnings, **values}, _settings("", values))
 
 
 @chain_command
@@ -43,7 +71,7 @@ async def create_run(
     as_json: Json = False,
 ) -> None:
     """Create a run. It locks about 0.83 SOL of rent."""
-    file = checked_run_file(config_path) if config_path else None
+    file = _checked_run_file(config_path) if config_path else None
     _warn_of_another_client(client_version)
     authority = join_authority or sender.payer.pubkey()
     public = await Grant(sender.connection, authority, EVERYONE).read()
@@ -90,7 +118,7 @@ async def update_config(
     as_json: Json = False,
 ) -> None:
     """Change a run. It must be paused or not yet started, unless only display metadata changes."""
-    file = checked_run_file(config_path) if config_path else None
+    file = _checked_run_file(config_path) if config_path else None
     changes = Changes(
         config=file.config if file else None,
         model=file.model if file else None,
@@ -138,6 +166,32 @@ async def close_run(sender: Sender, run_id: RunId, dry_run: DryRun = False, as_j
     await spend(sender, tx, Confirmation(yes=True, dry_run=dry_run, as_json=as_json))
 
 
+@chain_command
+async def fetch(
+    connection: Connection,
+    run_id: RunId,
+    peers: DiscoveryOptions,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Where to save the checkpoint.")] = Path(),
+    wallet: WalletPath = None,
+    as_json: Json = False,
+) -> None:
+    """As a run's owner, download the latest checkpoint that its clients signed."""
+    from chain_client.node.access import AccessPolicy
+    from chain_client.node.fetch import fetch
+    from chain_client.node.settings import Settings
+
+    network = peers.network(connection.is_loopback)
+    owner, settings = load_wallet(wallet), Settings(out, network, AccessPolicy(local_chain=False))
+    checkpoint = await fetch(await Run.find(connection, run_id), owner, settings, TextLog(note))
+    document = {
+        "folder": checkpoint.folder,
+        "epoch": checkpoint.id.epoch,
+        "step": checkpoint.id.step,
+        "weights_hash": checkpoint.id.weights_hash.hex(),
+    }
+    report(as_json, document, [str(checkpoint.folder)])
+
+
 def _report_creation(created: run_admin.CreatedRun, state: RunState, is_open: bool, as_json: bool) -> None:
     run, treasury = created.run, created.treasury
     document = {
@@ -170,3 +224,33 @@ def _report_creation(created: run_admin.CreatedRun, state: RunState, is_open: bo
 def _warn_of_another_client(version: str | None) -> None:
     if version is not None and not is_compatible(version):
         warn(f"this client is {CLIENT_VERSION}, and will not train a run made for {version!r}")
+
+
+def _checked_run_file(path: Path, errors_as_json: bool = False) -> RunFile:
+    """Prints each warning or error on a line of its own."""
+    try:
+        run = read_run_file(path)
+    except RunFileError as error:
+        if errors_as_json:
+            say_json({"valid": False, "faults": list(map(asdict, error.errors)), "warnings": []})
+        if len(error.errors) == 1:
+            raise
+        for finding in error.errors:
+            note(str(finding))
+        raise UserError(f"{path} has {len(error.errors)} errors; fix the keys listed above") from None
+    for warning in run.warnings:
+        warn(warning)
+    return run
+
+
+def _settings(key: str, value: Any) -> Iterator[str]:
+    """Dotted keys and their values, which read back as the same run file."""
+    if isinstance(value, dict):
+        for name, item in value.items():
+            yield from _settings(f"{key}.{name}" if key else name, item)
+    elif key.endswith(".Seeded"):
+        yield f"{key} = {list(bytes.fromhex(value))}"
+    elif isinstance(value, str | bool):
+        yield f"{key} = {json.dumps(value, ensure_ascii=False)}"
+    elif value is not None:
+        yield f"{key} = {value}"

@@ -1,1 +1,1 @@
-"""The `train` command, and its options in groups."""
+"""The commands for a machine that trains."""

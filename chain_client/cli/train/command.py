@@ -1,5 +1,8 @@
-"""Joining a run, from the command line."""
+"""The `train` command, and `doctor`, which checks what it will need."""
 
+from contextlib import aclosing
+from dataclasses import asdict
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -7,8 +10,8 @@ from solders.pubkey import Pubkey
 
 from chain_client.chain.tx.sender import Sender
 from chain_client.chain.wallet import load_wallet
-from chain_client.cli.common.options import OptionalRunId, key_option
-from chain_client.cli.common.output import warn
+from chain_client.cli.common.options import Json, OptionalRunId, RunId, key_option
+from chain_client.cli.common.output import say, say_json, warn
 from chain_client.cli.common.session import ChainOptions, chain_command
 from chain_client.cli.common.signals import run_until_signal
 from chain_client.cli.run.list_runs import choose_run
@@ -17,7 +20,7 @@ from chain_client.cli.train.options.client import ClientOptions
 from chain_client.cli.train.options.reporting import ReportOptions
 
 # Upstream's other flags are parsed by `unsupported`.
-CONTEXT = {"allow_extra_args": True, "ignore_unknown_options": True}
+TRAIN_CONTEXT = {"allow_extra_args": True, "ignore_unknown_options": True}
 
 
 @chain_command
@@ -58,3 +61,31 @@ def train(
                 await main.train(sender, chosen, identity or derive_identity(chosen, payer), settings, report)
 
     run_until_signal(join_and_train())
+
+
+@chain_command
+def doctor(chain: ChainOptions, run_id: RunId, client: ClientOptions, as_json: Json = False) -> None:
+    """Check that this machine and wallet can train a run, say what to fix, and estimate a day's fees."""
+    from chain_client.doctor import CheckResult, CheckStatus, Doctor
+
+    connection = chain.connect()
+    settings = client.settings(connection.is_loopback)
+    wallet = partial(load_wallet, chain.wallet)
+    doctor = Doctor(connection, run_id, wallet, client.identity, chain.fees, settings)
+    found: list[CheckResult] = []
+
+    async def run_checks() -> None:
+        async with aclosing(doctor.results()) as results:
+            async for result in results:
+                found.append(result)
+                if not as_json:
+                    say(f"{result.verdict:<8} {result.check:<14} {result.detail}")
+
+    run_until_signal(run_checks())
+    ready = all(result.verdict is not CheckStatus.FAILED for result in found)
+    if as_json:
+        say_json(
+            {"ready": ready, "lamports_a_day": doctor.lamports_a_day, "checks": list(map(asdict, found))}
+        )
+    if not ready:
+        raise typer.Exit(1)

@@ -1,5 +1,6 @@
-"""The `pool show` and `pool list` commands."""
+"""The `pool` commands."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import fields, is_dataclass
 from decimal import Decimal
@@ -8,16 +9,43 @@ from typing import Annotated, Any
 import typer
 from solders.pubkey import Pubkey
 
-from chain_client.chain.amounts import format_amount
+from chain_client.chain.amounts import MAX_UNITS, format_amount, read_amount
+from chain_client.chain.programs.mining_pool import admin
+from chain_client.chain.programs.mining_pool import lender as lending
 from chain_client.chain.programs.mining_pool.depositors import MAX_TRANSACTIONS, Ranking, rank
 from chain_client.chain.programs.mining_pool.state import Lender, Pool, list_pools, read_pool
 from chain_client.chain.programs.mining_pool.summary import position, summarise
 from chain_client.chain.rpc.connection import Connection
+from chain_client.chain.tx.sender import Sender
 from chain_client.chain.wallet import own_address
-from chain_client.cli.common.options import Address, Json, WalletPath
+from chain_client.cli.common.confirm import Confirmation, spend
+from chain_client.cli.common.help import PlainCommand, PlainGroup
+from chain_client.cli.common.options import Address, Json, WalletPath, key_option
 from chain_client.cli.common.output import aligned, note, report, table
 from chain_client.cli.common.session import chain_command
-from chain_client.cli.pool.options import Index
+
+
+def _parse_index(text: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,20}", text.strip()) or int(text) > MAX_UNITS:
+        raise typer.BadParameter("give the pool's index, a whole number that `chain-client pool list` shows")
+    return int(text)
+
+
+def _amount_option(help: str, *, allow_zero: bool = False) -> Any:
+    """What can be checked without the mint is checked before any connection is made."""
+
+    def check(text: str) -> str:
+        read_amount(text, allow_zero=allow_zero)
+        return text
+
+    return typer.Option(parser=check, metavar="TOKENS", help=help)
+
+
+Index = Annotated[int, typer.Option("--pool", parser=_parse_index, metavar="INDEX", help="The pool's index.")]
+Amount = Annotated[str, _amount_option("The amount, such as 12.5.")]
+AmountOrAll = Annotated[str | None, _amount_option("The amount. Default: all that is available.")]
+_CAP = _amount_option("The limit on total deposits.", allow_zero=True)
+_METADATA = typer.Option(help="Up to 400 bytes, which anyone can read.")
 
 
 @chain_command
@@ -65,6 +93,93 @@ async def list_(connection: Connection, as_json: Json = False) -> None:
     lines = table([("Pool", "Deposited", "Cap", "State", "Mint", "Authority"), *map(_row, pools)])
     empty = f"There are no pools at {connection.endpoint}."
     report(as_json, {"pools": [_document(pool) for pool in pools]}, lines if pools else [empty])
+
+
+@chain_command
+async def deposit(sender: Sender, index: Index, amount: Amount, confirmation: Confirmation) -> None:
+    """Deposit tokens. They cannot be withdrawn, and the pool's authority can take them."""
+    pool = await read_pool(sender.connection, index)
+    await spend(sender, await lending.deposit(pool, sender.payer.pubkey(), amount), confirmation)
+
+
+@chain_command
+async def claim(sender: Sender, index: Index, confirmation: Confirmation, amount: AmountOrAll = None) -> None:
+    """Claim this wallet's share of the rewards."""
+    pool = await read_pool(sender.connection, index)
+    await spend(sender, await lending.claim(pool, sender.payer.pubkey(), amount), confirmation)
+
+
+@chain_command
+async def create(
+    sender: Sender,
+    confirmation: Confirmation,
+    index: Index,
+    mint: Annotated[Pubkey, key_option("The mint of the token to collect.")],
+    cap: Annotated[str, _CAP] = "0",
+    metadata: Annotated[str, _METADATA] = "",
+) -> None:
+    """Create a pool at an unused index, with this wallet as its permanent authority."""
+    wallet = sender.payer.pubkey()
+    tx = await admin.create(sender.connection, wallet, index, mint, cap, metadata)
+    await spend(sender, tx, confirmation)
+
+
+@chain_command
+async def update(
+    sender: Sender,
+    confirmation: Confirmation,
+    index: Index,
+    cap: Annotated[str | None, _CAP] = None,
+    freeze: Annotated[bool, typer.Option("--freeze", help="Stop deposits, extraction and claims.")] = False,
+    unfreeze: Annotated[bool, typer.Option("--unfreeze", help="Undo --freeze.")] = False,
+    metadata: Annotated[str | None, _METADATA] = None,
+    enable_claiming: Annotated[
+        bool, typer.Option("--enable-claiming", help="Let depositors claim. Cannot be undone.")
+    ] = False,
+    mint: Annotated[Pubkey | None, key_option("The reward token, with --enable-claiming.")] = None,
+) -> None:
+    """Change a pool, as its authority."""
+    if freeze and unfreeze:
+        raise typer.BadParameter("give --freeze or --unfreeze, not both")
+    if enable_claiming != (mint is not None):
+        raise typer.BadParameter("--enable-claiming and --mint, which names the reward token, go together")
+    pool, frozen = await read_pool(sender.connection, index), freeze if freeze or unfreeze else None
+    tx = await admin.update(
+        pool, sender.payer.pubkey(), cap=cap, frozen=frozen, metadata=metadata, reward_mint=mint
+    )
+    await spend(sender, tx, confirmation)
+
+
+@chain_command
+async def extract(
+    sender: Sender, index: Index, confirmation: Confirmation, amount: AmountOrAll = None
+) -> None:
+    """Withdraw the deposited tokens, as the pool's authority."""
+    pool = await read_pool(sender.connection, index)
+    await spend(sender, await admin.extract(pool, sender.payer.pubkey(), amount), confirmation)
+
+
+@chain_command
+async def fund(
+    sender: Sender,
+    confirmation: Confirmation,
+    index: Index,
+    amount: Amount,
+    mint: Annotated[
+        Pubkey | None, key_option("The reward token. Giving it enables claiming, permanently.")
+    ] = None,
+) -> None:
+    """Pay reward tokens into a pool, for its depositors to claim."""
+    pool = await read_pool(sender.connection, index)
+    await spend(sender, await admin.fund(pool, sender.payer.pubkey(), amount, mint), confirmation)
+
+
+app = typer.Typer(
+    cls=PlainGroup, help="Deposit tokens in a mining pool, and claim rewards.", no_args_is_help=True
+)
+app.command("list", cls=PlainCommand)(list_)
+for command in (show, deposit, claim, create, update, extract, fund):
+    app.command(cls=PlainCommand)(command)
 
 
 def _state(pool: Pool) -> str:
