@@ -10,7 +10,7 @@ import torch
 from safetensors.numpy import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from chain_client.cli.train.options.evals import EvalOptions
+from chain_client.cli.train.options.client import ClientOptions
 from tests import guides
 from tests.tiny import write_llama, write_tokens
 from tests.trainer.evals.support import VOCAB, Direct, make_questions, write_model, write_task
@@ -160,12 +160,12 @@ def test_what_cannot_be_done_is_one_line(refused, model, quiz, tmp_path):
 
 
 def test_train_checks_its_tasks_before_it_starts(quiz, tmp_path, capsys):
-    assert EvalOptions().eval_config() is None
-    assert EvalOptions(prompt_task=True).eval_config().prompts
+    assert ClientOptions().eval_config() is None
+    assert ClientOptions(prompt_task=True).eval_config().prompts
     with pytest.raises(TrainerError, match="lambada"):
-        EvalOptions(eval_tasks=f"{quiz},lambada").eval_config()
+        ClientOptions(eval_tasks=f"{quiz},lambada").eval_config()
     nine = ",".join(str(write_task(tmp_path / f"{n}.jsonl", QUESTIONS[:1])) for n in range(9))
-    assert len(EvalOptions(eval_tasks=nine).eval_config().tasks) == 9
+    assert len(ClientOptions(eval_tasks=nine).eval_config().tasks) == 9
     assert "8 scores" in capsys.readouterr().err
 
 

@@ -1,7 +1,7 @@
 import pytest
 from huggingface_hub import constants
 
-from chain_client.cli.train.options.uploads import UploadOptions
+from chain_client.cli.train.options.client import ClientOptions
 from chain_client.errors import UserError
 from chain_client.node.upload_backends import LONGEST_PREFIX, GcsBackend, HubBackend
 from chain_client.protocol.checkpoint_choice import CheckpointId
@@ -28,7 +28,7 @@ def credentials(monkeypatch, tmp_path):
     ],
 )
 def test_the_target(options, target):
-    assert UploadOptions(**options).target() == target
+    assert ClientOptions(**options).upload_backend() == target
 
 
 @pytest.mark.parametrize(
@@ -48,7 +48,7 @@ def test_the_target(options, target):
 )
 def test_refusals(options, named):
     with pytest.raises(UserError, match=named) as raised:
-        UploadOptions(**options).target()
+        ClientOptions(**options).upload_backend()
     assert "Secret" not in str(raised.value)
 
 
@@ -59,7 +59,7 @@ def test_refusals(options, named):
 def test_an_upload_needs_credentials(monkeypatch, options, variable):
     monkeypatch.delenv(variable)
     with pytest.raises(UserError, match=variable):
-        UploadOptions(**options).target()
+        ClientOptions(**options).upload_backend()
 
 
 def test_the_chain_holds_the_longest_prefix_at_the_last_step(monkeypatch, tmp_path):

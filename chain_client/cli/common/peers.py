@@ -81,6 +81,9 @@ class PeerOptions(DiscoveryOptions):
     max_concurrent_parameter_requests: Annotated[
         int, _option("Parallel checkpoint requests.", "MAX_CONCURRENT_PARAMETER_REQUESTS", min=1, max=64)
     ] = 8
+    audit_percent: Annotated[
+        int, _option("Percentage of rounds in which to audit a peer, time permitting.", min=0, max=100)
+    ] = 0
 
     def identity(self) -> Keypair | None:
         from chain_client.swarm.identity import given_identity

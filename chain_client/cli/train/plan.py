@@ -13,7 +13,7 @@ from chain_client.chain.programs.coordinator.run import Run
 from chain_client.cli.common.options import AllowPath, Json, OptionalRunId, panel
 from chain_client.cli.common.output import report, warn
 from chain_client.cli.common.session import Cluster, chain_command
-from chain_client.cli.train.options.machine import ParallelismOptions
+from chain_client.cli.train.options.client import ParallelismOptions
 from chain_client.errors import UserError
 from chain_client.protocol.state import InstanceState
 

@@ -9,7 +9,7 @@ from chain_client.chain.rpc.connection import Connection
 from chain_client.cli.common.options import AllowPath, Json, RunId, option
 from chain_client.cli.common.output import note, report, warn
 from chain_client.cli.common.session import chain_command
-from chain_client.cli.train.options.uploads import HubDownloads
+from chain_client.cli.train.options.client import HubDownloads
 from chain_client.concurrency import in_daemon_thread
 from chain_client.protocol.model import LLM, DummyCheckpoint, HubCheckpoint
 
