@@ -7,15 +7,15 @@ import platformdirs
 import typer
 
 from chain_client.chain.errors import RpcUnavailable
+from chain_client.chain.rpc.connection import Connection
 from chain_client.cli.common.options import Host, Json, option
 from chain_client.cli.common.output import note, report, warn
-from chain_client.cli.common.session import Cluster, chain_command
-from chain_client.cli.common.signals import run_until_signal
+from chain_client.cli.common.session import server_command
 
 
-@chain_command
-def dashboard(
-    cluster: Cluster,
+@server_command
+async def dashboard(
+    connection: Connection,
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free port.")] = 8890,
     host: Host = "127.0.0.1",
     history_rate: Annotated[
@@ -25,14 +25,10 @@ def dashboard(
     as_json: Json = False,
 ) -> None:
     """Serve a live web page of the cluster's runs and pools, until stopped. Needs no wallet."""
-    run_until_signal(_serve(cluster, host.strip(), port, history_rate, as_json), is_normal_end=True)
-
-
-async def _serve(cluster: Cluster, host: str, port: int, history_rate: int | None, as_json: bool) -> None:
     from chain_client.observe.dashboard.server import serve
 
     history = platformdirs.user_cache_path("chain-client") / "dashboard.sqlite3"
-    async with cluster.connect() as connection, serve(connection, history, host, port, history_rate) as url:
+    async with serve(connection, history, host.strip(), port, history_rate) as url:
         report(as_json, {"url": url, "history": history}, [f"The dashboard is at {url}"])
         try:
             note(f"It shows {await connection.cluster_name()} at {connection.endpoint}.")

@@ -10,10 +10,8 @@ The first parameter's type says what the command needs, and so which options it 
 - `Cluster` or `ChainOptions`: the options of `Connection` or `Sender`, unopened. The command is not async.
 """
 
-import asyncio
 import inspect
-import threading
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, Any
@@ -110,14 +108,14 @@ class ChainOptions(Cluster):
         return Fees(self.priority_fee, self.max_priority_fee, self.compute_unit_limit)
 
 
-def chain_command(command: Callable[..., Any]) -> Callable[..., None]:
+def chain_command(command: Callable[..., Any], *, until_stopped: bool = False) -> Callable[..., None]:
     first, *own = inspect.signature(command).parameters.values()
     group = Cluster if first.annotation in (Connection, Cluster) else ChainOptions
 
     def run(settings: Cluster, **options: Any) -> None:
         action = partial(command, **options)
         if first.annotation is Connection:
-            _run(_run_with_connection(settings, action))
+            run_until_signal(_run_with_connection(settings, action), is_normal_end=until_stopped)
         elif first.annotation is Sender and isinstance(settings, ChainOptions):
             _run_with_sender(settings, action)
         else:
@@ -125,6 +123,11 @@ def chain_command(command: Callable[..., Any]) -> Callable[..., None]:
 
     shared = inspect.Parameter("settings", inspect.Parameter.KEYWORD_ONLY, annotation=group)
     return with_groups(with_signature(run, command, [*own, shared]))
+
+
+def server_command(command: Callable[..., Any]) -> Callable[..., None]:
+    """A chain command that serves until it is stopped, so that a signal is a normal end."""
+    return chain_command(command, until_stopped=True)
 
 
 async def _run_with_connection(cluster: Cluster, action: Callable[[Connection], Awaitable[None]]) -> None:
@@ -143,7 +146,7 @@ def _run_with_sender(chain: ChainOptions, action: Callable[[Sender], Awaitable[N
             await action(sender)
 
     try:
-        _run(announced())
+        run_until_signal(announced())
     except BaseException as error:
         stopped = isinstance(error, typer.Exit | KeyboardInterrupt)
         if sender.last_landed and not (stopped or sender.unsettled):
@@ -158,11 +161,3 @@ def _run_with_sender(chain: ChainOptions, action: Callable[[Sender], Awaitable[N
 
 def _note_sent(signature: Signature) -> None:
     note(f"Sent {signature}; waiting for its confirmation.")
-
-
-def _run(work: Coroutine[Any, Any, None]) -> None:
-    """Only the main thread receives signals."""
-    if threading.current_thread() is threading.main_thread():
-        run_until_signal(work)
-    else:
-        asyncio.run(work)

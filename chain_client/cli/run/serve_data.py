@@ -7,10 +7,10 @@ from typing import Annotated
 import typer
 
 from chain_client.chain.programs.coordinator.run import Run
+from chain_client.chain.rpc.connection import Connection
 from chain_client.cli.common.options import Host, Json, RunId, option
 from chain_client.cli.common.output import note, report, warn
-from chain_client.cli.common.session import Cluster, chain_command
-from chain_client.cli.common.signals import run_until_signal
+from chain_client.cli.common.session import server_command
 from chain_client.concurrency import in_daemon_thread
 from chain_client.errors import UserError
 from chain_client.protocol.assignment import data_index_for_step
@@ -19,9 +19,9 @@ from chain_client.protocol.state import Coordinator, RunState
 from chain_client.runfile.reader import DataConfig, read_data_config
 
 
-@chain_command
-def serve_data(
-    cluster: Cluster,
+@server_command
+async def serve_data(
+    connection: Connection,
     run_id: RunId,
     data_config: Annotated[Path, option("A data.toml, with dir, token_size, seq_len and shuffle_seed.")],
     host: Host = "127.0.0.1",
@@ -29,40 +29,34 @@ def serve_data(
     as_json: Json = False,
 ) -> None:
     """Serve a folder of token files to a run's clients, until the run finishes."""
-    if not host.strip():  # which would mean every interface
-        raise typer.BadParameter("give an address, such as 0.0.0.0 for all", param_hint="--host")
-    config, host = read_data_config(data_config), host.strip().strip("[]")
-    run_until_signal(_serve(cluster, run_id, config, host, port, as_json), is_normal_end=True)
-
-
-async def _serve(
-    cluster: Cluster, run_id: str, config: DataConfig, host: str, port: int | None, as_json: bool
-) -> None:
     from chain_client.data_server import DataServer
     from chain_client.node.training.dataset import TOKEN_BYTES
     from trainer.data import LocalTokens
+
+    if not host.strip():  # which would mean every interface
+        raise typer.BadParameter("give an address, such as 0.0.0.0 for all", param_hint="--host")
+    config, host = read_data_config(data_config), host.strip().strip("[]")
 
     def open_folder() -> LocalTokens:
         # Clients check the tokens against the vocabulary, which only they know.
         seed, width = config.shuffle_seed, TOKEN_BYTES[config.token_size]
         return LocalTokens(config.folder, config.seq_len, 1 << 31, seed=seed, width=width)
 
-    async with cluster.connect() as connection:
-        run = await Run.find(connection, run_id)
-        coordinator = (await run.read()).state.coordinator
-        _require_same_length(coordinator.llm, config)
-        port = _port_of(coordinator.llm) if port is None else port
-        samples = await in_daemon_thread(open_folder)
-        _warn_of_short_data(coordinator, len(samples))
-        server = DataServer(samples, config.seq_len, warn)
-        async with server.listening(host, port) as port, aclosing(run.follow()) as accounts:
-            line = f"Serving {len(samples):,} samples on {host}:{port} to the clients of run {run_id!r}."
-            report(as_json, {"host": host, "port": port, "samples": len(samples)}, [line])
-            async for account in accounts:
-                coordinator = account.state.coordinator
-                if coordinator.run_state is RunState.Finished:
-                    break
-                server.members = frozenset(c.id.p2p_identity for c in coordinator.epoch_state.clients)
+    run = await Run.find(connection, run_id)
+    coordinator = (await run.read()).state.coordinator
+    _require_same_length(coordinator.llm, config)
+    port = _port_of(coordinator.llm) if port is None else port
+    samples = await in_daemon_thread(open_folder)
+    _warn_of_short_data(coordinator, len(samples))
+    server = DataServer(samples, config.seq_len, warn)
+    async with server.listening(host, port) as port, aclosing(run.follow()) as accounts:
+        line = f"Serving {len(samples):,} samples on {host}:{port} to the clients of run {run_id!r}."
+        report(as_json, {"host": host, "port": port, "samples": len(samples)}, [line])
+        async for account in accounts:
+            coordinator = account.state.coordinator
+            if coordinator.run_state is RunState.Finished:
+                break
+            server.members = frozenset(c.id.p2p_identity for c in coordinator.epoch_state.clients)
     note("The run has finished.")
 
 
