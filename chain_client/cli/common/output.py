@@ -8,6 +8,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TextIO
 
+from rich.console import Console
+from rich.progress import Progress, ProgressColumn, SpinnerColumn
+
 from chain_client.errors import UserError
 from chain_client.text import printable
 
@@ -51,6 +54,13 @@ def table(rows: Sequence[Sequence[object]]) -> list[str]:
     cells = [list(map(str, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+
+
+def progress_bar(*columns: ProgressColumn | str) -> Progress:
+    """On standard error, and disabled unless that is a terminal. Notes are printed above it."""
+    console = Console(stderr=True, soft_wrap=True)
+    shown = SpinnerColumn(), *(columns or Progress.get_default_columns())
+    return Progress(*shown, console=console, transient=True, disable=not console.is_terminal)
 
 
 def _print_result(line: str) -> None:

@@ -26,12 +26,11 @@ def demo(
 ) -> None:
     """Train a tiny model on a local network, with a process for each client. Downloads nothing."""
     from chain_client.cli.demo import assets, launcher, results
-    from chain_client.cli.demo.dashboard import serve_dashboard
 
     async def run_demo(folder: Path, text: assets.Text) -> None:
         async with launcher.local_network() as connection:
             run = await launcher.open_run(connection, folder)
-            async with serve_dashboard(run, folder) if dashboard else nullcontext():
+            async with launcher.serve_dashboard(run, folder) if dashboard else nullcontext():
                 outcome = await launcher.run_clients(run, folder, clients, steps)
                 await asyncio.to_thread(results.show, outcome, text, kept=out is not None, as_json=as_json)
 

@@ -1,4 +1,4 @@
-"""The demo's network, run and client processes."""
+"""The demo's network, run, dashboard and client processes."""
 
 import asyncio
 import ctypes
@@ -6,13 +6,17 @@ import json
 import os
 import signal
 import sys
+import webbrowser
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from threading import Thread
 from typing import Any
+
+from rich.progress import BarColumn, MofNCompleteColumn, TimeElapsedColumn
 
 from chain_client.chain.funds import LAMPORTS_PER_SOL
 from chain_client.chain.programs.coordinator.history import witnesses
@@ -22,16 +26,17 @@ from chain_client.chain.rpc.connection import Connection
 from chain_client.chain.rpc.endpoint import Endpoint
 from chain_client.chain.tx.sender import Sender, airdrop
 from chain_client.chain.wallet import create_wallet
-from chain_client.cli.common.output import note
+from chain_client.cli.common.output import note, progress_bar, warn
 from chain_client.cli.demo.assets import ABOUT, RUN_FILE, SPEED
-from chain_client.cli.demo.progress import DemoProgress
 from chain_client.concurrency import background
 from chain_client.errors import UserError
+from chain_client.observe.dashboard.server import serve
 from chain_client.runfile.reader import read_run_file
-from localnet.network import serve
+from localnet import network
 
 RUN_ID = "demo"
 _POINTS_PER_EPOCH = 1000
+_PROGRESS_LINES = 10
 _STOP_SECONDS = 5
 # A client reports its balance every 30 s, once it has loaded PyTorch and started its worker.
 _STARTING_SECONDS, _SILENT_SECONDS = 600, 90
@@ -59,11 +64,26 @@ class DemoResult:
 @asynccontextmanager
 async def local_network() -> AsyncIterator[Connection]:
     async with (
-        serve(0, SPEED, "embedded") as network,
-        Connection(Endpoint.parse(network.rpc_url)) as connection,
+        network.serve(0, SPEED, "embedded") as served,
+        Connection(Endpoint.parse(served.rpc_url)) as connection,
     ):
-        note(f"A local Solana network is serving at {network.rpc_url}, {SPEED} times faster than real time.")
+        note(f"A local Solana network is serving at {served.rpc_url}, {SPEED} times faster than real time.")
         yield connection
+
+
+@asynccontextmanager
+async def serve_dashboard(run: Run, folder: Path) -> AsyncIterator[None]:
+    """Serves during the block, and then until a signal, which counts as a normal exit."""
+    async with serve(run.connection, folder / "dashboard.sqlite3") as url:
+        page = f"{url}/run?id={run.run_id}"
+        note(f"The dashboard is at {page}")
+        if _has_desktop():
+            # With some browsers the call lasts until the window is closed.
+            Thread(target=webbrowser.open, args=[page], daemon=True).start()
+        yield
+        note(f"The dashboard is still at {page} until you press Ctrl-C.")
+        with suppress(asyncio.CancelledError):
+            await asyncio.Event().wait()
 
 
 async def run_clients(run: Run, folder: Path, clients: int, steps: int) -> DemoResult:
@@ -75,14 +95,14 @@ async def run_clients(run: Run, folder: Path, clients: int, steps: int) -> DemoR
         await airdrop(connection, wallet, LAMPORTS_PER_SOL)
         result.clients.append(DemoClient(f"client-{number}", str(wallet)))
 
-    with DemoProgress(steps, clients) as progress:
+    with _progress(steps, clients) as show:
 
         def on_event(client: DemoClient, event: dict[str, Any]) -> None:
             if event["event"] == "Trained":
                 result.losses[event["step"]].append(event["loss"])
             elif event["event"] == "Finished":
                 client.weights_hash, client.checkpoint = event["weights_hash"], folder / event["folder"]
-            progress.show(client.name, event)
+            show(client.name, event)
 
         async with background() as tasks:
             await asyncio.wait([tasks.start(_train(c, folder, rpc, on_event)) for c in result.clients])
@@ -102,6 +122,30 @@ async def open_run(connection: Connection, folder: Path) -> Run:
     run = created.run
     await sender.send([run.update(metadata=ABOUT), run.set_future_epoch_rates(_POINTS_PER_EPOCH, None)])
     return run
+
+
+@contextmanager
+def _progress(steps: int, clients: int) -> Iterator[Callable[[str, dict[str, Any]], None]]:
+    """A bar on a terminal, and a line now and then elsewhere."""
+    bar = progress_bar("{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
+    task = bar.add_task("Clients are loading PyTorch", total=steps)
+    joined, reached, every = 0, 0, max(steps // _PROGRESS_LINES, 1)
+
+    def show(client: str, event: dict[str, Any]) -> None:
+        nonlocal joined, reached
+        if event["event"] == "Trouble":
+            warn(f"{client}: {event['message']}")
+        elif event["event"] == "Joined" and joined < clients:
+            joined += 1
+            note(f"{client} has joined.")
+        elif event["event"] == "Trained" and (step := event["step"]) > reached:
+            bar.update(task, completed=step, description=f"Training, loss {event['loss']:.3f}")
+            if bar.disable and (reached == 0 or step // every > reached // every):
+                note(f"step {step}/{steps}: loss {event['loss']:.3f}")
+            reached = step
+
+    with bar:
+        yield show
 
 
 async def _train(
@@ -164,3 +208,9 @@ async def _stop(process: asyncio.subprocess.Process) -> None:
         except TimeoutError:
             process.kill()
             await process.wait()
+
+
+def _has_desktop() -> bool:
+    """A script wants no window, and without a display a text browser would take over the terminal."""
+    display = sys.platform == "darwin" or os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")
+    return sys.stderr.isatty() and bool(display)

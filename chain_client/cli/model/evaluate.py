@@ -9,12 +9,10 @@ from textwrap import wrap
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
-from rich.console import Console
 from rich.markup import escape
-from rich.progress import track
 
 from chain_client.cli.common.options import Json, option
-from chain_client.cli.common.output import LONGEST_LINE, note, report, table, warn
+from chain_client.cli.common.output import LONGEST_LINE, note, progress_bar, report, table, warn
 from chain_client.cli.model.tokenize import MAX_SEQ_LEN, Revision, model_folder
 from chain_client.errors import UserError
 from chain_client.text import printable
@@ -165,10 +163,8 @@ def _validation_loss(
 
 
 def _with_progress(items: Sequence[T], title: str) -> Iterator[T]:
-    console = Console(stderr=True)
-    yield from track(
-        items, escape(printable(title)), console=console, transient=True, disable=not console.is_terminal
-    )
+    with progress_bar() as bar:
+        yield from bar.track(items, description=escape(printable(title)))
 
 
 def _lines(results: Sequence[dict[str, Any]], validation: dict[str, Any] | None) -> Iterator[str]:

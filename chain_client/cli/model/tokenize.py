@@ -11,11 +11,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
-from rich import progress
-from rich.console import Console
 
 from chain_client.cli.common.options import Json, option
-from chain_client.cli.common.output import aligned, note, report, warn
+from chain_client.cli.common.output import aligned, note, progress_bar, report, warn
 from chain_client.errors import UserError
 
 if TYPE_CHECKING:
@@ -116,16 +114,9 @@ def _exit_on_signals() -> Iterator[None]:
 @contextmanager
 def _progress(total: int) -> Iterator[Callable[[int, int], None]]:
     """A bar on a terminal, and a line now and then elsewhere."""
-    console = Console(stderr=True)
-    pause = 0.1 if console.is_terminal else _SECONDS_BETWEEN_LINES
+    bar = progress_bar()
+    pause = _SECONDS_BETWEEN_LINES if bar.disable else 0.1
     due = time.monotonic() + pause
-    bar = progress.Progress(
-        progress.SpinnerColumn(),
-        *progress.Progress.get_default_columns(),
-        console=console,
-        transient=True,
-        disable=not console.is_terminal,
-    )
     task = bar.add_task("Tokenizing", total=total)
 
     def show(done: int, tokens: int) -> None:
@@ -134,7 +125,7 @@ def _progress(total: int) -> Iterator[Callable[[int, int], None]]:
             return
         due = now + pause
         bar.update(task, completed=done, description=f"{tokens:,} tokens")
-        if not console.is_terminal:
+        if bar.disable:
             note(f"Tokenizing: {done / max(total, 1):.0%} read, {tokens:,} tokens so far")
 
     with bar:
