@@ -161,7 +161,9 @@ class Client:
 
     async def close_run(self, run_id: str, *, dry_run: bool = False) -> Receipt:
         """Delete a halted run, and take back its rent."""
-        return await self._execute(await run_admin.closing(await self._run(run_id), self.address), dry_run)
+        return await self._execute(
+            await run_admin.prepare_close(await self._run(run_id), self.address), dry_run
+        )
 
     async def tick(self, run_id: str) -> Signature:
         return await self._sender.send([(await self._run(run_id)).tick(self.address)])

@@ -99,7 +99,7 @@ class Doctor:
             "disk": self._disk,
             "data": self._data,
             "peers": self._peers,
-            "fees": self._fees_a_day,
+            "fees": self._daily_fees,
             "balance": self._balance,
         }
         if self._settings.upload:
@@ -240,7 +240,7 @@ class Doctor:
             raise _Warning(f"{found}; unless they have left, allow UDP, or check --iroh-relay and --peer")
         return found
 
-    async def _fees_a_day(self) -> str:
+    async def _daily_fees(self) -> str:
         run, payer = _passed(self._found, "run")[0], _passed(self._payer, "wallet")
         self._fee = fee = await Sender(self._connection, payer, self._fees).fee([run.tick(payer.pubkey())])
         coordinator, config = self._state.coordinator, self._state.coordinator.config

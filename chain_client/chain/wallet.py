@@ -77,7 +77,7 @@ def create_wallet(path: Path) -> Keypair:
     return wallet
 
 
-def write_secret(path: Path, secret: bytes, at_stake: str) -> None:
+def write_secret(path: Path, secret: bytes, why_keep: str) -> None:
     """Write a file that only its owner can read. An existing one is never replaced."""
     path = Path(os.path.expanduser(path))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
     try:
@@ -85,7 +85,7 @@ def write_secret(path: Path, secret: bytes, at_stake: str) -> None:
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
     except FileExistsError:
-        raise UserError(f"{path} already exists and {at_stake}; choose another file") from None
+        raise UserError(f"{path} already exists and {why_keep}; choose another file") from None
     except OSError as error:
         raise UserError(f"cannot create {path}: {error.strerror}; choose another place") from None
     try:

@@ -217,7 +217,7 @@ async def set_rates(
     return await sender.send([builder.set_future_epoch_rates(points(earning), points(slashing))])
 
 
-async def closing(run: Run, wallet: Pubkey) -> PreparedTx:
+async def prepare_close(run: Run, wallet: Pubkey) -> PreparedTx:
     if isinstance(await owner_instructions(run, wallet), Treasury):
         raise UserError(
             f"run {run.run_id!r} belongs to the treasurer, which cannot close a run, so its rent is locked "

@@ -37,7 +37,7 @@ class Endpoint:
                 f"--rpc{suffix} is not an HTTP URL; give one such as http://127.0.0.1:8899, "
                 f"or one of {', '.join(_CLUSTERS)}"
             )
-        ws = _split(ws_rpc, ("ws", "wss")) if ws_rpc else _websocket_beside(http)
+        ws = _split(ws_rpc, ("ws", "wss")) if ws_rpc else _default_websocket(http)
         if ws is None:
             raise UserError(f"--ws-rpc{suffix} is not a WebSocket URL; give one such as ws://127.0.0.1:8900")
         return cls(http.geturl(), ws.geturl())
@@ -81,7 +81,7 @@ def _split(text: str, schemes: tuple[str, str]) -> SplitResult | None:
     return url._replace(fragment="") if usable and text.isprintable() and " " not in text else None
 
 
-def _websocket_beside(http: SplitResult) -> SplitResult:
+def _default_websocket(http: SplitResult) -> SplitResult:
     """Solana's convention: the next port up when one is named, and otherwise the same address."""
     netloc = http.netloc
     if http.port not in (None, 80, 443, 65535):

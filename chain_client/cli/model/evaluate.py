@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _SAMPLE_LENGTH = 2048  # for token files, which do not record a length
-_TOKENS_IN_A_READ = 2048
+_TOKENS_PER_BATCH = 2048
 _LARGEST_EXPONENT = 700
 
 Checkpoint = Annotated[
@@ -150,7 +150,7 @@ def _validation_loss(
             f"the rows have {seq_len:,} tokens, and the model reads {model.seq_len:,}: "
             f"give --seq-len {seq_len}, or tokenize into shorter rows"
         )
-    count, stride = min(len(samples), limit or len(samples)), max(1, _TOKENS_IN_A_READ // seq_len)
+    count, stride = min(len(samples), limit or len(samples)), max(1, _TOKENS_PER_BATCH // seq_len)
     total, predicted = 0.0, 0
     for first in _with_progress(range(0, count, stride), "Validation loss"):
         loss, tokens = model.loss(samples.read(first, min(first + stride, count) - 1))

@@ -132,9 +132,9 @@ async def update_config(
     )
     _warn_of_another_client(client_version)
     run = await Run.find(sender.connection, run_id)
-    controls = await run_admin.owner_instructions(run, sender.payer.pubkey(), treasurer_index)
+    builder = await run_admin.owner_instructions(run, sender.payer.pubkey(), treasurer_index)
     signatures = []
-    for part, instructions in plan_update(controls, (await run.read()).state, changes).items():
+    for part, instructions in plan_update(builder, (await run.read()).state, changes).items():
         signatures.append(await sender.send(instructions))
         # Printed at once, so that a failure of the next transaction cannot hide this one.
         note(f"Changed the {part} in transaction {signatures[-1]}.")
@@ -162,7 +162,7 @@ async def set_paused(
 @chain_command
 async def close_run(sender: Sender, run_id: RunId, dry_run: DryRun = False, as_json: Json = False) -> None:
     """Delete a paused, finished or unstarted run, and reclaim its rent."""
-    tx = await run_admin.closing(await Run.find(sender.connection, run_id), sender.payer.pubkey())
+    tx = await run_admin.prepare_close(await Run.find(sender.connection, run_id), sender.payer.pubkey())
     await spend(sender, tx, Confirmation(yes=True, dry_run=dry_run, as_json=as_json))
 
 

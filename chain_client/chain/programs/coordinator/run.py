@@ -40,13 +40,13 @@ from chain_client.protocol.variant import to_plain
 PROGRAM = load("coordinator")
 INSTANCE_SIZE = 173
 RUN_ID_BYTES = 32
+MAX_EVALS = 8  # scores in one witness
 NAME_BYTES = 64  # of a repository, a revision, a bucket or a prefix
 # One RPC node behind a load balancer may be too far behind to have the account. All of them will not be.
 _ABSENCES_UNTIL_CLOSED = 10
 # The account ends with the client version and the nonce, which counts every other change.
 _TAIL_BYTES = 128
 _LARGEST_F32 = (2 - 2**-23) * 2.0**127
-_MAX_EVALS = 8
 _EVAL_NAME_BYTES = 32
 _MAX_PROMPT_TOKENS = 16
 
@@ -247,7 +247,7 @@ def _metadata_fields(metadata: WitnessMetadata) -> dict[str, Any]:
         "loss": _f32(metadata.loss, unknown=math.inf),
         "evals": [
             {"name": name.encode()[:_EVAL_NAME_BYTES].decode(errors="ignore"), "value": _f32(value)}
-            for name, value in metadata.evals[:_MAX_EVALS]
+            for name, value in metadata.evals[:MAX_EVALS]
         ],
         "prompt_results": metadata.prompt_results[:_MAX_PROMPT_TOKENS],
         "prompt_index": metadata.prompt_index,

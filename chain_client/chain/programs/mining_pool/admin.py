@@ -7,7 +7,6 @@ from solders.pubkey import Pubkey
 from spl.token.constants import ACCOUNT_LEN
 
 from chain_client.chain.amounts import Amount
-from chain_client.chain.programs.mining_pool.lender import identify, require_unfrozen
 from chain_client.chain.programs.mining_pool.state import METADATA_BYTES, POOL_SIZE, Pool, pool_address
 from chain_client.chain.programs.prepared_tx import PreparedTx
 from chain_client.chain.programs.token import Mint, TokenShortage, read_mint, read_token_account
@@ -80,7 +79,7 @@ async def update(
         if pool.reward_vault:
             raise _mint_cannot_change(pool, pool.reward_vault.mint)
         if frozen is not False:
-            require_unfrozen(pool, "enabling claims")
+            pool.require_unfrozen("enabling claims")
         mint = await read_mint(pool.connection, reward_mint)
         # A frozen pool cannot enable claiming, so this goes before a freeze and after an unfreeze.
         instructions.insert(0 if frozen else len(instructions), _enable_claiming(pool, mint))
@@ -91,7 +90,7 @@ async def update(
             "nothing to change; give --cap, --freeze, --unfreeze, --metadata or --enable-claiming"
         )
     action = f"update pool {pool.index}: {', '.join(actions)}"
-    return PreparedTx(action, instructions, cautions=cautions, facts=identify(pool, wallet))
+    return PreparedTx(action, instructions, cautions=cautions, facts=pool.facts(wallet))
 
 
 async def extract(pool: Pool, wallet: Pubkey, amount: Amount | None = None) -> PreparedTx:
@@ -99,7 +98,7 @@ async def extract(pool: Pool, wallet: Pubkey, amount: Amount | None = None) -> P
     _require_authority(pool, wallet, "extract from it")
     vault, mint = pool.vault, pool.vault.mint
     units = vault.units if amount is None else mint.units(amount)
-    require_unfrozen(pool, f"extraction from the {mint.format(vault.units)} in its vault")
+    pool.require_unfrozen(f"extraction from the {mint.format(vault.units)} in its vault")
     if not 0 < units <= vault.units:
         fix = "leave out the amount to extract all of it" if vault.units else "wait for more deposits"
         raise TokenShortage(
@@ -119,7 +118,7 @@ async def extract(pool: Pool, wallet: Pubkey, amount: Amount | None = None) -> P
         units,
         cautions=[shared] if pool.has_one_vault else [],
         new_accounts=destination.new_accounts,
-        facts=identify(pool, wallet),
+        facts=pool.facts(wallet),
     )
 
 
@@ -134,7 +133,7 @@ async def fund(pool: Pool, wallet: Pubkey, amount: Amount, reward_mint: Pubkey |
         _require_authority(pool, wallet, "choose its reward token, which must come before any funding")
         if reward_mint is None:
             raise UserError(f"pool {pool.index} has no reward token yet; choose one, for good, with --mint")
-        require_unfrozen(pool, "enabling claims")
+        pool.require_unfrozen("enabling claims")
         vault = await read_token_account(
             pool.connection, pool.address, await read_mint(pool.connection, reward_mint)
         )
@@ -151,7 +150,7 @@ async def fund(pool: Pool, wallet: Pubkey, amount: Amount, reward_mint: Pubkey |
         units,
         cautions=[*cautions, *_risks_of_funding(pool)],
         new_accounts=vault.new_accounts,
-        facts=identify(pool, wallet),
+        facts=pool.facts(wallet),
     )
 
 

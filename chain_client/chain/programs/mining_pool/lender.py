@@ -12,7 +12,7 @@ from chain_client.errors import UserError
 async def deposit(pool: Pool, wallet: Pubkey, amount: Amount) -> PreparedTx:
     mint = pool.vault.mint
     units = mint.units(amount)
-    require_unfrozen(pool, f"the deposit of {mint.format(units)}")
+    pool.require_unfrozen(f"the deposit of {mint.format(units)}")
     _require_room(pool, units)
     pool.vault.require_usable("the deposit")
     source = await read_token_account(pool.connection, wallet, mint)
@@ -28,7 +28,7 @@ async def deposit(pool: Pool, wallet: Pubkey, amount: Amount) -> PreparedTx:
         units,
         cautions=_risks(pool, lender),
         new_accounts=[] if lender.exists else [LENDER_SIZE],
-        facts=identify(pool, wallet),
+        facts=pool.facts(wallet),
     )
 
 
@@ -42,11 +42,11 @@ async def claim(pool: Pool, wallet: Pubkey, amount: Amount | None = None) -> Pre
         if amount is not None:
             raise UserError(reason)
         nothing = {"mint": None, "amount": "0", "base_units": 0}
-        return PreparedTx(f"claim nothing: {reason}", [], facts=identify(pool, wallet) | nothing)
+        return PreparedTx(f"claim nothing: {reason}", [], facts=pool.facts(wallet) | nothing)
     mint, lender = vault.mint, await pool.lender(wallet)
     if amount is None and not pool.owed(lender):
         reason = _nothing_owed(pool, vault, lender) if lender.deposited else _no_deposit(pool, lender)
-        return PreparedTx(f"claim nothing: {reason}", [], mint, facts=identify(pool, wallet))
+        return PreparedTx(f"claim nothing: {reason}", [], mint, facts=pool.facts(wallet))
     units = pool.claimable(lender) if amount is None else mint.units(amount)
     _require_claimable(pool, vault, lender, units)
     destination = await read_token_account(pool.connection, wallet, mint)
@@ -66,20 +66,8 @@ async def claim(pool: Pool, wallet: Pubkey, amount: Amount | None = None) -> Pre
         mint,
         units,
         new_accounts=destination.new_accounts,
-        facts=identify(pool, wallet),
+        facts=pool.facts(wallet),
     )
-
-
-def identify(pool: Pool, wallet: Pubkey) -> dict[str, object]:
-    return {"pool": pool.index, "address": pool.address, "wallet": wallet}
-
-
-def require_unfrozen(pool: Pool, what: str) -> None:
-    if pool.frozen:
-        raise UserError(
-            f"pool {pool.index} is frozen, which stops {what}; only its authority, {pool.authority}, "
-            f"can lift that, with `chain-client pool update --pool {pool.index} --unfreeze`"
-        )
 
 
 def _require_room(pool: Pool, units: int) -> None:
@@ -101,7 +89,7 @@ def _require_claimable(pool: Pool, vault: TokenAccount, lender: Lender, units: i
     shown, owed = vault.mint.format, pool.owed(lender)
     if not lender.deposited:
         raise UserError(_no_deposit(pool, lender))
-    require_unfrozen(pool, f"claims: {shown(owed)} owed, and {shown(vault.units)} in its reward vault")
+    pool.require_unfrozen(f"claims: {shown(owed)} owed, and {shown(vault.units)} in its reward vault")
     vault.require_usable(f"the claim of {shown(units or owed)}")
     wait = f"wait for more rewards, which anyone can pay in with `chain-client pool fund --pool {pool.index}`"
     if not owed:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import platformdirs
 
-from chain_client.chain.programs.coordinator.run import NAME_BYTES, check_text
+from chain_client.chain.programs.coordinator.run import MAX_EVALS, NAME_BYTES, check_text
 from chain_client.chain.rpc.endpoint import unquoted
 from chain_client.cli.common.env_file import EnvFile
 from chain_client.cli.common.options import AllowPath, Authorizer, OptionGroup, option, panel
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
     from chain_client.node.upload_backends import UploadBackend
     from trainer.parallelism import Pins
 
-_SCORES_IN_A_WITNESS = 8
 _REPO = re.compile(r"\w([\w.-]*\w)?/\w([\w.-]*\w)?", re.ASCII)
 
 _device, _checkpoint, _eval = panel("Devices and parallelism"), panel("Checkpoints"), panel("Evaluations")
@@ -124,8 +123,8 @@ class ClientOptions(ParallelismOptions, PeerOptions):
         from chain_client.node.settings import EvalConfig
 
         tasks = parse_tasks(self.eval_tasks or "")
-        if len(tasks) > _SCORES_IN_A_WITNESS:
-            warn(f"a witness holds {_SCORES_IN_A_WITNESS} scores: those of later tasks are only logged")
+        if len(tasks) > MAX_EVALS:
+            warn(f"a witness holds {MAX_EVALS} scores: those of later tasks are only logged")
         if self.eval_task_max_docs and not tasks:
             warn("--eval-task-max-docs has no effect without --eval-tasks")
         if not tasks and not self.prompt_task:
