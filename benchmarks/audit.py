@@ -22,8 +22,8 @@ from chain_client.cli.demo import assets
 from chain_client.protocol.audit import ROUNDS, PeerScores, Scores, Verdict, margin
 from trainer import Distro
 from trainer.data import LocalTokens
+from trainer.distro.audit_score import count_votes, support
 from trainer.distro.payload import PayloadSchema, TensorResult
-from trainer.distro.score import count_votes, support
 from trainer.distro.settings import DistroSettings
 from trainer.models.random_init import write_llama
 

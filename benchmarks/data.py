@@ -11,7 +11,7 @@ from statistics import median
 
 from solders.keypair import Keypair
 
-from chain_client.node.access import AccessPolicy
+from chain_client.node.access_policy import AccessPolicy
 from chain_client.node.training.data_loader import DataLoader
 from chain_client.protocol import model
 from chain_client.protocol.assignment import split

@@ -20,8 +20,8 @@ from chain_client.protocol import duties
 from chain_client.protocol.announcements import Announcement, Kind, ResultClaim
 from chain_client.protocol.bloom import Bloom, random_keys
 from chain_client.protocol.epoch import Epoch
-from chain_client.protocol.liveness import join_is_due, tick_time
 from chain_client.protocol.state import MAX_CLIENTS, MAX_WITNESSES, NodeIdentity
+from chain_client.protocol.tick_and_join import join_is_due, tick_time
 from chain_client.protocol.witness import participant_key
 from tests.protocol.states import BLANK
 

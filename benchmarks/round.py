@@ -10,7 +10,7 @@ import numpy as np
 
 from benchmarks.runs import moment, testbed
 from tests.e2e.harness import PATIENT
-from trainer.models.source import fetch_model
+from trainer.models.hub_download import fetch_model
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 SEQ_LEN, VOCABULARY = 512, 49_152

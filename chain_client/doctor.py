@@ -22,7 +22,7 @@ from chain_client.chain.tx.fees import Fees
 from chain_client.chain.tx.sender import Sender
 from chain_client.concurrency import in_daemon_thread
 from chain_client.errors import UserError
-from chain_client.node import run_config, startup
+from chain_client.node import startup, trainer_config
 from chain_client.node.checkpoint import model_source
 from chain_client.node.settings import Settings
 from chain_client.node.training import dataset
@@ -141,7 +141,7 @@ class Doctor:
             raise _Warning("its owner has yet to start it, and `train` would wait")
         if coordinator.run_state is RunState.Finished:
             raise UserError("it has finished; choose another from `chain-client list-runs`")
-        run_config.require_trainable(state)
+        trainer_config.require_trainable(state)
         if self._payer:
             startup.require_place(state, self._payer.pubkey())
         steps = coordinator.config.total_steps - 1
@@ -151,7 +151,7 @@ class Doctor:
         return found
 
     async def _version(self) -> str:
-        run_config.require_our_version(state := _passed(self._found, "run")[1])
+        trainer_config.require_our_version(state := _passed(self._found, "run")[1])
         return state.client_version
 
     async def _authorization(self) -> str:
@@ -165,7 +165,7 @@ class Doctor:
         try:
             self._config = await in_daemon_thread(model_source.model_config, llm, policy)
             me = bytes(self._payer.pubkey()) if self._payer else b""
-            self._job = await in_daemon_thread(run_config.job_for, state, me, self._config)
+            self._job = await in_daemon_thread(trainer_config.job_for, state, me, self._config)
             await in_daemon_thread(model_source.check_model, llm, policy)
         except (UserError, TrainerError) as error:
             if EpochBoundary.of(state).epochs_done:

@@ -12,7 +12,7 @@ from solders.keypair import Keypair
 
 from chain_client import data_server
 from chain_client.data_server import DataServer
-from chain_client.node.access import AccessPolicy
+from chain_client.node.access_policy import AccessPolicy
 from chain_client.node.training.dataset import open_samples
 from chain_client.protocol.model import ServerData
 from tests import conformance

@@ -10,10 +10,10 @@ from solders.pubkey import Pubkey
 
 from chain_client.concurrency import Signal, Tasks, background, now
 from chain_client.node import events
+from chain_client.node.interfaces import StartingWeights, Trainer
 from chain_client.node.onchain.transactions import TxSubmitter
 from chain_client.node.onchain.witness_metrics import WitnessMetrics
-from chain_client.node.ports import StartingWeights, Trainer
-from chain_client.node.validation import ResultValidator, ValidResult
+from chain_client.node.result_validation import ResultValidator, ValidResult
 from chain_client.protocol import duties
 from chain_client.protocol.announcements import Announcement, Kind, ResultClaim
 from chain_client.protocol.bloom import random_keys

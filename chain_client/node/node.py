@@ -6,18 +6,18 @@ from chain_client.chain.errors import ProgramError
 from chain_client.chain.funds import format_sol
 from chain_client.concurrency import Tasks, background
 from chain_client.errors import UserError
-from chain_client.node import events, run_config
+from chain_client.node import events, trainer_config
 from chain_client.node.checkpoint.manager import CheckpointManager
 from chain_client.node.checkpoint.store import CheckpointStore
 from chain_client.node.checkpoint.upload import Uploader
 from chain_client.node.checkpoint.voting import CheckpointVoting
 from chain_client.node.epoch_loop import EpochLoop
+from chain_client.node.interfaces import Chain, Clock, ModelSource, Trainer
 from chain_client.node.onchain.balance import BalanceMonitor
 from chain_client.node.onchain.crank import keep_joining, keep_ticking
 from chain_client.node.onchain.transactions import TxSubmitter
 from chain_client.node.onchain.witness_metrics import WitnessMetrics
 from chain_client.node.peer_server import PeerServer
-from chain_client.node.ports import Chain, Clock, ModelSource, Trainer
 from chain_client.node.settings import Settings
 from chain_client.node.startup import JoinContext
 from chain_client.node.status import RunStateCache, StatusReporter
@@ -105,7 +105,7 @@ class Node:
                 while not self._latest.is_finished:
                     state = (await anext(accounts)).state
                     self._observe(state, tasks)
-                    run_config.require_our_version(state)
+                    trainer_config.require_our_version(state)
         except UserError:
             # The owner closed the run or changed its version, perhaps while we were still saving.
             await self.epochs.changed.until(lambda: not self.epochs.is_saving())

@@ -6,7 +6,7 @@ from pathlib import Path
 from solders.pubkey import Pubkey
 
 from chain_client.chain.rpc.connection import Connection
-from chain_client.node.access import AccessPolicy
+from chain_client.node.access_policy import AccessPolicy
 from chain_client.node.upload_backends import UploadBackend
 from chain_client.swarm.peers import PeerConfig
 from trainer.evals import DEFAULT_SEED, Task

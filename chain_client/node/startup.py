@@ -14,9 +14,9 @@ from chain_client.chain.programs.treasurer import Treasury
 from chain_client.chain.rpc.connection import Connection
 from chain_client.chain.tx.sender import Sender
 from chain_client.errors import UserError
-from chain_client.node import events, run_config
-from chain_client.protocol.liveness import roster_is_full
+from chain_client.node import events, trainer_config
 from chain_client.protocol.state import InstanceState, RunState
+from chain_client.protocol.tick_and_join import roster_is_full
 from chain_client.swarm.addresses import local_folder
 
 _MIN_TRANSACTIONS = 20  # a join and a few rounds: with less, the wallet would be dropped at once
@@ -39,7 +39,7 @@ async def check_can_join(
     connection, wallet = sender.connection, sender.payer.pubkey()
     run = await Run.find(connection, run_id)
     state = (await run.read()).state
-    run_config.require_our_version(state)
+    trainer_config.require_our_version(state)
     if state.coordinator.run_state is RunState.Finished:
         if state.clients_state.find(bytes(wallet)) is None:
             raise UserError(f"run {run_id!r} has finished, and {wallet} took no part; choose another run")
@@ -53,8 +53,8 @@ async def check_can_join(
     if state.coordinator.run_state is RunState.Uninitialized:
         report(events.Notice(f"waiting for the owner to start run {run_id!r} with `set-paused --resume`"))
         state = await _once_started(run)
-        run_config.require_our_version(state)
-    run_config.require_trainable(state)
+        trainer_config.require_our_version(state)
+    trainer_config.require_trainable(state)
     require_place(state, wallet)
     return JoinContext(run, state, wallet, await owner_of(run), authorization, balance)
 

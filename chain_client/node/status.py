@@ -6,12 +6,12 @@ from solders.pubkey import Pubkey
 
 from chain_client.concurrency import Signal
 from chain_client.node import events
-from chain_client.node.ports import Clock
+from chain_client.node.interfaces import Clock
 from chain_client.protocol.assignment import batch_size
 from chain_client.protocol.committee import Selection
-from chain_client.protocol.liveness import phase_deadline
 from chain_client.protocol.model import describe_checkpoint
 from chain_client.protocol.state import InstanceState, RunState
+from chain_client.protocol.tick_and_join import phase_deadline
 from chain_client.swarm.peers import Peers
 
 _PEER_CHECK_SECONDS = 1.0

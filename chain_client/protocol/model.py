@@ -6,7 +6,7 @@ Fields are in Borsh order, and the members of each enum and union are in tag ord
 from dataclasses import dataclass
 from enum import StrEnum
 
-from chain_client.protocol.variant import Variant
+from chain_client.protocol.tagged_enum import Variant
 
 
 class LLMArchitecture(StrEnum):

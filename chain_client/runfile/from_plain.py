@@ -5,7 +5,7 @@ from enum import Enum
 from types import NoneType, UnionType
 from typing import Any, get_args, get_origin, get_type_hints
 
-from chain_client.protocol.variant import Variant
+from chain_client.protocol.tagged_enum import Variant
 
 
 def from_plain(kind: Any, value: Any) -> Any:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from chain_client.protocol.model import DataLocation, HubRepo, LLMArchitecture, PreprocessedData
-from chain_client.protocol.variant import to_plain
+from chain_client.protocol.tagged_enum import to_plain
 
 _ARCHITECTURES = {
     "llama": LLMArchitecture.HfLlama,

@@ -2,7 +2,7 @@ import pytest
 
 from chain_client.cli.run.list_runs import choose_run
 from chain_client.errors import UserError
-from chain_client.node.access import AccessPolicy
+from chain_client.node.access_policy import AccessPolicy
 from tests.chain.support import RUN_FILE, fresh_id
 
 

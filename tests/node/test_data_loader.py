@@ -12,7 +12,7 @@ import pytest
 from solders.keypair import Keypair
 
 from chain_client.node import events
-from chain_client.node.access import AccessPolicy
+from chain_client.node.access_policy import AccessPolicy
 from chain_client.node.settings import Settings
 from chain_client.node.training import trainer as module
 from chain_client.node.training.data_loader import KEPT_BATCHES, DataLoader

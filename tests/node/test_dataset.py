@@ -9,7 +9,7 @@ import pytest
 from solders.keypair import Keypair
 
 from chain_client.errors import UserError
-from chain_client.node.access import AccessPolicy
+from chain_client.node.access_policy import AccessPolicy
 from chain_client.node.training.dataset import open_samples, require_data
 from chain_client.protocol import model
 from chain_client.protocol.model import TokenSize

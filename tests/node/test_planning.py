@@ -8,7 +8,7 @@ import pytest
 
 from chain_client.errors import UserError
 from chain_client.node import events
-from chain_client.node.access import AccessPolicy
+from chain_client.node.access_policy import AccessPolicy
 from chain_client.node.checkpoint.model_source import ModelDownloader
 from chain_client.node.settings import Settings
 from chain_client.node.training import trainer as module

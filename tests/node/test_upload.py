@@ -12,7 +12,7 @@ import pytest
 from chain_client.concurrency import Signal, background, unless
 from chain_client.errors import UserError
 from chain_client.node import events
-from chain_client.node.access import AccessPolicy
+from chain_client.node.access_policy import AccessPolicy
 from chain_client.node.checkpoint import upload as upload_module
 from chain_client.node.checkpoint.manager import CheckpointManager
 from chain_client.node.checkpoint.model_source import ModelDownloader

@@ -8,7 +8,7 @@ import pytest
 from chain_client import decode_coordinator
 from chain_client.protocol.layout import AccountError
 from chain_client.protocol.state import RunState
-from chain_client.protocol.variant import to_plain
+from chain_client.protocol.tagged_enum import to_plain
 from tests import conformance
 from tests.protocol.states import BLANK
 

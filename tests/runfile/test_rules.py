@@ -8,7 +8,7 @@ from chain_client.chain.errors import ProgramError
 from chain_client.chain.programs.coordinator.run import PROGRAM
 from chain_client.chain.rpc.connection import Connection
 from chain_client.chain.rpc.endpoint import Endpoint
-from chain_client.protocol.variant import to_plain
+from chain_client.protocol.tagged_enum import to_plain
 from chain_client.runfile.rules import broken_rules
 from tests.chain.support import SAMPLE, funded, new_run
 

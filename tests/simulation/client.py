@@ -6,7 +6,7 @@ from pathlib import Path
 
 from chain_client.concurrency import Signal, now
 from chain_client.errors import UserError
-from chain_client.node.access import AccessPolicy
+from chain_client.node.access_policy import AccessPolicy
 from chain_client.node.events import Saved
 from chain_client.node.node import Node
 from chain_client.node.onchain.witness_metrics import WitnessMetrics

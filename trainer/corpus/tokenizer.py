@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from trainer.errors import TrainerError
 from trainer.files import as_text
 from trainer.models.folder import CONFIG, read_companions, read_config
-from trainer.models.source import fetch_config, fetch_side_file
+from trainer.models.hub_download import fetch_config, fetch_side_file
 
 Tokens = NDArray[np.int32]
 

@@ -9,7 +9,7 @@ from typing import Protocol
 
 from trainer.errors import TrainerError
 from trainer.evals.questions import MultipleChoice, OpenQuestion, Question
-from trainer.evals.text import EvalTokenizer
+from trainer.evals.tokenizer import EvalTokenizer
 
 _MAX_ANSWER_TOKENS = 1024  # tokens
 _NEXT_QUESTION = "Question:"

@@ -16,7 +16,7 @@ from trainer.errors import TrainerError
 from trainer.evals import commands
 from trainer.evals.questions import Question
 from trainer.evals.scoring import mark, until_eos
-from trainer.evals.text import EvalTokenizer
+from trainer.evals.tokenizer import EvalTokenizer
 
 _NICENESS = 10
 

@@ -23,7 +23,7 @@ from chain_client.errors import UserError
 from chain_client.idl.program import Program
 from chain_client.protocol.model import Model
 from chain_client.protocol.state import CoordinatorConfig, CoordinatorProgress, RunMetadata, RunState
-from chain_client.protocol.variant import to_plain
+from chain_client.protocol.tagged_enum import to_plain
 
 RUN_SIZE = 200
 PARTICIPANT_SIZE = 32

@@ -20,7 +20,7 @@ from trainer.evals import DEFAULT_SEED, Task, parse_tasks
 from trainer.evals.questions import Question
 
 if TYPE_CHECKING:
-    from trainer.evals.text import EvalTokenizer
+    from trainer.evals.tokenizer import EvalTokenizer
     from trainer.generate import LocalModel
 
 T = TypeVar("T")
@@ -100,13 +100,13 @@ def _wrapped(line: str) -> list[str]:
 
 
 def _folder(checkpoint: str, revision: str | None) -> Path:
-    from trainer.models.source import fetch_model
+    from trainer.models.hub_download import fetch_model
 
     return model_folder(checkpoint, revision) or fetch_model(checkpoint, revision)
 
 
 def _tokenizer(folder: Path) -> "EvalTokenizer":
-    from trainer.evals.text import EvalTokenizer
+    from trainer.evals.tokenizer import EvalTokenizer
 
     tokenizer = EvalTokenizer(folder)
     if tokenizer.reads_bytes:

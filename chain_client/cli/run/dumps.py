@@ -20,7 +20,7 @@ from chain_client.protocol.state import (
     EpochRates,
     RosterClient,
 )
-from chain_client.protocol.variant import to_plain
+from chain_client.protocol.tagged_enum import to_plain
 
 Document = dict[str, Any]
 AlwaysJson = Annotated[bool, typer.Option("--json", help="No effect: the output is always JSON.")]

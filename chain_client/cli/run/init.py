@@ -31,7 +31,7 @@ from chain_client.protocol.model import (
     WeightedHttpData,
 )
 from chain_client.protocol.state import MAX_CLIENTS
-from chain_client.protocol.variant import to_plain
+from chain_client.protocol.tagged_enum import to_plain
 from chain_client.runfile.findings import RunFileError
 from chain_client.runfile.reader import RunFile, read_run_file
 from chain_client.runfile.template import Draft, render, tuning_rate
@@ -90,7 +90,7 @@ def init_run(
 def _model(model: str, revision: str | None) -> tuple[HubRepo, Path]:
     """Also returns its config.json. Runs a client's checks on the files that need no download."""
     from trainer.models.folder import CONFIG, list_tensors, read_config
-    from trainer.models.source import fetch_config
+    from trainer.models.hub_download import fetch_config
 
     if folder := model_folder(model, revision):
         read_config(folder)
@@ -220,7 +220,7 @@ def _round_time(config: Path, seq_len: int, samples: int, sizes: Sizes) -> tuple
 
 def _count_samples(run: RunFile, vocab_size: int) -> int:
     """Opens the data as a client will, and reads a sample, to detect another model's tokens."""
-    from chain_client.node.access import AccessPolicy
+    from chain_client.node.access_policy import AccessPolicy
     from chain_client.node.training.dataset import open_samples
 
     policy = AccessPolicy(local_chain=True)  # the location comes from the user, not from the chain

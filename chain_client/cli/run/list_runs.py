@@ -17,15 +17,15 @@ from chain_client.cli.common.output import note, report, table
 from chain_client.cli.common.session import chain_command
 from chain_client.errors import UserError
 from chain_client.observe.terminal.format import duration
-from chain_client.protocol.liveness import roster_is_full
 from chain_client.protocol.model import LocalData
 from chain_client.protocol.state import InstanceState, RunState
 from chain_client.protocol.supported import unsupported_settings
+from chain_client.protocol.tick_and_join import roster_is_full
 from chain_client.protocol.version import is_compatible
 from chain_client.text import printable
 
 if TYPE_CHECKING:
-    from chain_client.node.access import AccessPolicy
+    from chain_client.node.access_policy import AccessPolicy
 
 _HEADINGS = ("Run id", "State", "Clients", "Epoch time", "Time left", "This client")
 

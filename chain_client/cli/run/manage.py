@@ -33,7 +33,7 @@ from chain_client.cli.common.session import chain_command
 from chain_client.errors import UserError
 from chain_client.observe.log import TextLog
 from chain_client.protocol.state import RunState
-from chain_client.protocol.variant import to_plain
+from chain_client.protocol.tagged_enum import to_plain
 from chain_client.protocol.version import CLIENT_VERSION, is_compatible
 from chain_client.runfile.findings import RunFileError
 from chain_client.runfile.reader import RunFile, read_run_file
@@ -176,8 +176,8 @@ async def fetch(
     as_json: Json = False,
 ) -> None:
     """As a run's owner, download the latest checkpoint that its clients signed."""
-    from chain_client.node.access import AccessPolicy
-    from chain_client.node.fetch import fetch
+    from chain_client.node.access_policy import AccessPolicy
+    from chain_client.node.owner_fetch import fetch
     from chain_client.node.settings import Settings
 
     network = peers.network(connection.is_loopback)

@@ -18,8 +18,8 @@ from chain_client.cli.common.output import aligned, report
 from chain_client.cli.common.session import chain_command
 from chain_client.protocol.model import LLM, describe_checkpoint
 from chain_client.protocol.state import InstanceState, RunState
+from chain_client.protocol.tagged_enum import to_plain
 from chain_client.protocol.untrained import untrained_batches
-from chain_client.protocol.variant import to_plain
 from chain_client.protocol.version import CLIENT_VERSION, is_compatible
 
 Report = dict[str, Any]

@@ -93,9 +93,9 @@ def _find_job(
     if run_id is None:
         raise UserError("there is nothing to plan for: give --run-id or --model")
 
-    from chain_client.node.access import AccessPolicy
+    from chain_client.node.access_policy import AccessPolicy
     from chain_client.node.checkpoint.model_source import model_config
-    from chain_client.node.run_config import job_for, require_trainable
+    from chain_client.node.trainer_config import job_for, require_trainable
 
     state, is_local = asyncio.run(_read_run(cluster, run_id))
     require_trainable(state)
@@ -117,6 +117,6 @@ def _find_config(model: str) -> Path:
             f"there is no {model}: give a config.json, its folder, or a hub name like owner/model"
         )
 
-    from trainer.models.source import fetch_config
+    from trainer.models.hub_download import fetch_config
 
     return fetch_config(model)

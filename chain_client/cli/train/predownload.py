@@ -14,7 +14,7 @@ from chain_client.concurrency import in_daemon_thread
 from chain_client.protocol.model import LLM, DummyCheckpoint, HubCheckpoint
 
 if TYPE_CHECKING:
-    from chain_client.node.access import AccessPolicy
+    from chain_client.node.access_policy import AccessPolicy
 
 
 @chain_command
@@ -28,7 +28,7 @@ async def predownload(
     as_json: Json = False,
 ) -> None:
     """Fill the caches that `train` reads, so that it starts sooner. Training data is not fetched."""
-    from chain_client.node.access import AccessPolicy
+    from chain_client.node.access_policy import AccessPolicy
 
     llm = (await (await Run.find(connection, run_id)).read()).state.coordinator.llm
     tasks, folder = [name.strip() for name in eval_tasks.strip('"').split(",") if name.strip()], None

@@ -10,16 +10,16 @@ from chain_client.concurrency import Signal, in_daemon_thread
 from chain_client.errors import UserError
 from chain_client.node import events
 from chain_client.node.checkpoint.progress import reporting
-from chain_client.node.checkpoint.remote import RemoteCheckpoint
 from chain_client.node.checkpoint.store import MANIFEST, Checkpoint, CheckpointStore
+from chain_client.node.checkpoint.uploaded import UploadedCheckpoint
 from chain_client.node.checkpoint.voting import CheckpointVoting
-from chain_client.node.ports import ModelSource, StartingWeights
+from chain_client.node.interfaces import ModelSource, StartingWeights
 from chain_client.node.settings import Settings
 from chain_client.node.status import RunStateCache
 from chain_client.protocol.checkpoint_choice import CheckpointId, EpochBoundary, origin_of
+from chain_client.protocol.checkpoint_provenance import CheckpointProvenance, FreshStart
 from chain_client.protocol.epoch import Epoch
 from chain_client.protocol.model import LLM, GcsCheckpoint, HubCheckpoint
-from chain_client.protocol.provenance import CheckpointProvenance, FreshStart
 from chain_client.protocol.state import InstanceState
 from chain_client.swarm import files
 from chain_client.swarm.messages import GetFileList, GetPiece
@@ -49,7 +49,7 @@ class CheckpointManager:
             None  # what the run continues from, unless that is the chain's model
         )
         self.changed = Signal()  # of `elected`
-        self._remote = RemoteCheckpoint(store, models, report)
+        self._uploaded = UploadedCheckpoint(store, models, report)
         self._provenance = CheckpointProvenance(latest.state)
         self._checked: Checkpoint | None = None  # the latest one that this process wrote or verified
         self._stored = store.checkpoints()
@@ -89,7 +89,9 @@ class CheckpointManager:
             llm = self._latest.state.coordinator.llm  # an upload may have been reported meanwhile
             boundary = replace(boundary, origin=origin_of(llm.checkpoint))
             upload = (
-                await self._remote.find(llm) if self._provenance.may_start_afresh(boundary, leader) else None
+                await self._uploaded.find(llm)
+                if self._provenance.may_start_afresh(boundary, leader)
+                else None
             )
             chosen = self._provenance.choose(boundary, leader, upload.id if upload else None, unavailable)
             if isinstance(chosen, FreshStart):
@@ -104,7 +106,7 @@ class CheckpointManager:
                     continue
                 self._report(events.Trouble(f"the training since step {_step(chosen)} is given up"))
             if chosen is None:
-                return await self._from_chain(llm, await self._remote.find(llm))
+                return await self._from_chain(llm, await self._uploaded.find(llm))
             if checkpoint := await self._obtain(chosen, llm):
                 await self._warn_of_an_ignored_model(boundary, chosen, llm)
                 self.lost = False
@@ -137,7 +139,7 @@ class CheckpointManager:
             return True
         if boundary.epochs_done <= checkpoint.epoch + 1:
             return False
-        theirs = await self._remote.try_to_find(llm)
+        theirs = await self._uploaded.try_to_find(llm)
         return theirs is not None and boundary.newer(checkpoint, theirs.id) != checkpoint
 
     async def answer(self, request: GetFileList | GetPiece) -> bytes:
@@ -166,7 +168,7 @@ class CheckpointManager:
         """One epoch later, even an empty one, the chain no longer shows that the owner changed the model."""
         if taken.epoch + 1 == boundary.epochs_done or taken.origin == boundary.origin:
             return
-        upload = await self._remote.try_to_find(llm)
+        upload = await self._uploaded.try_to_find(llm)
         if upload is None or upload.id.origin != taken.origin:
             self._report(
                 events.Trouble(
@@ -193,7 +195,7 @@ class CheckpointManager:
     ) -> CheckpointId | None:
         if leader and not boundary.loses_training(leader):
             return leader
-        upload = await self._remote.try_to_find(llm)
+        upload = await self._uploaded.try_to_find(llm)
         return boundary.newer(leader, upload.id) if upload and upload.id not in unavailable else leader
 
     async def _from_chain(self, llm: LLM, upload: Checkpoint | None) -> StartingWeights:
@@ -209,7 +211,7 @@ class CheckpointManager:
         self.lost = False
         self._set_elected(None)
         if upload:
-            folder = await self._remote.verified(llm, upload)
+            folder = await self._uploaded.verified(llm, upload)
             self._warn_if_unsigned(upload.id)
             return StartingWeights(folder, upload.id.weights_hash, upload.id.origin)
         self._report(events.Notice("loading the model that the run names; a download may take a while"))
@@ -228,7 +230,7 @@ class CheckpointManager:
                 await asyncio.sleep(attempt)
                 if fetched := await self._download_from_peers(wanted):
                     return await self._store(fetched, elected=True)
-        restored = await self._remote.restore(llm, wanted)
+        restored = await self._uploaded.restore(llm, wanted)
         return await self._store(restored, elected=True) if restored else None
 
     async def _download_from_peers(self, wanted: CheckpointId) -> Checkpoint | None:

@@ -6,11 +6,11 @@ from pathlib import Path
 from chain_client.concurrency import in_daemon_thread
 from chain_client.errors import UserError
 from chain_client.node import events
-from chain_client.node.access import AccessPolicy
+from chain_client.node.access_policy import AccessPolicy
 from chain_client.node.checkpoint.progress import reporting
 from chain_client.node.settings import Settings
 from chain_client.protocol.model import LLM, GcsRepo, HubCheckpoint, P2PCheckpoint
-from trainer.models import gcs_download, source
+from trainer.models import gcs_download, hub_download
 from trainer.models.folder import CONFIG, read_config
 from trainer.models.transfer import Progress, no_progress
 
@@ -37,19 +37,19 @@ def model_config(llm: LLM, policy: AccessPolicy) -> Path:
     if isinstance(place := _place(llm), GcsRepo):
         return gcs_download.fetch_config(place.bucket, place.prefix)
     folder = policy.model_folder(place)
-    return folder / CONFIG if folder else source.fetch_config(place.repo_id, place.revision)
+    return folder / CONFIG if folder else hub_download.fetch_config(place.repo_id, place.revision)
 
 
 def model_folder(
     llm: LLM,
     policy: AccessPolicy,
     *,
-    hub_downloads: int = source.CONCURRENT_DOWNLOADS,
+    hub_downloads: int = hub_download.CONCURRENT_DOWNLOADS,
     progress: Progress = no_progress,
 ) -> Path:
     if isinstance(place := _place(llm), GcsRepo):
         return gcs_download.fetch_model(place.bucket, place.prefix, progress=progress)
-    return policy.model_folder(place) or source.fetch_model(
+    return policy.model_folder(place) or hub_download.fetch_model(
         place.repo_id, place.revision, concurrency=hub_downloads, progress=progress
     )
 
@@ -66,7 +66,7 @@ def check_model(llm: LLM, policy: AccessPolicy) -> None:
     elif folder := policy.model_folder(place):
         find_weights(folder, shapes)
     else:
-        source.check_model(place.repo_id, place.revision)
+        hub_download.check_model(place.repo_id, place.revision)
 
 
 def side_file(llm: LLM, policy: AccessPolicy, name: str) -> Path | None:
@@ -75,7 +75,7 @@ def side_file(llm: LLM, policy: AccessPolicy, name: str) -> Path | None:
         return gcs_download.fetch_side_file(place.bucket, place.prefix, name)
     if folder := policy.model_folder(place):
         return folder / name if (folder / name).is_file() else None
-    return source.fetch_side_file(place.repo_id, place.revision, name)
+    return hub_download.fetch_side_file(place.repo_id, place.revision, name)
 
 
 def _place(llm: LLM) -> HubCheckpoint | P2PCheckpoint | GcsRepo:

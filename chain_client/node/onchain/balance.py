@@ -8,7 +8,7 @@ from chain_client.chain.errors import RpcUnavailable
 from chain_client.chain.funds import SIGNATURE_FEE, format_sol
 from chain_client.concurrency import now
 from chain_client.node import events
-from chain_client.node.ports import Chain
+from chain_client.node.interfaces import Chain
 
 CHECK_SECONDS = 30.0
 _RESERVE = 890_880  # the rent that a wallet must itself hold

@@ -4,11 +4,11 @@ import asyncio
 from collections.abc import Callable
 
 from chain_client.concurrency import Signal, backoff, unless
+from chain_client.node.interfaces import Clock
 from chain_client.node.onchain.transactions import TxSubmitter
-from chain_client.node.ports import Clock
 from chain_client.node.status import RunStateCache
-from chain_client.protocol.liveness import join_is_due, tick_could_hurt, tick_time
 from chain_client.protocol.state import NodeIdentity
+from chain_client.protocol.tick_and_join import join_is_due, tick_could_hurt, tick_time
 
 _GRACE_SECONDS = 2.0  # real ones, since it is a transaction or a process that we wait for
 _QUICKEST_RETRY = 0.02

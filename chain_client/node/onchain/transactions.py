@@ -9,7 +9,7 @@ from solders.signature import Signature
 from chain_client.chain.errors import InsufficientFunds, ProgramError, RpcUnavailable, TransactionExpired
 from chain_client.concurrency import now
 from chain_client.node import events
-from chain_client.node.ports import Chain
+from chain_client.node.interfaces import Chain
 from chain_client.node.startup import JoinContext
 from chain_client.protocol.committee import Committee
 from chain_client.protocol.duties import SendHealthCheck

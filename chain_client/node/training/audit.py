@@ -11,7 +11,7 @@ from solders.pubkey import Pubkey
 
 from chain_client.concurrency import Signal, unless
 from chain_client.node import events
-from chain_client.node.ports import Trainer
+from chain_client.node.interfaces import Trainer
 from chain_client.protocol.audit import ROUNDS, PeerScores, Scores, margin
 from chain_client.protocol.epoch import Epoch
 from chain_client.protocol.round import LocalRound

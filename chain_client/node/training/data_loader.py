@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from solders.keypair import Keypair
 
 from chain_client.concurrency import in_daemon_thread
-from chain_client.node.access import AccessPolicy
+from chain_client.node.access_policy import AccessPolicy
 from chain_client.node.training.dataset import open_samples
 from chain_client.protocol.assignment import BatchId
 from chain_client.protocol.model import LLM, LocalData

@@ -2,7 +2,7 @@
 
 from solders.keypair import Keypair
 
-from chain_client.node.access import AccessPolicy
+from chain_client.node.access_policy import AccessPolicy
 from chain_client.protocol.model import (
     LLM,
     DummyData,

@@ -9,8 +9,8 @@ from solders.keypair import Keypair
 
 from chain_client.concurrency import Signal, in_daemon_thread
 from chain_client.errors import UserError
-from chain_client.node import events, run_config
-from chain_client.node.ports import ModelSource, StartingWeights
+from chain_client.node import events, trainer_config
+from chain_client.node.interfaces import ModelSource, StartingWeights
 from chain_client.node.settings import Settings
 from chain_client.node.training.data_loader import DataLoader
 from chain_client.node.training.dataset import require_data
@@ -90,10 +90,10 @@ class LocalTrainer:
         """Plan for the model in `config`, open the data, and have workers running."""
         llm, wanted = (
             state.coordinator.llm,
-            await in_daemon_thread(run_config.job_for, state, self._me, config),
+            await in_daemon_thread(trainer_config.job_for, state, self._me, config),
         )
         await self._open_data(state, wanted.model.vocab_size)
-        optimizer, clip_norm = run_config.optimizer_of(llm)
+        optimizer, clip_norm = trainer_config.optimizer_of(llm)
         engine_key = (wanted.model, wanted.seq_len, optimizer, clip_norm)
         if engine_key == self._engine_key and wanted == self._job:
             return
@@ -132,7 +132,9 @@ class LocalTrainer:
             self._set_weights(None)
             await self.engine.load(weights.folder)
             self.revision += 1
-            self.schema = PayloadSchema(self.engine.shapes, run_config.optimizer_of(state.coordinator.llm)[0])
+            self.schema = PayloadSchema(
+                self.engine.shapes, trainer_config.optimizer_of(state.coordinator.llm)[0]
+            )
             self._loaded_hash = weights.hash
             self._report(events.Loaded(str(weights.folder), weights.hash.hex()))
         if self._origin and self._origin != weights.origin:  # another model's momentum is noise

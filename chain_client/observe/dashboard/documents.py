@@ -8,9 +8,9 @@ from solders.pubkey import Pubkey
 from chain_client.chain.programs.coordinator.run import Run
 from chain_client.chain.programs.treasurer import Treasury
 from chain_client.protocol.committee import Selection
-from chain_client.protocol.liveness import phase_deadline
 from chain_client.protocol.model import LLM, GcsRepo, HubRepo, location_of
 from chain_client.protocol.state import Coordinator, InstanceState
+from chain_client.protocol.tick_and_join import phase_deadline
 from chain_client.protocol.untrained import untrained_batches
 
 JsonObject = dict[str, Any]

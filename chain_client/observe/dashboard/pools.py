@@ -73,7 +73,7 @@ class _DepositorSearch:
 
     async def _rank(self) -> Ranking:
         if self._ranked[0] != (key := self._cache_key()):
-            self._ranked = key, await rank(self.pool, most_transactions=0, known=self._index.depositors())
+            self._ranked = key, await rank(self.pool, max_transactions=0, known=self._index.depositors())
         return self._ranked[1]
 
 

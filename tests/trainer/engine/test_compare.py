@@ -9,8 +9,8 @@ import pytest_asyncio
 from tests.tiny import random_batch, write_llama
 from tests.trainer.engine import reference
 from tests.trainer.engine.reference import SEQ_LEN, saved, train
+from trainer.distro.audit_score import count_votes, support
 from trainer.distro.payload import PayloadSchema
-from trainer.distro.score import count_votes, support
 from trainer.distro.settings import DistroSettings
 from trainer.engine import Engine
 from trainer.errors import TrainerError

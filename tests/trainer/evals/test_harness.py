@@ -13,7 +13,7 @@ from trainer.evals.process import EvalProcess
 from trainer.evals.questions import MultipleChoice
 from trainer.evals.scoring import mark
 from trainer.evals.tasks import NAMED
-from trainer.evals.text import EvalTokenizer
+from trainer.evals.tokenizer import EvalTokenizer
 
 lm_eval = pytest.importorskip("lm_eval")
 

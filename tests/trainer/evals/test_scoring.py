@@ -11,7 +11,7 @@ from tests.trainer.evals.support import END, START, write_model
 from trainer.errors import TrainerError
 from trainer.evals.questions import MultipleChoice, OpenQuestion
 from trainer.evals.scoring import mark
-from trainer.evals.text import EvalTokenizer
+from trainer.evals.tokenizer import EvalTokenizer
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from trainer.distro.score import count_votes
+from trainer.distro.audit_score import count_votes
 from trainer.engine import commands
 from trainer.engine.messages import Array, Done, Message
 from trainer.engine.worker import memory

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from trainer.distro import compress, score
+from trainer.distro import audit_score, compress
 from trainer.distro.optimizer import Distro
 from trainer.distro.payload import TensorResult
 from trainer.distro.settings import DistroSettings
@@ -57,7 +57,7 @@ class DistroShard(Distro):
     def support(self, gradients: Mapping[str, Tensor], payloads: Sequence[bytes]) -> dict[str, Tensor]:
         results_of, device = self._read(payloads), self._compute_device
         return {
-            name: score.support(gradient.to(device), results_of(name), self._schema.chunkings[name])
+            name: audit_score.support(gradient.to(device), results_of(name), self._schema.chunkings[name])
             for name, gradient in gradients.items()
         }
 

@@ -9,8 +9,8 @@ from chain_client.chain.programs.coordinator.run import INSTANCE_SIZE, Run, inst
 from chain_client.chain.rpc.connection import Connection
 from chain_client.errors import UserError
 from chain_client.idl.program import DecodeError
-from chain_client.protocol.liveness import roster_is_full
 from chain_client.protocol.state import InstanceState, RunState
+from chain_client.protocol.tick_and_join import roster_is_full
 
 
 async def joinable_runs(

@@ -35,7 +35,7 @@ from chain_client.protocol.state import (
     Witness,
     WitnessMetadata,
 )
-from chain_client.protocol.variant import to_plain
+from chain_client.protocol.tagged_enum import to_plain
 
 PROGRAM = load("coordinator")
 INSTANCE_SIZE = 173

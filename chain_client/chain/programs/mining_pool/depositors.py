@@ -38,10 +38,10 @@ class Ranking:
         return (self.gap or "they came in during the search") if self.unranked(pool) else None
 
 
-async def rank(pool: Pool, most_transactions: int, known: Sequence[Pubkey] = ()) -> Ranking:
+async def rank(pool: Pool, max_transactions: int, known: Sequence[Pubkey] = ()) -> Ranking:
     """Searches history, newest first, until every deposit is found. It starts from the `known` wallets."""
     found = {lender.wallet: lender for lender in await pool.lenders(known)}
-    unread = most_transactions
+    unread = max_transactions
 
     def is_complete() -> bool:
         return sum(lender.deposited for lender in found.values()) >= pool.deposited

@@ -96,7 +96,7 @@ class ClientOptions(ParallelismOptions, PeerOptions):
 
     def settings(self, loopback_rpc: bool) -> "Settings":
         """The chain counts as public until `Settings.on` has verified that it is a local network."""
-        from chain_client.node.access import AccessPolicy
+        from chain_client.node.access_policy import AccessPolicy
         from chain_client.node.settings import Settings
 
         if not self.parallelism_auto:

@@ -4,9 +4,9 @@ import torch
 
 from tests.trainer.distro import single
 from trainer.distro import tiles
+from trainer.distro.audit_score import count_votes, support
 from trainer.distro.chunking import Chunking
 from trainer.distro.payload import TensorResult
-from trainer.distro.score import count_votes, support
 from trainer.distro.settings import DistroSettings
 from trainer.distro.transform import cosines
 

@@ -3,8 +3,8 @@
 import pytest
 
 from chain_client.protocol.checkpoint_choice import EpochBoundary
+from chain_client.protocol.checkpoint_provenance import CheckpointProvenance
 from chain_client.protocol.model import HubCheckpoint, P2PCheckpoint
-from chain_client.protocol.provenance import CheckpointProvenance
 from chain_client.protocol.state import RunState
 from tests.protocol import states
 

@@ -2,7 +2,8 @@ from dataclasses import replace
 
 import pytest
 
-from chain_client.protocol.liveness import (
+from chain_client.protocol.state import RunState
+from chain_client.protocol.tick_and_join import (
     expected_share,
     join_is_due,
     phase_deadline,
@@ -10,7 +11,6 @@ from chain_client.protocol.liveness import (
     tick_could_hurt,
     tick_time,
 )
-from chain_client.protocol.state import RunState
 from tests.protocol import states
 from tests.protocol.states import identity, wallet
 

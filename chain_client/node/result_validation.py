@@ -8,7 +8,7 @@ import asyncio
 from dataclasses import dataclass
 from hashlib import sha256
 
-from chain_client.node.ports import Trainer
+from chain_client.node.interfaces import Trainer
 from chain_client.protocol.announcements import Announcement, ResultClaim
 from chain_client.protocol.epoch import Epoch
 from chain_client.protocol.lr_schedule import learning_rate

@@ -11,13 +11,13 @@ from chain_client.concurrency import in_daemon_thread
 from chain_client.errors import UserError
 from chain_client.node import events
 from chain_client.node.checkpoint.store import UPLOADED_MANIFEST, Checkpoint, CheckpointStore
-from chain_client.node.ports import ModelSource
+from chain_client.node.interfaces import ModelSource
 from chain_client.protocol.checkpoint_choice import CheckpointId, origin_of
 from chain_client.protocol.model import LLM
 from trainer.errors import TrainerError
 
 
-class RemoteCheckpoint:
+class UploadedCheckpoint:
     def __init__(self, store: CheckpointStore, models: ModelSource, report: events.Report) -> None:
         self._store, self._models, self._report = store, models, report
         self._damaged: set[bytes] = set()  # origins that are not worth hashing again

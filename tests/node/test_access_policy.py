@@ -1,7 +1,7 @@
 import pytest
 
 from chain_client.errors import UserError
-from chain_client.node.access import AccessPolicy
+from chain_client.node.access_policy import AccessPolicy
 from chain_client.protocol.model import HubRepo
 
 

@@ -10,8 +10,8 @@ from huggingface_hub import constants, hf_hub_download
 from tests.standins.hub import Hub
 from tests.standins.server import CUT
 from trainer.errors import TrainerError
-from trainer.models import source
-from trainer.models.source import check_model, fetch_config, fetch_model, fetch_side_file
+from trainer.models import hub_download
+from trainer.models.hub_download import check_model, fetch_config, fetch_model, fetch_side_file
 
 LLAMA = '{"model_type": "llama"}'
 UNWANTED = dict.fromkeys(
@@ -114,14 +114,14 @@ def test_a_mirrors_bare_404_means_absent_and_no_other_status_does(hub):
 
 
 def test_a_side_file_past_the_limit_is_refused(monkeypatch):
-    monkeypatch.setattr(source, "MAX_SIDE_FILE_BYTES", 1)
+    monkeypatch.setattr(hub_download, "MAX_SIDE_FILE_BYTES", 1)
     with pytest.raises(TrainerError, match=r"config\.json.*MiB"):
         fetch_config("owner/whole")
 
 
 @pytest.mark.parametrize("name", ["tokenizer.json", "model.safetensors.index.json"])
 def test_a_side_file_past_the_limit_is_not_downloaded(hub, monkeypatch, name):
-    monkeypatch.setattr(source, "MAX_SIDE_FILE_BYTES", 100)
+    monkeypatch.setattr(hub_download, "MAX_SIDE_FILE_BYTES", 100)
     hub.commit("owner/large", REPOS["whole"] | {name: "x" * 101})
     with pytest.raises(TrainerError, match=f"{name}.*MiB"):
         fetch_model("owner/large")

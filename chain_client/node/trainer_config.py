@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from chain_client.errors import UserError, VersionMismatch
-from chain_client.protocol.liveness import expected_share
 from chain_client.protocol.model import LLM, DistroOptimizer
 from chain_client.protocol.state import InstanceState
 from chain_client.protocol.supported import unsupported_settings
+from chain_client.protocol.tick_and_join import expected_share
 from chain_client.protocol.version import CLIENT_VERSION, is_compatible
 from trainer.distro.settings import DistroSettings
 from trainer.parallelism import Job, ModelShape
