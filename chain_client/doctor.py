@@ -22,10 +22,10 @@ from chain_client.chain.tx.fees import Fees
 from chain_client.chain.tx.sender import Sender
 from chain_client.concurrency import in_daemon_thread
 from chain_client.errors import UserError
-from chain_client.node import startup, trainer_config
+from chain_client.node import startup
 from chain_client.node.checkpoint import model_source
 from chain_client.node.settings import Settings
-from chain_client.node.training import dataset
+from chain_client.node.training import dataset, trainer_config
 from chain_client.protocol import costs
 from chain_client.protocol.assignment import data_index_for_step
 from chain_client.protocol.checkpoint_choice import EpochBoundary
@@ -141,7 +141,7 @@ class Doctor:
             raise _Warning("its owner has yet to start it, and `train` would wait")
         if coordinator.run_state is RunState.Finished:
             raise UserError("it has finished; choose another from `chain-client list-runs`")
-        trainer_config.require_trainable(state)
+        startup.require_trainable(state)
         if self._payer:
             startup.require_place(state, self._payer.pubkey())
         steps = coordinator.config.total_steps - 1
@@ -151,7 +151,7 @@ class Doctor:
         return found
 
     async def _version(self) -> str:
-        trainer_config.require_our_version(state := _passed(self._found, "run")[1])
+        startup.require_our_version(state := _passed(self._found, "run")[1])
         return state.client_version
 
     async def _authorization(self) -> str:

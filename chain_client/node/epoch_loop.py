@@ -3,12 +3,13 @@
 from collections import deque
 
 from chain_client.concurrency import Signal, Tasks, unless
-from chain_client.node import events, trainer_config
+from chain_client.node import events
 from chain_client.node.checkpoint.manager import CheckpointManager
 from chain_client.node.epoch_runner import EpochRunner
 from chain_client.node.interfaces import StartingWeights, Trainer
 from chain_client.node.onchain.transactions import TxSubmitter
 from chain_client.node.onchain.witness_metrics import WitnessMetrics
+from chain_client.node.startup import require_trainable
 from chain_client.node.status import RunStateCache
 from chain_client.node.training.audit import Auditor
 from chain_client.protocol.checkpoint_choice import EpochBoundary
@@ -123,7 +124,7 @@ class EpochLoop:
             self._loaded, self._has_ever_loaded = (requirements, weights), True
             self.changed.notify()
 
-        trainer_config.require_trainable(self._latest.state)
+        require_trainable(self._latest.state)
         self._loaded = None
         await unless(load(), self.changed.until(lambda: self._requirements() != requirements))
 

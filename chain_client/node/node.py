@@ -6,7 +6,7 @@ from chain_client.chain.errors import ProgramError
 from chain_client.chain.funds import format_sol
 from chain_client.concurrency import Tasks, background
 from chain_client.errors import UserError
-from chain_client.node import events, trainer_config
+from chain_client.node import events
 from chain_client.node.checkpoint.manager import CheckpointManager
 from chain_client.node.checkpoint.store import CheckpointStore
 from chain_client.node.checkpoint.upload import Uploader
@@ -19,7 +19,7 @@ from chain_client.node.onchain.transactions import TxSubmitter
 from chain_client.node.onchain.witness_metrics import WitnessMetrics
 from chain_client.node.peer_server import PeerServer
 from chain_client.node.settings import Settings
-from chain_client.node.startup import JoinContext
+from chain_client.node.startup import JoinContext, require_our_version
 from chain_client.node.status import RunStateCache, StatusReporter
 from chain_client.node.training.audit import Auditor
 from chain_client.protocol.checkpoint_choice import EpochBoundary
@@ -105,7 +105,7 @@ class Node:
                 while not self._latest.is_finished:
                     state = (await anext(accounts)).state
                     self._observe(state, tasks)
-                    trainer_config.require_our_version(state)
+                    require_our_version(state)
         except UserError:
             # The owner closed the run or changed its version, perhaps while we were still saving.
             await self.epochs.changed.until(lambda: not self.epochs.is_saving())

@@ -13,10 +13,12 @@ from chain_client.chain.programs.coordinator.run import Run
 from chain_client.chain.programs.treasurer import Treasury
 from chain_client.chain.rpc.connection import Connection
 from chain_client.chain.tx.sender import Sender
-from chain_client.errors import UserError
-from chain_client.node import events, trainer_config
+from chain_client.errors import UserError, VersionMismatch
+from chain_client.node import events
 from chain_client.protocol.state import InstanceState, RunState
+from chain_client.protocol.supported import unsupported_settings
 from chain_client.protocol.tick_and_join import roster_is_full
+from chain_client.protocol.version import CLIENT_VERSION, is_compatible
 from chain_client.swarm.addresses import local_folder
 
 _MIN_TRANSACTIONS = 20  # a join and a few rounds: with less, the wallet would be dropped at once
@@ -39,24 +41,45 @@ async def check_can_join(
     connection, wallet = sender.connection, sender.payer.pubkey()
     run = await Run.find(connection, run_id)
     state = (await run.read()).state
-    trainer_config.require_our_version(state)
+    require_our_version(state)
     if state.coordinator.run_state is RunState.Finished:
         if state.clients_state.find(bytes(wallet)) is None:
             raise UserError(f"run {run_id!r} has finished, and {wallet} took no part; choose another run")
         # All that is left is to fetch the model, which takes no transaction.
-        return JoinContext(
-            run, state, wallet, await owner_of(run), Pubkey.default(), await connection.balance(wallet)
-        )
+        balance = await connection.balance(wallet)
+        return JoinContext(run, state, wallet, await owner_of(run), Pubkey.default(), balance)
 
     balance = await require_opening_funds(connection, wallet, await sender.fee([run.tick(wallet)]))
     authorization = await find_authorization(connection, run.join_authority, wallet, authorizer)
     if state.coordinator.run_state is RunState.Uninitialized:
         report(events.Notice(f"waiting for the owner to start run {run_id!r} with `set-paused --resume`"))
         state = await _once_started(run)
-        trainer_config.require_our_version(state)
-    trainer_config.require_trainable(state)
+        require_our_version(state)
+    require_trainable(state)
     require_place(state, wallet)
     return JoinContext(run, state, wallet, await owner_of(run), authorization, balance)
+
+
+def require_our_version(state: InstanceState) -> None:
+    if not is_compatible(state.client_version):
+        raise VersionMismatch(
+            f"run {state.coordinator.run_id!r} is for client version {state.client_version!r}, and this is "
+            f"{CLIENT_VERSION}; use the client that it names, or choose another run"
+        )
+
+
+def require_trainable(state: InstanceState) -> None:
+    coordinator = state.coordinator
+    # Any member can overwrite the checkpoint, so it is checked only when it is needed.
+    found = [
+        f"{key} {problem}"
+        for key, problem in unsupported_settings(coordinator.config, coordinator.llm, checkpoint=False)
+    ]
+    if found:
+        raise UserError(
+            f"this client cannot train run {coordinator.run_id!r} until its owner changes it: "
+            + "; ".join(found)
+        )
 
 
 async def require_opening_funds(connection: Connection, wallet: Pubkey, fee: int) -> int:

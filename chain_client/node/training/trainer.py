@@ -9,11 +9,12 @@ from solders.keypair import Keypair
 
 from chain_client.concurrency import Signal, in_daemon_thread
 from chain_client.errors import UserError
-from chain_client.node import events, trainer_config
+from chain_client.node import events
 from chain_client.node.interfaces import ModelSource, StartingWeights
 from chain_client.node.settings import Settings
 from chain_client.node.training.data_loader import DataLoader
 from chain_client.node.training.dataset import require_data
+from chain_client.node.training.trainer_config import job_for, optimizer_of
 from chain_client.protocol import duties
 from chain_client.protocol.assignment import BatchId, data_index_for_step
 from chain_client.protocol.checkpoint_choice import EpochBoundary
@@ -88,12 +89,9 @@ class LocalTrainer:
 
     async def plan_for(self, state: InstanceState, config: Path) -> None:
         """Plan for the model in `config`, open the data, and have workers running."""
-        llm, wanted = (
-            state.coordinator.llm,
-            await in_daemon_thread(trainer_config.job_for, state, self._me, config),
-        )
+        wanted = await in_daemon_thread(job_for, state, self._me, config)
         await self._open_data(state, wanted.model.vocab_size)
-        optimizer, clip_norm = trainer_config.optimizer_of(llm)
+        optimizer, clip_norm = optimizer_of(state.coordinator.llm)
         engine_key = (wanted.model, wanted.seq_len, optimizer, clip_norm)
         if engine_key == self._engine_key and wanted == self._job:
             return
@@ -114,13 +112,8 @@ class LocalTrainer:
             await self.engine.set_layout(chosen.layout)
         else:
             await self.close()
-            engine = Engine(
-                chosen.layout,
-                optimizer,
-                clip_norm,
-                wanted.seq_len,
-                threads=self._threads(chosen.layout.devices),
-            )
+            threads = max(1, self._machine.cpu_threads // len(chosen.layout.devices))
+            engine = Engine(chosen.layout, optimizer, clip_norm, wanted.seq_len, threads=threads)
             self.engine = await self._running.enter_async_context(engine)
         self._engine_key, self._job = engine_key, wanted
         self._set_timeout(wanted.deadline or 0)
@@ -132,9 +125,7 @@ class LocalTrainer:
             self._set_weights(None)
             await self.engine.load(weights.folder)
             self.revision += 1
-            self.schema = PayloadSchema(
-                self.engine.shapes, trainer_config.optimizer_of(state.coordinator.llm)[0]
-            )
+            self.schema = PayloadSchema(self.engine.shapes, optimizer_of(state.coordinator.llm)[0])
             self._loaded_hash = weights.hash
             self._report(events.Loaded(str(weights.folder), weights.hash.hex()))
         if self._origin and self._origin != weights.origin:  # another model's momentum is noise
@@ -199,9 +190,6 @@ class LocalTrainer:
     def _set_weights(self, weights: StartingWeights | None) -> None:
         self.weights = weights
         self.changed.notify()
-
-    def _threads(self, devices: Sequence[str]) -> int:
-        return max(1, self._machine.cpu_threads // len(devices))
 
     def _set_timeout(self, seconds: float) -> None:
         self.engine.set_timeout(max(_HUNG_AFTER_SECONDS, _HUNG_AFTER_ROUNDS * seconds))

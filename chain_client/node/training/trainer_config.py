@@ -2,36 +2,11 @@
 
 from pathlib import Path
 
-from chain_client.errors import UserError, VersionMismatch
 from chain_client.protocol.model import LLM, DistroOptimizer
 from chain_client.protocol.state import InstanceState
-from chain_client.protocol.supported import unsupported_settings
 from chain_client.protocol.tick_and_join import expected_share
-from chain_client.protocol.version import CLIENT_VERSION, is_compatible
 from trainer.distro.settings import DistroSettings
 from trainer.parallelism import Job, ModelShape
-
-
-def require_our_version(state: InstanceState) -> None:
-    if not is_compatible(state.client_version):
-        raise VersionMismatch(
-            f"run {state.coordinator.run_id!r} is for client version {state.client_version!r}, and this is "
-            f"{CLIENT_VERSION}; use the client that it names, or choose another run"
-        )
-
-
-def require_trainable(state: InstanceState) -> None:
-    coordinator = state.coordinator
-    # Any member can overwrite the checkpoint, so it is checked only when it is needed.
-    found = [
-        f"{key} {problem}"
-        for key, problem in unsupported_settings(coordinator.config, coordinator.llm, checkpoint=False)
-    ]
-    if found:
-        raise UserError(
-            f"this client cannot train run {coordinator.run_id!r} until its owner changes it: "
-            + "; ".join(found)
-        )
 
 
 def job_for(state: InstanceState, me: bytes, config: Path) -> Job:
