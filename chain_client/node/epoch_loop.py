@@ -146,10 +146,12 @@ class EpochLoop:
         self.runners.popleft()
         self._loaded = None
         self.changed.notify()
-        if failure is None:
+        if failure and epoch.step + 1 < epoch.coordinator.config.total_steps:
+            raise failure
+        if failure:  # after the last step, all that is left is to fetch the final checkpoint
+            await self._trainer.close()
+        elif runner.weights:
             self._crashes = 0
-        elif isinstance(failure, EngineCrashed) or epoch.step + 1 < epoch.coordinator.config.total_steps:
-            raise failure  # any other failure no longer matters after the last step
 
     async def _save(self, epoch: Epoch, start: StartingWeights) -> None:
         self._trainer.saved_as(await self._checkpoints.save(epoch, start.origin, self._trainer.save))

@@ -64,7 +64,7 @@ class EpochRunner:
     def observe(self, state: InstanceState) -> None:
         epoch, height = self.epoch, self.epoch.height
         epoch.observe(state)
-        if epoch.height > height:
+        if epoch.height > height and not epoch.over:
             self._begin_round()
         for round in epoch.rounds.values():
             if round.has_witness(epoch.me):

@@ -20,7 +20,14 @@ from chain_client.protocol.health import next_health_check
 from chain_client.protocol.lr_schedule import learning_rate
 from chain_client.protocol.model import P2PCheckpoint, P2PGcsCheckpoint
 from chain_client.protocol.round import LocalRound, members_at
-from chain_client.protocol.state import ClientState, InstanceState, RunState, Witness, WitnessProof
+from chain_client.protocol.state import (
+    ClientState,
+    Coordinator,
+    InstanceState,
+    RunState,
+    Witness,
+    WitnessProof,
+)
 from chain_client.protocol.witness import merkle_root, plurality, stamped
 
 RETAINED_ROUNDS = 8  # how far a client may fall behind and still catch up
@@ -43,7 +50,7 @@ class Epoch:
         self._initial = coordinator  # the owner may change the settings before we have applied the last step
         self._first_height = coordinator.epoch_state.current_round.height + 1 if restarted else 0
         self._loaded_height: int | None = None
-        self._is_result_lost = False  # out of sync because nobody has a result, so everyone else is too
+        self._is_newest = False  # out of sync, yet no other member can have got further
         self._state_hashes: dict[int, bytes] = {}
         self._ready: dict[bytes, bytes] = {}
         self.observe(state)
@@ -56,8 +63,8 @@ class Epoch:
             return
         if epoch.start_timestamp != self.id:
             self.over = True
-            if epoch.start_step != self._initial.epoch_state.start_step + self.height + 1:
-                self.mark_desynced("the epoch's last rounds were missed")
+            if epoch.start_step != self.step + 1:
+                self._miss_last_rounds(coordinator)
             return
         self.coordinator = coordinator
         self.over = not coordinator.run_state.in_epoch
@@ -136,18 +143,27 @@ class Epoch:
 
     def mark_desynced(self, reason: str) -> None:
         self.desync_reason = self.desync_reason or reason
-        self._is_result_lost = False
+        self._is_newest = False
+
+    def _miss_last_rounds(self, later: Coordinator) -> None:
+        """Other members may have applied those rounds. With no others, our weights are still the newest."""
+        unseen = later.epoch_state.start_step - 1 - self.step
+        is_next_epoch = later.progress.epoch == self.number + 1 and unseen > 0
+        is_newest = is_next_epoch and len(self.members) == 1 and self.has_weights and self.height >= 0
+        self.mark_desynced("the epoch's last rounds were missed")
+        if is_newest:
+            self.height, self._is_newest = self.height + unseen, True
 
     def _give_up_applying(self) -> None:
         """If every holder of a result has died, nobody can continue, and our weights are still the newest."""
-        lacks_result = self._is_result_lost or (
+        lacks_result = self._is_newest or (
             self._can_apply and isinstance(self._apply_duty(), duties.QueryMissingResults)
         )
         # A client trains round h + 2 only after applying h, and the witnesses of h + 3 show if any did.
         later = [round for height, round in self.rounds.items() if height >= self.applied + 3]
         others_went_on = any(any(w.broadcast_bloom.bits) for r in later for w in r.timely_witnesses)
         self.mark_desynced(f"the results of round {self.applied} could not be applied in time")
-        self._is_result_lost = lacks_result and not others_went_on
+        self._is_newest = lacks_result and not others_went_on
 
     def _compare_state_hash(self, height: int) -> None:
         mine, round = self._state_hashes.get(height), self.rounds.get(height)
@@ -171,7 +187,7 @@ class Epoch:
     @property
     def has_weights(self) -> bool:
         """Whether the engine holds weights that are worth saving."""
-        return self._can_apply or self._is_result_lost
+        return self._can_apply or self._is_newest
 
     @property
     def _can_apply(self) -> bool:

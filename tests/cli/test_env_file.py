@@ -19,6 +19,7 @@ SETTINGS = {"RPC": "https://rpc.example/?key=a#b", "RUN_ID": "my run", "WALLET_P
         CLEAN.replace("\n", "\r").encode("utf-16"),
         f"# caf\xe9\n\n{CLEAN}".encode(),
         CLEAN.replace("RUN_ID=my run", ' run_id\xa0= "my\xa0run"  ').encode(),
+        (CLEAN.replace("RUN_ID=my run", "\ufeffRUN_ID=my run\u200b") + "\x1a").encode(),
         CLEAN.replace("RUN_ID=my run", "export RUN_ID='my run' # ours").encode(),
         CLEAN.replace("RUN_ID=my run", "RUN_ID=old\nRUN_ID=my run\t# ours").encode(),
     ],

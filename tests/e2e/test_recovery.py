@@ -19,7 +19,7 @@ SHORT_EPOCHS = {"epoch_time": 31, "warmup_time": 30, "max_round_train_time": 30,
 @pytest.mark.skipif(sys.platform != "linux", reason="needs prlimit")
 def test_a_run_outlasts_a_killed_worker_a_stopped_client_and_a_full_disk(testbed, hub, monkeypatch):
     testbed.create_run(clients=2, steps=ENDLESS, **SHORT_EPOCHS)
-    testbed.command("fetch", code=1)  # there is no checkpoint yet
+    assert "first epoch" in testbed.command("fetch", code=1).stderr
     hub.fail("PUT /lfs", DAMAGE)
     uploader, other = testbed.client().start("--hub-repo", REPO), testbed.client().start()
     uploader.wait_for("Uploaded", lambda event: event["signature"])

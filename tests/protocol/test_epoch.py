@@ -347,6 +347,16 @@ def test_an_unseen_end_of_the_epoch_leaves_a_client_out_of_sync():
         assert bool(swarm.epochs[0].desync_reason) is is_out_of_sync
 
 
+@pytest.mark.parametrize(("clients", "epochs_later", "is_kept"), [(1, 1, True), (1, 2, False), (2, 1, False)])
+def test_a_lone_member_that_missed_the_epochs_end_keeps_its_weights(clients, epochs_later, is_kept):
+    swarm = Swarm(states.warmup(clients)).play(4)
+    next_epoch = {"start_timestamp": 10**6, "start_step": 7}
+    swarm.show(states.changed(states.warmup(clients), progress={"epoch": epochs_later}, epoch=next_epoch))
+    epoch = swarm.epochs[0]
+    assert epoch.has_weights is is_kept and list(epoch.due()) == []
+    assert not is_kept or (epoch.step, epoch.rounds_missed) == (6, 2)
+
+
 def test_a_restarted_client_publishes_nothing_for_that_round_and_witnesses_none_it_did_not_follow():
     swarm = Swarm(states.warmup(3))
     swarm.show(states.next_round(swarm.state))

@@ -33,6 +33,7 @@ class Client:
         self.node = self.trainer = self.process = None
         self.error = None  # that the last process exited with
         self.down_since = None  # when it was killed or failed
+        self.load_seconds = 0.5
         self.crash_in = []  # trainer calls in which a worker dies, once for each entry
         # These span restarts: the events, the weights that the trainer loaded, and the batches it prefetched.
         self.log, self.loaded, self.prefetched = [], [], []

@@ -82,7 +82,7 @@ class Referee:
         self.has_recovered = False
         self.newest_weights = None
         self._outages = []  # the start and end of each time that a client was down
-        self._discarded_before = 0  # the epoch from which the owner meant to start afresh
+        self._discarded_before = 0  # the first epoch whose training has not been given up
 
     def note(self, client, what, detail=""):
         self.counts[what] += 1
@@ -124,7 +124,8 @@ class Referee:
         for epoch in client.epochs:
             self.epochs[epoch.id].holders.pop(client, None)
 
-    def owner_starts_afresh(self):
+    def training_is_given_up(self):
+        """By the owner, who sets another model, or by an operator, who passes --allow-restart."""
         self._discarded_before = self._world.coordinator.progress.epoch
 
     # Nobody is dropped when nothing has gone wrong.
@@ -196,7 +197,7 @@ class Referee:
         record.starts[client], record.holders[client] = weights, epoch
         self.note(client, "epochs begun", f"from {weights.hex()[:6]}")
         last = self._last_trained(before=record.number)
-        if last and not client.settings.allow_restart:
+        if last:
             self._check_nothing_is_lost(last, weights)
         if not self._is_disturbed_since((last or record).last_seen - _AFTERMATH):
             self._check_agreement(record.starts.values(), f"epoch {record.number} began")

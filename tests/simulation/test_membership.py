@@ -118,6 +118,7 @@ async def test_when_every_holder_has_left_the_chain_returns_to_the_hub_and_we_do
     assert world.coordinator.progress.step == step + 1
 
     await newcomer.kill()
+    world.referee.training_is_given_up()
     warned = len(newcomer.events(events.Trouble))
     await newcomer.start(allow_restart=True).wait_for(events.Trained)
     assert newcomer.loaded == [digest("org/model")]

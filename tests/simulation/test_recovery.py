@@ -25,7 +25,12 @@ async def test_a_client_killed_in_any_phase_comes_back_with_the_same_weights(wor
     await clients[0].wait_for(events.Applied)
     await world.wait_for_phase(RunState(phase))
     await clients[2].kill()
-    clients[2].start()
+    trained = len(clients[2].events(events.Trained))
+    await (
+        clients[2]
+        .start()
+        .wait_for(events.Trained, lambda _: len(clients[2].events(events.Trained)) > trained)
+    )
     await world.wait_for_epoch_of(*clients)
     await world.finish(*clients)
 
@@ -84,7 +89,7 @@ async def test_the_owner_can_change_the_model_and_a_member_cannot(world):
     assert client.loaded[1:] == [digest("org/other"), trained]
 
     await set_model(world.hub.add("org/third"))
-    world.referee.owner_starts_afresh()
+    world.referee.training_is_given_up()
     assert (await world.finish(client)).step > step
     assert client.loaded[-1] == digest("org/third")
 
@@ -118,3 +123,20 @@ async def test_workers_that_keep_crashing_stop_the_client(world, call):
     client.crash_in += [call] * (MAX_CRASHES + 1)
     assert isinstance(await client.exit(), EngineCrashed)
     assert client.crash_in == [call]
+
+
+@scenario(2, (FaultKind.SLOW, 0, 3600, (0,)), epoch_time=9)
+async def test_crashes_while_loading_add_up_across_epochs(world):
+    client, _ = world.start_clients(2)
+    await client.wait_for(events.Applied)
+    client.load_seconds, client.crash_in = 5, ["load"] * (MAX_CRASHES + 1)
+    assert isinstance(await client.exit(), EngineCrashed)
+    assert client.crash_in == ["load"]
+
+
+@scenario(3, total_steps=14, epoch_time=14)
+async def test_a_crash_in_the_last_epoch_still_ends_with_the_final_checkpoint(world):
+    client, *_ = world.start_clients(3)
+    client.crash_in += ["train"] * MAX_CRASHES
+    assert await client.exit() is None
+    assert not client.crash_in and client.events(events.Finished, step=13)

@@ -17,7 +17,7 @@ from tests.simulation.referee import Violation
 from tests.simulation.schedule import FaultKind, Schedule
 from tests.simulation.world import simulate
 
-QUICK_SEEDS = range(25)
+QUICK_SEEDS = [*range(24), 778]  # in the last, a lone client misses its epoch's end
 counts_of = cache(simulate)
 scripted = Schedule.scripted
 
@@ -67,8 +67,8 @@ MUTATIONS = {
     ),
     "only one vote is counted": (
         (voting, "tally", lambda boundary, roster, votes, awaited: tally(boundary, roster, votes[:1], ())),
-        (14, scripted(4, LIAR, cold_start_steps=1, epoch_time=14)),
-        "began with different weights",
+        (0, scripted(4, LIAR, cold_start_steps=1, epoch_time=14)),
+        "taken for lost",
     ),
     "lost weights go unnoticed": (
         (EpochBoundary, "loses_training", lambda *_: False),
@@ -108,3 +108,15 @@ def test_a_broken_rule_is_caught(mutation, play, verdict, monkeypatch):
     monkeypatch.setattr(*mutation)
     with pytest.raises(Violation, match=verdict):
         simulate(seed, schedule=schedule)
+
+
+def test_clients_that_diverge_and_each_keep_their_own_checkpoint_are_caught(monkeypatch):
+    async def own_choice(election, *_):
+        return election.holds
+
+    schedule = scripted(2, LIAR, cold_start_steps=1, epoch_time=14)
+    monkeypatch.setattr(Epoch, "_compare_state_hash", lambda *_: None)
+    simulate(0, schedule=schedule)  # the vote alone brings them together again
+    monkeypatch.setattr(voting.CheckpointVoting, "elect", own_choice)
+    with pytest.raises(Violation, match="began with different weights"):
+        simulate(0, schedule=schedule)

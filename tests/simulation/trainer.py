@@ -49,7 +49,7 @@ class HashTrainer:
 
     async def load(self, state, weights):
         is_held = self.weights == (wanted := read_weights(weights.folder))
-        await self._work("load", 0 if is_held else 0.5)
+        await self._work("load", 0 if is_held else self._client.load_seconds)
         self.weights = wanted
         self._client.loaded += [] if is_held else [wanted]
 

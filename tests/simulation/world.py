@@ -11,6 +11,7 @@ from unittest.mock import patch
 from chain_client.chain.errors import ProgramError
 from chain_client.concurrency import background, now
 from chain_client.node import epoch_loop, events
+from chain_client.node.epoch_loop import MAX_CRASHES
 from chain_client.protocol.state import RunState
 from tests.simulation.chain import Coordinator
 from tests.simulation.client import Client
@@ -21,6 +22,7 @@ from tests.simulation.schedule import FaultKind, Schedule
 from tests.simulation.speedups import speedups
 from tests.simulation.trainer import read_weights
 from tests.simulation.virtual_time import VirtualTimeLoop
+from trainer.engine import EngineCrashed
 
 RECOVERY_SECONDS = 400
 _OPERATOR_PATIENCE = 40
@@ -153,6 +155,7 @@ async def _recover_from_faults(world):
         lost_for = lost_for + 1 if lost else 0
         if lost_for > _OPERATOR_PATIENCE:
             referee.check_loss_is_real()
+            referee.training_is_given_up()
             referee.note(lost[0], "restarts with --allow-restart")
             for client in world.clients:
                 await client.kill()
@@ -161,13 +164,18 @@ async def _recover_from_faults(world):
 
 
 async def _supervise(client):
-    """As systemd: start it again after a kill, or after an error in a run that goes on."""
+    """As systemd: start it again after a kill, or after too many worker crashes."""
     world = client.world
     await asyncio.sleep(world.network.source.uniform(0, 1))
     while True:
         has_ended = client.process and client.process.done() and not client.process.cancelled()
         if has_ended and world.coordinator.run_state is RunState.Finished:
             return
+        crashes = sum(
+            f.kind is FaultKind.WORKER_CRASH and client.number in f.clients for f in world.schedule.faults
+        )
+        if has_ended and not (isinstance(client.error, EngineCrashed) and crashes >= MAX_CRASHES):
+            raise Violation(f"client {client.number} exited in mid-run: {client.error}")
         if not client.is_running and not world.network.suffers(FaultKind.CRASH, client.number):
             client.start(allow_restart=bool(client.process) and client.settings.allow_restart)
         await (client.exit() if client.is_running else asyncio.sleep(0))

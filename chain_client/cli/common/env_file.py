@@ -17,13 +17,14 @@ from chain_client.text import read_text
 _MAX_BYTES = 256 << 10
 _NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 _BAD_VALUE = re.compile(r"\x00|^[\u2018\u201c]")  # binary data, or a word processor's quotes
+_INVISIBLE = str.maketrans("\xa0", " ", "\u200b\ufeff\x1a")  # what pasting and joining files leave behind
 # Psyche's documentation uses these names too.
 _OTHER_WALLET_PATHS = ("WALLET_PATH", "WALLET_FILE")
 
 
 def read_env_file(path: Path) -> dict[str, str]:
     """The last value of each name. No message quotes the file, which may hold a key."""
-    content = read_text(path, _MAX_BYTES, "an env file").replace("\N{NO-BREAK SPACE}", " ")
+    content = read_text(path, _MAX_BYTES, "an env file").translate(_INVISIBLE)
     settings = {}
     for name, value, (text, line), failed in parse_stream(StringIO(content)):
         line += text.count("\n") - text.lstrip().count("\n")  # the parser counts from the blank lines above

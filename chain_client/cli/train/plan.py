@@ -95,7 +95,8 @@ def _find_job(
 
     from chain_client.node.access_policy import AccessPolicy
     from chain_client.node.checkpoint.model_source import model_config
-    from chain_client.node.training.trainer_config import job_for, require_trainable
+    from chain_client.node.startup import require_trainable
+    from chain_client.node.training.trainer_config import job_for
 
     state, is_local = asyncio.run(_read_run(cluster, run_id))
     require_trainable(state)
