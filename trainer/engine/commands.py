@@ -20,6 +20,7 @@ class CheckTensorParallel(Command[Done]):
 
 
 class ModelInfo(Message):
+    config: dict[str, Any]
     parameters: dict[str, tuple[int, ...]]
     buffers: dict[str, tuple[int, ...]]
     vocab_size: int
@@ -27,13 +28,11 @@ class ModelInfo(Message):
 
 class InspectCheckpoint(Command[ModelInfo]):
     folder: Path
-    config: dict[str, Any]
     settings: DistroSettings
     seq_len: int
 
 
 class LoadCheckpoint(Command[Done]):
-    config: dict[str, Any]
     settings: DistroSettings
     model: ModelInfo  # of the checkpoint that was inspected last
 

@@ -23,8 +23,6 @@ from trainer.engine.driver.train_step import compute_gradient
 from trainer.engine.errors import CallStopped, NonFinite
 from trainer.errors import TrainerError
 from trainer.layout import Layout
-from trainer.models.folder import read_companions, read_config
-from trainer.models.writer import write_side_files
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -79,8 +77,6 @@ class Engine:
         self.seq_len = seq_len
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._settings, self._clip_norm, self._threads = settings, clip_norm, threads
-        self._config: dict[str, Any] = {}
-        self._companions: dict[str, bytes] = {}
         self._vocab_size = 0
         self._pool = WorkerPool(layout)
         self._queue = CallQueue()
@@ -104,15 +100,10 @@ class Engine:
     @_queued
     async def load(self, folder: Path) -> None:
         """Load or replace the weights. The momentum is kept if the shapes are the same."""
-        config = await asyncio.to_thread(read_config, folder)
-        companions = await asyncio.to_thread(read_companions, folder)
-        model, *_ = await self._pool.call(
-            commands.InspectCheckpoint(folder, config, self._settings, self.seq_len)
-        )
+        model, *_ = await self._pool.call(commands.InspectCheckpoint(folder, self._settings, self.seq_len))
         self.shapes = {}  # a load that fails from here on leaves no model, rather than half of each
-        await self._pool.call(commands.LoadCheckpoint(config, self._settings, model))
+        await self._pool.call(commands.LoadCheckpoint(self._settings, model))
         self.shapes, self._vocab_size = model.parameters, model.vocab_size
-        self._config, self._companions = config, companions
 
     @_queued
     async def train(
@@ -173,12 +164,6 @@ class Engine:
     async def save(self, folder: Path) -> None:
         """Write a float32 checkpoint into an existing, empty folder."""
         self._require_model()
-        try:
-            await asyncio.to_thread(write_side_files, folder, self._config, self._companions)
-        except OSError as error:
-            raise TrainerError(
-                f"cannot save the model in {str(folder)!r} ({error.strerror}): check that disk"
-            ) from None
         await self._pool.call(commands.SaveCheckpoint(folder))
 
     @_queued

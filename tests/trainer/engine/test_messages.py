@@ -28,7 +28,8 @@ def sent(message):
     "message",
     [
         commands.InitGroups(1, Layout(("cpu", "cpu"), shards=2), ("127.0.0.1", 1), 3),
-        commands.InspectCheckpoint(Path(NOT_UTF8), {"limit": [0.0, math.inf]}, DistroSettings(decay=0.1), 8),
+        commands.InspectCheckpoint(Path(NOT_UTF8), DistroSettings(decay=0.1), 8),
+        commands.ModelInfo({"limit": [0.0, math.inf]}, {"weight": (2, 3)}, {}, 256),
         commands.ApplyPayloads([b"one", b"", b"\xff"], 1e-7),
         commands.GradientStats(math.inf, 0.1, []),
         commands.ResetMomentum(),

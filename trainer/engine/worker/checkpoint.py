@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,13 +14,15 @@ from trainer.engine.worker.process_groups import ProcessGroups
 from trainer.engine.worker.tensor_parallel import plan_splits
 from trainer.errors import TrainerError
 from trainer.models.build import check_length, meta_model
+from trainer.models.folder import read_companions, read_config
 from trainer.models.weights import Weights, find_weights
-from trainer.models.writer import write_weights
+from trainer.models.writer import write_side_files, write_weights
 
 
 class CheckpointIO:
-    _inspected: Weights
+    _inspected: tuple[Weights, dict[str, bytes]]
     _loaded: Weights  # a save uses the names that these were stored under
+    _companions: dict[str, bytes]  # in memory, since the loaded folder may be gone before a save
 
     def __init__(self) -> None:
         self.buffers: Mapping[str, Tensor] = {}  # those that the checkpoint stores; every worker has them all
@@ -27,19 +30,21 @@ class CheckpointIO:
     def inspect(self, command: InspectCheckpoint, groups: ProcessGroups) -> ModelInfo:
         """Refuse a checkpoint that cannot be trained, before any of the old weights are overwritten."""
         if groups.rank:
-            return ModelInfo({}, {}, 0)
-        model = meta_model(command.config)
-        self._inspected = find_weights(command.folder, model)
+            return ModelInfo({}, {}, {}, 0)
+        config, companions = read_config(command.folder), read_companions(command.folder)
+        model = meta_model(config)
+        weights = find_weights(command.folder, model)
         check_length(model, command.seq_len)
         plan_splits(model, groups.layout.tensor)
-        shapes = {name: source.shape for name, source in self._inspected.parameters.items()}
+        shapes = {name: source.shape for name, source in weights.parameters.items()}
         PayloadSchema(shapes, command.settings)
-        buffers = {name: source.shape for name, source in self._inspected.buffers.items()}
-        return ModelInfo(shapes, buffers, len(model.get_input_embeddings().get_parameter("weight")))
+        buffers = {name: source.shape for name, source in weights.buffers.items()}
+        self._inspected = weights, companions
+        return ModelInfo(config, shapes, buffers, len(model.get_input_embeddings().get_parameter("weight")))
 
     def load(self, model: ModelInfo, optimizer: DistroShard, groups: ProcessGroups) -> None:
         if groups.rank == 0:
-            self._loaded = self._inspected
+            self._loaded, self._companions = self._inspected
         for name, owner in optimizer.owners.items():
             if groups.rank == 0 and owner == 0:
                 optimizer.master[name].copy_(self._loaded.parameters[name].read())
@@ -54,7 +59,9 @@ class CheckpointIO:
         for buffer in self.buffers.values():
             groups.broadcast(buffer, 0)
 
-    def save(self, folder: Path, optimizer: DistroShard, groups: ProcessGroups) -> None:
+    def save(
+        self, folder: Path, config: dict[str, Any], optimizer: DistroShard, groups: ProcessGroups
+    ) -> None:
         if groups.rank:
             for name in sorted(optimizer.master):
                 groups.send(optimizer.master[name], 0)
@@ -74,6 +81,7 @@ class CheckpointIO:
             for row in gather(name).reshape(len(source.parts), -1).numpy()
         )
         try:
+            write_side_files(folder, config, self._companions)
             write_weights(folder, shapes, data)
         except OSError as error:
             raise TrainerError(

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from trainer.distro.audit_score import count_votes
+from trainer.distro.settings import DistroSettings
 from trainer.engine import commands
 from trainer.engine.messages import Array, Done, Message
 from trainer.engine.worker import memory
@@ -64,9 +65,9 @@ class Worker:
             case commands.InspectCheckpoint():
                 return self._checkpoint.inspect(command, self._groups)
             case commands.LoadCheckpoint():
-                self._load(command)
+                self._load(command.model, command.settings)
             case commands.SaveCheckpoint():
-                self._checkpoint.save(command.folder, self._optimizer, self._groups)
+                self._checkpoint.save(command.folder, self._config, self._optimizer, self._groups)
             case commands.ResetPeakMemory():
                 memory.reset_peak(self._groups.device)
             case commands.ProfileEncode():
@@ -160,17 +161,17 @@ class Worker:
         self._groups = ProcessGroups(command.layout, command.rank, store)
         memory.reset_peak(self._groups.device)  # or a probe would report the attempt that did not fit
 
-    def _load(self, command: commands.LoadCheckpoint) -> None:
-        if command.config != self._config or command.model.buffers:
+    def _load(self, model: commands.ModelInfo, settings: DistroSettings) -> None:
+        if model.config != self._config or model.buffers:
             self._drop_model()
-        self._config = command.config
+        self._config = model.config
         self._up_to_date.clear()
-        if command.model.parameters != self._shapes:
+        if model.parameters != self._shapes:
             self._shapes = {}
             vars(self).pop("_optimizer", None)  # free the old one before allocating the new
-            self._optimizer = DistroShard(command.model.parameters, command.settings, self._groups)
-            self._shapes = command.model.parameters
-        self._checkpoint.load(command.model, self._optimizer, self._groups)
+            self._optimizer = DistroShard(model.parameters, settings, self._groups)
+            self._shapes = model.parameters
+        self._checkpoint.load(model, self._optimizer, self._groups)
         self._build_model()
 
     def _broadcast_weights(self, model: ShardedModel, name: str, lookahead_lr: float) -> None:
