@@ -17,10 +17,9 @@ from trainer.distro.payload import PayloadSchema, TensorResult, write_header
 from trainer.distro.settings import DistroSettings, as_float32
 from trainer.engine import commands
 from trainer.engine.driver.call_queue import CallQueue
-from trainer.engine.driver.inference import predict
 from trainer.engine.driver.pool import WorkerPool
 from trainer.engine.driver.train_step import compute_gradient
-from trainer.engine.errors import CallStopped, NonFinite
+from trainer.engine.errors import CallStopped, NonFinite, OutOfMemory
 from trainer.errors import TrainerError
 from trainer.layout import Layout
 
@@ -240,12 +239,33 @@ class Engine:
                     raise TrainerError(f"a sequence has {len(sequence)} tokens: give 1 to {self.seq_len}")
                 if not self._in_vocabulary(sequence):
                     raise TrainerError("a token is beyond the model's vocabulary: use the model's tokenizer")
-            return await predict(self._pool, sequences, self._queue.stop)
+            return await self._predict(sequences)
 
         try:
             return await self._queue.run(work, when_idle=True)
         except CallStopped:
             return None
+
+    async def _predict(self, sequences: Sequence[Sequence[int]]) -> list[commands.Prediction]:
+        """A padded prediction for each. The micro batch is training's, or smaller if memory runs out."""
+        predictions: list[commands.Prediction] = []
+        pool, micro_batch, ranks = self._pool, self.layout.micro_batch, self.layout.data_ranks
+        while len(predictions) < len(sequences):
+            some = sequences[len(predictions) : len(predictions) + micro_batch * ranks]
+            # The model is causal, so padding on the right changes nothing before it.
+            width = max(map(len, some))
+            tokens = np.array([np.pad(one, (0, width - len(one))) for one in some], np.int32)
+            by_rank = [commands.Predict(part) for part in np.array_split(tokens, ranks)]
+            try:
+                replies = await pool.call_data_ranks(by_rank, self._queue.stop)
+            except OutOfMemory:
+                await pool.init_groups()  # now, rather than during the next round
+                if not (micro_batch := pool.samples_per_rank(len(some)) // 2):
+                    raise
+                continue
+            for reply in replies[:: pool.layout.tensor]:
+                predictions += map(commands.Prediction, reply.log_probs, reply.likeliest)
+        return predictions
 
     def _require_model(self) -> None:
         if not self.shapes:
