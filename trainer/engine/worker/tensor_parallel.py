@@ -95,7 +95,10 @@ class _ParallelBlock:
     def column_parallel(self, linear: Any, hidden: Tensor) -> Tensor:
         # Query, key and value read the same tensor, and so share one all-reduce of its gradient.
         if self._input is None or self._input[0] is not hidden:
-            self._input = hidden, _SumGradient.apply(hidden, self._group)  # type: ignore[no-untyped-call]
+            shared = hidden.view_as(hidden)  # so that the hook sees only this block's part of the gradient
+            if shared.requires_grad:
+                shared.register_hook(partial(_summed, group=self._group))  # type: ignore[no-untyped-call]
+            self._input = hidden, shared
         return nn.functional.linear(self._input[1], linear.weight, linear.bias)
 
     def release_input(self) -> None:
@@ -104,29 +107,9 @@ class _ParallelBlock:
 
     def row_parallel(self, linear: Any, hidden: Tensor) -> Tensor:
         self.release_input()
-        total: Tensor = _SumValue.apply(nn.functional.linear(hidden, linear.weight), self._group)  # type: ignore[no-untyped-call]
+        total = nn.functional.linear(hidden, linear.weight)
+        dist.all_reduce(total.detach(), group=self._group)  # outside autograd: the gradient passes unchanged
         return total if linear.bias is None else total + linear.bias
-
-
-class _SumGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
-        context.group = group
-        return tensor.view_as(tensor)
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _summed(gradient, context.group), None
-
-
-class _SumValue(torch.autograd.Function):
-    @staticmethod
-    def forward(_context: Any, tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
-        return _summed(tensor, group)
-
-    @staticmethod
-    def backward(_context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient, None
 
 
 def _summed(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
