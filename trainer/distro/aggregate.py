@@ -18,17 +18,20 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding_bag
 
 from trainer.distro.chunking import Chunking
-from trainer.distro.means import means_times_basis
 from trainer.distro.payload import TensorResult
 from trainer.distro.settings import MAX_RESULTS, DistroSettings, as_float32
-from trainer.distro.tiles import Tile, iter_tiles, upload
+from trainer.distro.tiles import Tile, is_accelerator, iter_tiles, scratch, upload
 from trainer.distro.transform import cosines, times_each, true_float32
 from trainer.errors import TrainerError
 
 BASIS_BITS = 11
 _SMALLEST_PEAK = 2.0**-100  # keeps scales finite, and rounds subnormals to zero, flushed or not
+_SPARSE_SHARE = 16  # the sparse product is faster with up to one entry for this many coefficients
+_COUNT_BITS = MAX_RESULTS.bit_length()
+_VALUE_BITS = 12  # in a sort key, below the 16 of the index
 
 
 def value_bits(chunking: Chunking) -> int:
@@ -112,9 +115,55 @@ def _scale(peak: Tensor, bits: int) -> Tensor:
 def _inverse(indices: Tensor, values: Tensor, chunking: Chunking, bits: int) -> Tensor:
     """B.T @ Q @ B as [chunks, height, width], up to a positive factor for each chunk."""
     height, width, device = chunking.height, chunking.width, values.device
-    half = means_times_basis(indices, values, height, integer_basis(width, device)).view(-1, height, width)
+    half = _means_times_basis(indices, values, height, integer_basis(width, device)).view(-1, height, width)
     if height == 1:
         return half
     peaks = torch.maximum(half.amax((1, 2), keepdim=True), half.amin((1, 2), keepdim=True).neg_())
     half.mul_(_scale(peaks, bits)).round_()
     return times_each(integer_basis(height, device).T, half, "first")
+
+
+def _means_times_basis(indices: Tensor, values: Tensor, height: int, basis: Tensor) -> Tensor:
+    """Q @ B, from int32 [chunks, entries] to float32 [chunks * height, width]. Both ways are exact."""
+    # An accelerator does the full product in less time than the sparse one takes to launch.
+    sparse = not is_accelerator(basis.device) and _SPARSE_SHARE * indices.shape[1] <= height * len(basis)
+    return (_sparse if sparse else _dense)(indices, values, height, basis)
+
+
+def _dense(indices: Tensor, values: Tensor, height: int, basis: Tensor) -> Tensor:
+    chunks, width, indices = len(indices), len(basis), indices.long()
+    means = scratch("first", (chunks, height * width), basis.device).zero_()
+    # Adding these up sums the values in the high bits, and counts them in the low ones.
+    packed = values.mul(2**_COUNT_BITS).add_(1)
+    packed = means.view(torch.int32).scatter_add_(1, indices, packed).gather(1, indices)
+    means.scatter_(1, indices, _mean(packed >> _COUNT_BITS, packed & (2**_COUNT_BITS - 1)))
+    return torch.mm(
+        means.view(-1, width), basis, out=scratch("second", (chunks * height, width), basis.device)
+    )
+
+
+def _sparse(indices: Tensor, values: Tensor, height: int, basis: Tensor) -> Tensor:
+    """A row of the product is a weighted sum of a few rows of B, which is what an embedding bag computes."""
+    bias, width = 2 ** (_VALUE_BITS - 1), len(basis)
+    keys = indices.numpy() << _VALUE_BITS | values.numpy() + bias
+    keys.sort()  # vectorised, unlike torch's
+    chunk_starts = np.arange(len(keys), dtype=np.int32) * (height * width)
+    positions = ((keys >> _VALUE_BITS) + chunk_starts[:, None]).ravel()
+
+    # Entries for one coefficient are now adjacent, so their sum is a difference of running totals.
+    ends = np.flatnonzero(np.append(positions[1:] != positions[:-1], True))
+    totals = np.cumsum((keys & (2**_VALUE_BITS - 1)) - bias).take(ends)
+    means = _mean(torch.from_numpy(np.diff(totals, prepend=0)), torch.from_numpy(np.diff(ends, prepend=-1)))
+
+    positions = positions.take(ends)
+    rows = positions // width
+    sizes = np.bincount(rows, minlength=len(keys) * height)
+    columns, starts = positions - rows * width, (sizes.cumsum() - sizes).astype(np.int32)
+    return embedding_bag(
+        torch.from_numpy(columns), basis, torch.from_numpy(starts), mode="sum", per_sample_weights=means
+    )
+
+
+def _mean(sums: Tensor, counts: Tensor) -> Tensor:
+    # IEEE division errs by under 2**-14 here, and a mean that is no tie is over 2**-11 from one.
+    return sums.float().div_(counts.float()).round_()

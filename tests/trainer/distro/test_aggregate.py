@@ -6,9 +6,8 @@ import torch
 
 from tests.trainer.distro import reference, single
 from trainer.distro import tiles
-from trainer.distro.aggregate import BASIS_BITS, _inverse, integer_basis, value_bits
+from trainer.distro.aggregate import BASIS_BITS, _dense, _inverse, _sparse, integer_basis, value_bits
 from trainer.distro.chunking import Chunking
-from trainer.distro.means import _dense, _sparse
 from trainer.distro.payload import TensorResult
 from trainer.distro.settings import MAX_CHUNK, MAX_RESULTS, DistroSettings
 from trainer.distro.transform import cosines

@@ -5,8 +5,8 @@ import torch
 from tests.trainer.distro import reference, single
 from trainer.distro import compress, tiles
 from trainer.distro.chunking import Chunking
+from trainer.distro.compress import top_k
 from trainer.distro.settings import DistroSettings
-from trainer.distro.topk import top_k
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 

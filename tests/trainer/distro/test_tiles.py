@@ -7,11 +7,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.trainer.distro import single
 from trainer import Distro
-from trainer.distro import compress, tiles, topk
+from trainer.distro import compress, tiles
 from trainer.distro.aggregate import apply_all
 from trainer.distro.chunking import Chunking
+from trainer.distro.compress import top_k
 from trainer.distro.settings import DistroSettings
-from trainer.distro.topk import top_k
 from trainer.errors import TrainerError
 
 LAYER = [(48, 32), (16, 32), (32, 48), (2, 16, 32), (32,), (17, 32), (6,)]
@@ -41,7 +41,7 @@ class Operations(TorchDispatchMode):
 
 def as_accelerator(monkeypatch):
     monkeypatch.setattr(tiles, "HOST_TYPES", ())
-    monkeypatch.setattr(topk, "WIDE_KEY_TYPES", ("cpu",))
+    monkeypatch.setattr(compress, "WIDE_KEY_TYPES", ("cpu",))
 
 
 def model(layers, seed=0):

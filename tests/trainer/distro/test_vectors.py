@@ -11,10 +11,10 @@ from tests.trainer.distro import reference, single
 from trainer import Distro
 from trainer.distro import compress
 from trainer.distro.chunking import Chunking, chunk_length
+from trainer.distro.compress import top_k
 from trainer.distro.payload import PayloadSchema, TensorResult, read_payload, write_header
 from trainer.distro.settings import DistroSettings
 from trainer.distro.tiles import as_bands
-from trainer.distro.topk import top_k
 from trainer.distro.transform import cosines, dct
 from trainer.distro.wire import ElementType, TensorRecord, varint
 
