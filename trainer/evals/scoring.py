@@ -11,7 +11,7 @@ from trainer.errors import TrainerError
 from trainer.evals.questions import MultipleChoice, OpenQuestion, Question
 from trainer.evals.tokenizer import EvalTokenizer
 
-_MAX_ANSWER_TOKENS = 1024  # tokens
+_MAX_ANSWER_TOKENS = 1024
 _NEXT_QUESTION = "Question:"
 _FINAL_ANSWER = re.compile(r"answer is \(?([A-J])")
 

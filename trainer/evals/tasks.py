@@ -1,15 +1,16 @@
-"""The tasks that can be named: upstream's ten, and files."""
+"""The tasks that can be named: files, and upstream's ten, whose data and prompts come from lm-eval."""
 
+import logging
 import os
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from trainer.errors import TrainerError
-from trainer.evals import harness
-from trainer.evals.questions import Question, draw, read_task_file
+from trainer.evals.questions import MultipleChoice, OpenQuestion, Question, draw, read_task_file
 
 DEFAULT_SEED = 42
 
@@ -33,7 +34,7 @@ class Task:
         """In the order in which they are asked. A data set may be downloaded, so this blocks."""
         if self.is_file:
             return draw(read_task_file(Path(self.source)), seed, limit)
-        return harness.questions(self.source, seed, limit)
+        return _lm_eval_questions(self.source, seed, limit)
 
 
 NAMED = {
@@ -78,3 +79,42 @@ def _task(entry: str) -> Task:
         raise TrainerError(f"unknown task {entry!r:.80}: give a .jsonl file, or one of {', '.join(NAMED)}")
     read_task_file(path)
     return Task(path.stem.encode(errors="replace").decode(), str(path), _NORMALISED)
+
+
+def _lm_eval_questions(source: str, seed: int, limit: int | None) -> list[Question]:
+    folder, _, name = source.partition(":")
+    try:
+        subjects = _subjects(folder, name, seed)
+        documents = [(subject, row) for subject in subjects for row in range(len(subject.task_docs))]
+        return [_question(subject, subject.task_docs[row]) for subject, row in draw(documents, seed, limit)]
+    except Exception as error:  # noqa: BLE001 - three libraries and a download can raise anything
+        cause = " ".join(f"{type(error).__name__}: {error}".split())
+        raise TrainerError(
+            f"cannot load the data of {name} ({cause:.200}): check the network, and the disk under HF_HOME"
+        ) from None
+
+
+def _subjects(folder: str, name: str, seed: int) -> list[Any]:
+    """lm-eval's tasks under this name: one, or one for each subject."""
+    import datasets
+    from lm_eval import tasks
+    from lm_eval.api.samplers import ContextSampler
+
+    datasets.disable_progress_bars()
+    datasets.logging.set_verbosity_error()
+    logging.getLogger("lm_eval").setLevel(logging.ERROR)
+    # By default it would first read all of its thousands of definitions.
+    manager = tasks.TaskManager(include_path=Path(tasks.__file__).parent / folder, include_defaults=False)
+    subjects = [subject for _, subject in sorted(manager.load(name)["tasks"].items())]
+    for subject in subjects:
+        if subject.config.num_fewshot:  # its own sampler takes the first examples, whatever the seed
+            subject.sampler = ContextSampler(list(subject.fewshot_docs()), rnd=seed)
+    return subjects
+
+
+def _question(subject: Any, document: dict[str, Any]) -> Question:
+    context = subject.fewshot_context(document, subject.config.num_fewshot or 0)
+    answer = subject.doc_to_target(document)
+    if subject.OUTPUT_TYPE == "generate_until":
+        return OpenQuestion(context, answer)
+    return MultipleChoice(context, tuple(subject.doc_to_choice(document)), int(answer))
