@@ -1,10 +1,10 @@
 """Evaluates the model and generates sample text in the engine's idle time. It never changes the weights."""
 
-import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from statistics import fmean
 
-from chain_client.concurrency import backoff, unless
+from chain_client.concurrency import backoff, now, unless
 from chain_client.node import events
 from chain_client.node.onchain.witness_metrics import WitnessMetrics
 from chain_client.node.settings import EvalConfig
@@ -37,7 +37,7 @@ class _TaskScoring(_Job):
 
     def __init__(self, source: commands.OpenTask, metrics: WitnessMetrics, report: events.Report) -> None:
         self.name, self._source, self._metrics, self._report = source.task.name, source, metrics, report
-        self._documents = self._next = self._right = 0
+        self._documents = self._next = 0
         self._grades: dict[int, bool] = {}
         self._revision, self._asked = -1, 0  # how many documents this revision of the weights was asked
         self._report_at = 0.0
@@ -52,19 +52,18 @@ class _TaskScoring(_Job):
         # Move on first, so that a document that cannot be graded does not block the rest.
         document, self._next = self._next, (self._next + 1) % self._documents
         grade = await process.call(commands.GradeDocument(self._source, document))
-        self._right += grade.is_right - self._grades.get(document, False)
         self._grades[document] = grade.is_right
         if grade.was_cut and not self._was_cut:
             self._was_cut = True
             self._report(events.Notice(f"{self.name}: documents longer than a sample lose their start"))
         if len(self._grades) >= self._source.task.reported_from * self._documents:
-            self._publish(self._right / len(self._grades))
+            self._publish()
 
-    def _publish(self, score: float) -> None:
-        metric, now = self._source.task.metrics[0], asyncio.get_running_loop().time()
+    def _publish(self) -> None:
+        metric, score = self._source.task.metrics[0], fmean(self._grades.values())
         self._metrics.scored(self.name, score)
-        if self._asked == self._documents or now >= self._report_at:
-            self._report_at = now + _REPORT_SECONDS
+        if self._asked == self._documents or now() >= self._report_at:
+            self._report_at = now() + _REPORT_SECONDS
             self._report(events.Evaluated(self.name, metric, score, len(self._grades), self._documents))
 
 
@@ -113,7 +112,7 @@ class Evaluator:
 
     async def _evaluate_model(self) -> None:
         """One model, through all its training. The job that has used the fewest tokens runs next."""
-        config, trainer, now = self._config, self._trainer, asyncio.get_running_loop().time
+        config, trainer = self._config, self._trainer
         jobs: list[_Job] = [
             _TaskScoring(
                 commands.OpenTask(task, config.seed, config.max_documents), self._metrics, self._report
@@ -148,7 +147,7 @@ class Evaluator:
             job.delays = None
         except TrainerError as error:
             job.delays = job.delays or backoff(_FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS)
-            job.retry_at = asyncio.get_running_loop().time() + next(job.delays)
+            job.retry_at = now() + next(job.delays)
             if (message := f"cannot evaluate {job.name}, and training goes on: {error}") not in self._warned:
                 self._warned.add(message)
                 self._report(events.Trouble(message))
