@@ -1,7 +1,6 @@
 """The dashboard's web server: the static files and the JSON routes. It listens on loopback by default."""
 
 import errno
-import ipaddress
 import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
@@ -13,6 +12,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from chain_client.chain.rpc.connection import Connection
+from chain_client.chain.rpc.endpoint import is_loopback_host
 from chain_client.concurrency import background
 from chain_client.errors import UserError
 from chain_client.observe.dashboard.api import Api
@@ -44,7 +44,7 @@ async def serve(
 ) -> AsyncIterator[str]:
     """Yields the page's URL. Port 0 picks a free port."""
     with _listen(host, port) as listener, closing(HistoryDatabase(history)) as database:
-        is_private = _is_loopback(listener.getsockname()[0])
+        is_private = is_loopback_host(listener.getsockname()[0])
         async with background() as tasks:
             app = web.Application(middlewares=[_require_local_host] if is_private else [])
             app.add_routes([*Api(connection, database, tasks, history_rate).routes(), *_files()])
@@ -63,13 +63,6 @@ def _listen(host: str, port: int) -> socket.socket:
         raise UserError(f"cannot listen at {host!r}; give --host an address of this machine") from None
 
 
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
-
-
 @web.middleware
 async def _require_local_host(request: web.Request, handler: Handler) -> web.StreamResponse:
     """Prevents DNS rebinding, in which a web site points its own name at loopback to read this page."""
@@ -77,7 +70,7 @@ async def _require_local_host(request: web.Request, handler: Handler) -> web.Str
         name = urlsplit(f"//{request.headers.get('Host', '')}").hostname or ""
     except ValueError:
         name = ""
-    if not _is_loopback(name):
+    if not is_loopback_host(name):
         raise web.HTTPForbidden(text="This dashboard answers only as localhost. To share it, use --host.\n")
     return await handler(request)
 
