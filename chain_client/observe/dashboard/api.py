@@ -13,10 +13,9 @@ from chain_client.chain.programs.mining_pool.state import PoolNotFound
 from chain_client.chain.rpc.connection import Connection
 from chain_client.concurrency import Tasks
 from chain_client.errors import UserError
-from chain_client.observe.dashboard.cluster import LOCAL, REMOTE, ClusterReader
+from chain_client.observe.dashboard.cluster import LOCAL, REMOTE, CachedRead, ClusterReader
 from chain_client.observe.dashboard.database import HistoryDatabase
 from chain_client.observe.dashboard.documents import JsonObject
-from chain_client.observe.dashboard.polling import CachedRead
 from chain_client.observe.dashboard.pools import PoolRoutes
 from chain_client.observe.dashboard.runs import RunRoutes
 

@@ -21,10 +21,9 @@ from chain_client.concurrency import in_daemon_thread
 from chain_client.errors import UserError
 from chain_client.observe.dashboard import charts, documents
 from chain_client.observe.dashboard.backfill import Backfill
-from chain_client.observe.dashboard.cluster import ClusterReader
+from chain_client.observe.dashboard.cluster import CachedRead, ClusterReader
 from chain_client.observe.dashboard.database import SeenRun
 from chain_client.observe.dashboard.documents import CLOSED, UNREADABLE, JsonObject
-from chain_client.observe.dashboard.polling import CachedRead
 from chain_client.observe.dashboard.tx_index import TxIndex, WitnessReport
 from chain_client.protocol.layout import AccountError
 

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from chain_client.chain.errors import RpcUnavailable
-from chain_client.observe.dashboard import polling
+from chain_client.observe.dashboard import cluster
 
 
 @pytest.fixture
@@ -16,13 +16,13 @@ def clock(monkeypatch):
     async def sleep(seconds):
         clock.now += seconds
 
-    monkeypatch.setattr(polling, "time", clock)
-    monkeypatch.setattr(polling, "asyncio", SimpleNamespace(sleep=sleep, Lock=asyncio.Lock))
+    monkeypatch.setattr(cluster, "time", clock)
+    monkeypatch.setattr(cluster, "asyncio", SimpleNamespace(sleep=sleep, Lock=asyncio.Lock))
     return clock
 
 
 async def test_requests_are_spaced_and_back_off_while_they_fail(clock):
-    limiter, times = polling.RateLimiter(per_second=4, max_backoff=5), []
+    limiter, times = cluster.RateLimiter(per_second=4, max_backoff=5), []
     for fails in (False, False, True, True, True, True, False, False):
         with suppress(RpcUnavailable):
             async with limiter.request():
