@@ -1,16 +1,18 @@
 """The client's status, accumulated from its events. The terminal view and every metrics exporter read it."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import astuple, dataclass, field, replace
+from itertools import groupby
 from statistics import fmean
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from chain_client.node import events
-from chain_client.observe.series import DownsampledSeries
 from chain_client.protocol.state import MAX_CLIENTS, STORED_ROUNDS, RunState
 
 V = TypeVar("V")
 
+MAX_POINTS = 512  # of the loss history
 _RECENT_ROUNDS = 8
 _RECENT_BATCHES = 100
 _MAX_EVAL_TASKS = 64
@@ -18,6 +20,48 @@ _MAX_TRANSFERS = 4
 _TRANSFER_TIMEOUT_SECONDS = 60.0  # a failed transfer just stops reporting
 _RPC_TIMEOUT_SECONDS = 90.0  # the balance is read every 30
 _MAX_IDLE_ROUNDS = 2  # nobody trains in an epoch's last two rounds
+
+
+class _Span(NamedTuple):
+    first: int
+    last: int
+    total: float
+    steps: int
+
+
+@dataclass(frozen=True)
+class DownsampledSeries:
+    """Each point is the mean over `stride` steps. The stride doubles whenever there are too many points."""
+
+    spans: tuple[_Span, ...] = ()
+    stride: int = 1
+
+    def plus(self, step: int, value: float) -> "DownsampledSeries":
+        if not math.isfinite(value):
+            return self
+        spans, stride = self.spans, self.stride
+        if spans and step <= spans[-1].last:  # the owner rewound the run
+            spans = tuple(span for span in spans if span.last < step)
+        spans = spans[:-1] + _merged((*spans[-1:], _Span(step, step, value, 1)), stride)
+        while len(spans) > MAX_POINTS:
+            stride *= 2
+            spans = _merged(spans, stride)
+        return DownsampledSeries(spans, stride)
+
+    def by_step(self) -> dict[int, float]:
+        """The first point is keyed by its first step, and the others by their last."""
+        return {
+            span.last if index else span.first: span.total / span.steps
+            for index, span in enumerate(self.spans)
+        }
+
+
+def _merged(spans: tuple[_Span, ...], stride: int) -> tuple[_Span, ...]:
+    groups = (list(group) for _, group in groupby(spans, lambda span: span.first // stride))
+    return tuple(
+        _Span(group[0].first, group[-1].last, sum(s.total for s in group), sum(s.steps for s in group))
+        for group in groups
+    )
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,7 @@ from statistics import fmean
 import pytest
 
 from chain_client.node import events
-from chain_client.observe.client_status import ClientStatus
-from chain_client.observe.series import MAX_POINTS, DownsampledSeries
+from chain_client.observe.client_status import MAX_POINTS, ClientStatus, DownsampledSeries
 from tests.observe.sample_events import PEER, WALLET, phase, status_after, trained
 
 
