@@ -46,7 +46,7 @@ class OtlpSettings:
         return {"authorization": self.authorization} if self.authorization else {}
 
 
-def export(collector: OtlpSettings, observer: Observer, stream: Iterator[events.Event]) -> None:
+def export(settings: OtlpSettings, observer: Observer, stream: Iterator[events.Event]) -> None:
     early = deque[events.Event](maxlen=_EARLY_EVENTS)  # held until the run and the wallet are known
     for event in stream:
         early.append(event)
@@ -56,9 +56,9 @@ def export(collector: OtlpSettings, observer: Observer, stream: Iterator[events.
     else:
         return
     with _failures_as_warnings(observer.warn), ExitStack() as stack:
-        log = _start_logs(collector, resource, stack) if collector.logs_url else None
-        if collector.metrics_url:
-            _start_metrics(collector, resource, observer, stack)
+        log = _start_logs(settings, resource, stack) if settings.logs_url else None
+        if settings.metrics_url:
+            _start_metrics(settings, resource, observer, stack)
         for event in chain(early, stream):
             if log:
                 log(event)
@@ -77,12 +77,12 @@ def _resource(started: events.Started) -> Resource:
     )
 
 
-def _start_metrics(collector: OtlpSettings, resource: Resource, observer: Observer, stack: ExitStack) -> None:
+def _start_metrics(settings: OtlpSettings, resource: Resource, observer: Observer, stack: ExitStack) -> None:
     def observe(metric: Metric, _: CallbackOptions) -> list[Observation]:
         return [Observation(value, labels) for labels, value in metric.samples(observer.status)]
 
-    exporter = OTLPMetricExporter(collector.metrics_url, headers=collector.headers)
-    reader = PeriodicExportingMetricReader(exporter, 1000 * collector.interval)
+    exporter = OTLPMetricExporter(settings.metrics_url, headers=settings.headers)
+    reader = PeriodicExportingMetricReader(exporter, 1000 * settings.interval)
     provider = MeterProvider([reader], resource, shutdown_on_exit=False)
     meter = provider.get_meter(_SCOPE)
     for metric in METRICS:
@@ -94,12 +94,12 @@ def _start_metrics(collector: OtlpSettings, resource: Resource, observer: Observ
     stack.callback(provider.shutdown)  # which exports once more
 
 
-def _start_logs(collector: OtlpSettings, resource: Resource, stack: ExitStack) -> events.Report:
+def _start_logs(settings: OtlpSettings, resource: Resource, stack: ExitStack) -> events.Report:
     def emit(line: str) -> None:
         severity = SeverityNumber.WARN if line.startswith("warning: ") else SeverityNumber.INFO
         logger.emit(body=line, severity_number=severity, severity_text=severity.name)
 
-    exporter = OTLPLogExporter(collector.logs_url, headers=collector.headers)
+    exporter = OTLPLogExporter(settings.logs_url, headers=settings.headers)
     provider = LoggerProvider(resource, shutdown_on_exit=False)
     provider.add_log_record_processor(BatchLogRecordProcessor(exporter, schedule_delay_millis=_LOG_MILLIS))
     logger = provider.get_logger(_SCOPE)
