@@ -231,23 +231,20 @@ class Engine:
     async def _predict_when_idle(
         self, sequences: Sequence[Sequence[int]]
     ) -> list[commands.Prediction] | None:
-        async def work() -> list[commands.Prediction] | None:
-            if not self.shapes:
-                return None
-            for sequence in sequences:
-                if not 0 < len(sequence) <= self.seq_len:
-                    raise TrainerError(f"a sequence has {len(sequence)} tokens: give 1 to {self.seq_len}")
-                if not self._in_vocabulary(sequence):
-                    raise TrainerError("a token is beyond the model's vocabulary: use the model's tokenizer")
-            return await self._predict(sequences)
-
         try:
-            return await self._queue.run(work, when_idle=True)
+            return await self._queue.run(lambda: self._predict(sequences), when_idle=True)
         except CallStopped:
             return None
 
-    async def _predict(self, sequences: Sequence[Sequence[int]]) -> list[commands.Prediction]:
+    async def _predict(self, sequences: Sequence[Sequence[int]]) -> list[commands.Prediction] | None:
         """A padded prediction for each. The micro batch is training's, or smaller if memory runs out."""
+        if not self.shapes:
+            return None
+        for sequence in sequences:
+            if not 0 < len(sequence) <= self.seq_len:
+                raise TrainerError(f"a sequence has {len(sequence)} tokens: give 1 to {self.seq_len}")
+            if not self._in_vocabulary(sequence):
+                raise TrainerError("a token is beyond the model's vocabulary: use the model's tokenizer")
         predictions: list[commands.Prediction] = []
         pool, micro_batch, ranks = self._pool, self.layout.micro_batch, self.layout.data_ranks
         while len(predictions) < len(sequences):
