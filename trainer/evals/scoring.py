@@ -37,7 +37,9 @@ class Grade:
     was_cut: bool  # the start of the context did not fit
 
 
-def mark(question: Question, metrics: Sequence[str], model: LanguageModel, tokenizer: EvalTokenizer) -> Grade:
+def grade_question(
+    question: Question, metrics: Sequence[str], model: LanguageModel, tokenizer: EvalTokenizer
+) -> Grade:
     if isinstance(question, OpenQuestion):
         return _grade_open(question, model, tokenizer)
     return _grade_choice(question, metrics, model, tokenizer)

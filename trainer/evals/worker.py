@@ -15,7 +15,7 @@ from trainer.engine.messages import Command, Done, ErrorReply, Message, R
 from trainer.errors import TrainerError
 from trainer.evals import commands
 from trainer.evals.questions import Question
-from trainer.evals.scoring import mark, until_eos
+from trainer.evals.scoring import grade_question, until_eos
 from trainer.evals.tokenizer import EvalTokenizer
 
 _NICENESS = 10
@@ -56,7 +56,7 @@ class EvalWorker:
                 return commands.TaskSize(len(_questions(source)))
             case commands.GradeDocument(source, document), EvalTokenizer() as tokenizer:
                 questions, metric = _questions(source), source.task.metrics[0]
-                grade = mark(questions[document % len(questions)], [metric], self, tokenizer)
+                grade = grade_question(questions[document % len(questions)], [metric], self, tokenizer)
                 return commands.Graded(grade.right[metric], grade.was_cut)
             case commands.ContinuePrompt(prompt, generated, count), EvalTokenizer() as tokenizer:
                 start = tokenizer.prompt(prompt)

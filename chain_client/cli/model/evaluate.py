@@ -124,13 +124,13 @@ def _model(folder: Path, device: str, seq_len: int | None) -> "LocalModel":
 def _score_task(
     task: Task, questions: Sequence[Question], model: "LocalModel", tokenizer: "EvalTokenizer"
 ) -> dict[str, Any]:
-    from trainer.evals.scoring import mark
+    from trainer.evals.scoring import grade_question
 
     right, cut = Counter[str](), 0
     for question in _with_progress(questions, task.name):
-        marks = mark(question, task.metrics, model, tokenizer)
-        right.update(marks.right)
-        cut += marks.was_cut
+        grade = grade_question(question, task.metrics, model, tokenizer)
+        right.update(grade.right)
+        cut += grade.was_cut
     if cut:
         warn(f"{task.name}: {cut:,} of the documents were truncated to their last {model.seq_len:,} tokens")
     scores = {metric: right[metric] / len(questions) for metric in task.metrics}

@@ -11,7 +11,7 @@ from trainer.errors import TrainerError
 from trainer.evals import commands, download_tasks, parse_tasks
 from trainer.evals.process import EvalProcess
 from trainer.evals.questions import MultipleChoice
-from trainer.evals.scoring import mark
+from trainer.evals.scoring import grade_question
 from trainer.evals.tasks import NAMED
 from trainer.evals.tokenizer import EvalTokenizer
 
@@ -72,7 +72,9 @@ def test_arc_gets_the_scores_of_a_direct_computation(tmp_path):
 
     (task,), folder = parse_tasks("arc_easy"), write_model(tmp_path / "model")
     model, tokenizer = LocalModel(folder), EvalTokenizer(folder)
-    grades = [mark(question, task.metrics, model, tokenizer).right for question in task.questions(0, None)]
+    grades = [
+        grade_question(question, task.metrics, model, tokenizer).right for question in task.questions(0, None)
+    ]
     scores = {metric: sum(one[metric] for one in grades) / len(grades) for metric in task.metrics}
     assert scores == Direct(folder).scores(asked)
     assert len(set(scores.values())) == 3  # so that no metric passes for another

@@ -10,7 +10,7 @@ from tests.tiny import write_llama
 from tests.trainer.evals.support import END, START, write_model
 from trainer.errors import TrainerError
 from trainer.evals.questions import MultipleChoice, OpenQuestion
-from trainer.evals.scoring import mark
+from trainer.evals.scoring import grade_question
 from trainer.evals.tokenizer import EvalTokenizer
 
 
@@ -38,16 +38,16 @@ def says(tokens):
 )
 def test_an_open_question_is_graded_by_its_last_answer(model, text, is_right):
     tokenizer = EvalTokenizer(model)
-    grade = mark(OpenQuestion("Why?", "C"), ["acc"], says(tokenizer.encode(text)), tokenizer)
+    grade = grade_question(OpenQuestion("Why?", "C"), ["acc"], says(tokenizer.encode(text)), tokenizer)
     assert grade.right == {"acc": is_right}
 
 
 def test_no_score_is_made_up(model):
     diverged = SimpleNamespace(seq_len=16, score=lambda *_: [math.nan, math.nan])
     with pytest.raises(TrainerError, match="diverged"):
-        mark(MultipleChoice("a", ("b", "c"), 0), ["acc"], diverged, EvalTokenizer(model))
+        grade_question(MultipleChoice("a", ("b", "c"), 0), ["acc"], diverged, EvalTokenizer(model))
     with pytest.raises(TrainerError, match="does not fit the 16 tokens"):
-        mark(MultipleChoice("a", ("b", "~" * 16), 0), ["acc"], diverged, EvalTokenizer(model))
+        grade_question(MultipleChoice("a", ("b", "~" * 16), 0), ["acc"], diverged, EvalTokenizer(model))
 
 
 def test_a_prompt_is_opened_and_not_closed(model):
