@@ -1,5 +1,6 @@
 """Local networks for tests, and a guard that keeps tests out of the user's files and settings."""
 
+import gc
 import json
 import os
 import shutil
@@ -15,6 +16,7 @@ import pytest
 from localnet.embedded.x87 import empty_x87_stack
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # idle torch threads spin, and slow the other test processes
+gc.set_threshold(50_000)  # with torch imported, each full collection is slow
 
 USER_FOLDERS = ("XDG_DATA_HOME", "XDG_CACHE_HOME", "XDG_STATE_HOME", "XDG_CONFIG_HOME", "XDG_RUNTIME_DIR")
 # Besides those that options read.
@@ -44,6 +46,11 @@ def pytest_addoption(parser):
         default=os.environ.get("LOCALNET_BACKEND", "embedded"),
         help="the back end of the tests' networks (default: $LOCALNET_BACKEND, or embedded)",
     )
+
+
+def pytest_xdist_auto_num_workers():
+    """One more than there are cores, since many tests spend their time waiting for a network's timers."""
+    return (os.cpu_count() or 1) + 1
 
 
 @cache

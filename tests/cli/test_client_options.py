@@ -1,3 +1,5 @@
+from dataclasses import astuple
+
 import pytest
 import typer
 from typer.testing import CliRunner
@@ -16,6 +18,11 @@ def settings_for(*flags):
 
     assert CliRunner().invoke(app, flags, catch_exceptions=False).exit_code == 0
     return made[0]
+
+
+def test_the_parallelism_flags_reach_the_planner():
+    flags = "--data-parallelism 4 --shards 2 --tensor-parallelism 8 --micro-batch-size 3"
+    assert astuple(settings_for(*flags.split()).pins) == (4, 8, 3, 2)
 
 
 @pytest.mark.parametrize(

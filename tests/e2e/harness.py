@@ -7,10 +7,13 @@ import re
 import subprocess
 import sys
 import time
-from contextlib import aclosing, suppress
+from contextlib import aclosing, chdir, redirect_stderr, redirect_stdout, suppress
 from dataclasses import replace
+from io import StringIO
+from unittest.mock import patch
 
 import psutil
+import pytest
 
 from chain_client.chain.programs.coordinator.history import witnesses
 from chain_client.chain.programs.coordinator.run import Run
@@ -19,9 +22,11 @@ from chain_client.chain.rpc.endpoint import Endpoint
 from chain_client.chain.tx.sender import Sender, airdrop
 from chain_client.chain.wallet import create_wallet
 from chain_client.cli.demo import assets
+from chain_client.cli.main import main
 from chain_client.protocol.state import RunState
 
 COMMAND = [sys.executable, "-m", "chain_client"]
+NEED_A_PROCESS = {"train", "doctor", "fetch", "predownload"}  # they start iroh, or read HF_* on import
 SPEED = 20
 REPO = "member/uploads"  # on the stand-in hub
 PATIENCE = 240  # real seconds, for a loaded machine
@@ -37,6 +42,23 @@ def wait_until(condition, what="a condition"):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
         time.sleep(0.02)
     return found
+
+
+def run_in_a_process(words):
+    pipes = {"stdin": subprocess.DEVNULL, "capture_output": True, "text": True}
+    return subprocess.run([*COMMAND, *words], timeout=PATIENCE, **pipes)
+
+
+def run_here(words):
+    """Saves a second of imports for each command."""
+    with (
+        redirect_stdout(StringIO()) as out,
+        redirect_stderr(StringIO()) as err,
+        patch.object(sys, "argv", ["chain-client", *words]),
+        pytest.raises(SystemExit) as stopped,
+    ):
+        main()
+    return subprocess.CompletedProcess(words, stopped.value.code, out.getvalue(), err.getvalue())
 
 
 def contents(folder):
@@ -145,15 +167,9 @@ class Testbed:
             "RUN_ID": self.run_id,
             "WALLET_PRIVATE_KEY_PATH": str(self.owner_file),
         }
-        done = subprocess.run(
-            [*COMMAND, *map(str, arguments)],
-            cwd=self.folder,
-            env=os.environ | settings,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            timeout=PATIENCE,
-        )
+        words = list(map(str, arguments))
+        with chdir(self.folder), patch.dict(os.environ, settings):
+            done = (run_in_a_process if words[0] in NEED_A_PROCESS else run_here)(words)
         assert done.returncode == code, done.stderr
         return done
 

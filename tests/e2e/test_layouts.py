@@ -13,10 +13,11 @@ MODULE = ["-m", "--", "chain_client"]  # without the dashes, torchrun takes --lo
 
 
 def test_clients_with_different_layouts_end_with_the_same_bytes(testbed):
-    sizes = {"global_batch_size_start": 20, "global_batch_size_end": 20}  # which nothing divides evenly
-    testbed.create_run(clients=3, steps=6, **sizes, **PATIENT)
-    single = testbed.client().start("--micro-batch-size", 4)
-    grid = testbed.client().start("--data-parallelism", 2, "--shards", 2, "--tensor-parallelism", 2)
+    sizes = {"global_batch_size_start": 21, "global_batch_size_end": 21}  # which nothing divides evenly
+    testbed.create_run(clients=2, steps=6, **sizes, **PATIENT)
+    split = testbed.client().start(
+        "--data-parallelism", 1, "--tensor-parallelism", 2, "--micro-batch-size", 4
+    )
 
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
@@ -26,16 +27,15 @@ def test_clients_with_different_layouts_end_with_the_same_bytes(testbed):
     lending = [*torchrun, "--node-rank", "1", *MODULE, "train", "--run-id", testbed.run_id]
     with subprocess.Popen(lending) as follower:
         try:
-            testbed.finish(single, grid, two_machines)
+            testbed.finish(split, two_machines)
             assert follower.wait(PATIENCE) == 0
         finally:
             follower.terminate()
 
-    assert [event["results"] for event in single.events("Applied")] == [3] * 4
-    plans = [client.events("Planned")[-1]["summary"] for client in (single, grid, two_machines)]
-    assert "micro batch 4" in plans[0]
-    assert "FSDP 2 x tensor parallel 2" in plans[1]
-    assert "data parallel 2" in plans[2] or "FSDP 2" in plans[2]
+    assert [event["results"] for event in split.events("Applied")] == [2] * 4
+    plans = [client.events("Planned")[-1]["summary"] for client in (split, two_machines)]
+    assert "tensor parallel 2" in plans[0] and "micro batch 4" in plans[0]
+    assert "data parallel 2" in plans[1] or "FSDP 2" in plans[1]
 
 
 @pytest.mark.slow

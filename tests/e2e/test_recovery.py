@@ -23,7 +23,6 @@ def test_a_run_outlasts_a_killed_worker_a_stopped_client_and_a_full_disk(testbed
     hub.fail("PUT /lfs", DAMAGE)
     uploader, other = testbed.client().start("--hub-repo", REPO), testbed.client().start()
     uploader.wait_for("Uploaded", lambda event: event["signature"])
-    assert str(other.key) in testbed.command("train", "-w", other.wallet_file, code=1).stderr  # it is running
 
     # A worker dies, and its client gets the weights back from the other.
     testbed.wait_for_epoch_of(uploader, other)
@@ -38,6 +37,7 @@ def test_a_run_outlasts_a_killed_worker_a_stopped_client_and_a_full_disk(testbed
     fetched = json.loads(testbed.command("fetch", "--out", "from-peers", "--json").stdout)
     assert contents(testbed.folder / fetched["folder"]) == contents(other.checkpoint(step))
     testbed.command("fetch", "-w", other.wallet_file, code=1)
+    assert str(other.key) in testbed.command("train", "-w", other.wallet_file, code=1).stderr  # it is running
 
     # A save that fails stops the client in one line, and leaves its last checkpoint whole.
     kept = contents(other.checkpoint(step))

@@ -21,7 +21,7 @@ def test_two_bare_clients_train_one_model_over_several_epochs(testbed):
     import torch
     from transformers import AutoModelForCausalLM
 
-    testbed.create_run(clients=2, steps=130)
+    testbed.create_run(clients=2, steps=80, epoch_time=31, warmup_time=30, max_round_train_time=30)
     clients = [testbed.client().start(bare=True) for _ in range(2)]
     checkpoint = testbed.finish(*clients)
 

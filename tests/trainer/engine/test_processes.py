@@ -110,6 +110,7 @@ def two_free_ports():
             return port
 
 
+@pytest.mark.slow  # tests/e2e/test_layouts.py trains under torchrun by default
 def test_one_client_under_two_torchrun_agents(tmp_path):
     llama, out = write_llama(tmp_path / "model"), tmp_path / "out"
     out.mkdir()
