@@ -46,6 +46,15 @@ class EpochLoop:
         self._has_observed = self._has_ever_loaded = False
         self._crashes = 0
 
+    async def start_trainer(self) -> None:
+        """Before joining, so that a machine that cannot train takes no place in an epoch."""
+        while not self._latest.is_finished:
+            try:
+                await self._trainer.start(self._latest.state, self._checkpoints.newest_folder)
+                return
+            except EngineCrashed as crash:
+                await self._recover(crash)
+
     def observe(self, state: InstanceState, tasks: Tasks) -> None:
         """Pass an account update to each epoch's runner, and start one in `tasks` for a new epoch of ours."""
         run_state, current = state.coordinator.run_state, state.coordinator.epoch_state

@@ -77,8 +77,7 @@ class Node:
         )
         if self._settings.upload:
             await self._settings.upload.check()
-        if not latest.is_finished:
-            await self._trainer.start(latest.state, self.checkpoints.newest_folder)
+        await epochs.start_trainer()
 
         server = PeerServer(latest, bytes(context.owner), epochs.exchanges, self._voting, self.checkpoints)
         async with self._peers.listening(server) as record, background() as tasks:

@@ -116,7 +116,7 @@ async def test_a_client_outlives_a_worker_that_crashes_in_any_call(world, call):
     await world.finish(*clients)
 
 
-@pytest.mark.parametrize("call", ["load", "train", "save"])
+@pytest.mark.parametrize("call", ["start", "load", "train", "save"])
 @scenario(2)
 async def test_workers_that_keep_crashing_stop_the_client(world, call):
     client, _ = world.start_clients(2)
